@@ -1,0 +1,29 @@
+// Blocks of bytes that NumPy and the runtimes use in place. Nothing here touches Python.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+namespace webnn {
+
+// One cache line: enough for AVX-512 loads and for LiteRT's host buffers.
+constexpr std::size_t kAlignment = 64;
+
+// `data` stays valid for as long as any copy of `owner` lives.
+struct Buffer {
+    std::shared_ptr<void> owner;
+    std::uint8_t* data;
+    std::size_t size;
+    bool read_only;
+};
+
+// Zero-filled, writable and aligned to kAlignment. Throws std::bad_alloc.
+Buffer allocate(std::size_t size);
+
+// A read-only view of part of a file, which holds no descriptor open. Throws std::system_error when the
+// system refuses, and std::length_error when the file ends before the part does.
+Buffer map_file(const std::filesystem::path& path, std::uint64_t offset, std::size_t size);
+
+}  // namespace webnn

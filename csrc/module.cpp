@@ -1,0 +1,80 @@
+// The Python face of the extension; webnn_native/_native.pyi documents it.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <system_error>
+
+#include "buffer.h"
+#include "convert.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace {
+
+template <typename T>
+using Contiguous = py::array_t<T, py::array::c_style>;
+
+// Holding the export, not just a reference, also stops the owner from being resized or closed.
+webnn::Buffer borrow(const py::buffer& source) {
+    auto view = std::make_shared<py::buffer_info>(source.request());
+    if (!PyBuffer_IsContiguous(view->view(), 'C')) throw py::type_error("only contiguous memory can be borrowed");
+    return {view, static_cast<std::uint8_t*>(view->ptr), static_cast<std::size_t>(view->view()->len), true};
+}
+
+template <typename Source, typename Target, typename Convert>
+auto convert(const Contiguous<Source>& source, Contiguous<Target>& target, Convert run) {
+    const Source* from = source.data();
+    Target* to = target.mutable_data();
+    if (source.size() != target.size()) throw py::value_error("source and target differ in size");
+    const auto from_address = reinterpret_cast<std::uintptr_t>(from);
+    const auto to_address = reinterpret_cast<std::uintptr_t>(to);
+    if (from_address % alignof(Source) != 0 || to_address % alignof(Target) != 0) {
+        throw py::value_error("source and target must be aligned");
+    }
+    const auto count = static_cast<std::size_t>(source.size());
+    if (from_address < to_address + count * sizeof(Target) && to_address < from_address + count * sizeof(Source)) {
+        throw py::value_error("source and target overlap");
+    }
+    py::gil_scoped_release unlocked;
+    return run(from, to, count);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            if (thrown) std::rethrow_exception(thrown);
+        } catch (const std::system_error& error) {
+#ifdef _WIN32
+            PyErr_SetFromWindowsErr(error.code().value());
+#else
+            errno = error.code().value();
+            PyErr_SetFromErrno(PyExc_OSError);
+#endif
+        }
+    });
+
+    py::class_<webnn::Buffer>(module, "Buffer", py::buffer_protocol()).def_buffer([](webnn::Buffer& buffer) {
+        return py::buffer_info(buffer.data, static_cast<py::ssize_t>(buffer.size), buffer.read_only);
+    });
+
+    module.def("allocate", &webnn::allocate, "size"_a, py::call_guard<py::gil_scoped_release>());
+    module.def("borrow", &borrow, "source"_a);
+    module.def("map_file", &webnn::map_file, "path"_a, "offset"_a, "size"_a, py::call_guard<py::gil_scoped_release>());
+    module.def(
+        "narrow",
+        [](const Contiguous<std::int64_t>& source, Contiguous<std::int32_t>& target) {
+            return convert(source, target, webnn::narrow);
+        },
+        "source"_a.noconvert(), "target"_a.noconvert());
+    module.def(
+        "widen",
+        [](const Contiguous<std::int32_t>& source, Contiguous<std::int64_t>& target) {
+            convert(source, target, webnn::widen);
+        },
+        "source"_a.noconvert(), "target"_a.noconvert());
+}

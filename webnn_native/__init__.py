@@ -1,0 +1,29 @@
+"""The W3C WebNN API for Python, on native runtimes.
+
+The names in `__all__` are the public API. Submodules are private, and may change in any release.
+"""
+
+from .backends.selection import available_backends
+from .builder import MLGraphBuilder
+from .context import MLContext, create_context
+from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
+from .graph import MLGraph
+from .ir.external_data import ExternalData
+from .ops import MLOperand
+from .tensor import MLTensor
+
+__all__ = [
+    "ExternalData",
+    "FallbackWarning",
+    "InvalidStateError",
+    "MLContext",
+    "MLGraph",
+    "MLGraphBuilder",
+    "MLOperand",
+    "MLTensor",
+    "NotSupportedError",
+    "OperationError",
+    "WebNNError",
+    "available_backends",
+    "create_context",
+]

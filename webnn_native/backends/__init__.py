@@ -1,0 +1,1 @@
+"""Backends, a folder each, and what they share: selection, compilation with fallback, and export."""

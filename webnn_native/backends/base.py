@@ -1,0 +1,61 @@
+"""What a backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..ir.data_types import Array
+from ..ir.graph import Graph
+from ..passes.support import Table
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `create_context` that backends act on."""
+
+    precision: str | None = None
+    power_preference: str = "default"
+    threads: int | None = None
+    cache_dir: Path | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Executable(ABC):
+    """A compiled graph. It may be run from several threads at once, on checked, contiguous arrays."""
+
+    @abstractmethod
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """The outputs, in memory that nothing else holds."""
+
+    def run_into(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        for name, result in self.run(inputs).items():
+            np.copyto(outputs[name], result)
+
+
+class Backend(ABC):
+    """One runtime on one device."""
+
+    name: str
+    # None for a backend that takes any graph as it was built, with no passes.
+    table: Table | None
+    option_names: tuple[str, ...] = ()
+
+    def __init__(self, device: str, settings: Settings) -> None:
+        self.device = device
+        self.settings = settings
+
+    @classmethod
+    @abstractmethod
+    def missing(cls, device: str, settings: Settings) -> str | None:
+        """Why the backend cannot run on `device` here, and what would fix that; None if it can."""
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Executable:
+        """Compile a graph of nodes that the table covers."""
+
+    def computes_in(self, data_type: str) -> str:
+        return data_type

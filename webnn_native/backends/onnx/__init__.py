@@ -1,0 +1,1 @@
+"""ONNX as a target: the table of lowerings, the model writer, and ONNX Runtime."""

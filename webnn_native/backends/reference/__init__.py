@@ -1,0 +1,54 @@
+"""The reference backend: NumPy on the graph as it was built."""
+
+import numpy as np
+
+from ... import kernels
+from ...ir.data_types import Array
+from ...ir.graph import Graph, Value
+from ..base import Backend, Executable, Settings
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    table = None
+
+    @classmethod
+    def missing(cls, device: str, settings: Settings) -> str | None:
+        return None if device == "cpu" else "it runs only on the CPU"
+
+    def compile(self, graph: Graph) -> Executable:
+        return _Interpreter(graph, rounds_to_half=self.settings.precision == "float16")
+
+    def computes_in(self, data_type: str) -> str:
+        return "float16" if data_type == "float32" and self.settings.precision == "float16" else data_type
+
+
+class _Interpreter(Executable):
+    def __init__(self, graph: Graph, rounds_to_half: bool) -> None:
+        self._graph = graph
+        self._rounds_to_half = rounds_to_half
+        self._last_reader = {value: node for node in graph.nodes for value in node.inputs}
+        for value in graph.outputs.values():
+            self._last_reader.pop(value, None)
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        arrays = {value: inputs[name] for name, value in self._graph.inputs.items()}
+
+        def read(value: Value) -> Array:
+            return arrays[value] if value.weight is None else value.weight.array()
+
+        for node in self._graph.nodes:
+            results = kernels.evaluate(node, [read(value) for value in node.inputs])
+            arrays.update(zip(node.outputs, map(_through_half, results) if self._rounds_to_half else results))
+            for value in node.inputs:
+                if self._last_reader.get(value) is node:
+                    arrays.pop(value, None)
+        # A result may be a view of an input, a weight or another result.
+        return {name: np.array(read(value), order="C") for name, value in self._graph.outputs.items()}
+
+
+def _through_half(array: Array) -> Array:
+    if array.dtype != np.float32:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float16).astype(np.float32)

@@ -1,0 +1,78 @@
+"""Which backends there are, and which of them a context gets."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..errors import NotSupportedError
+from .base import Backend, Settings
+from .onnx.runtime import OnnxRuntimeBackend
+from .reference import ReferenceBackend
+
+DEVICES = ("cpu", "gpu", "npu")
+
+# In order of preference.
+_BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (OnnxRuntimeBackend, ReferenceBackend)}
+_NOT_RELEASED = ("coreml", "directml", "tflite")
+_NOT_RELEASED_REASON = "it is not part of this release of webnn-native"
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """Whether a backend can run on this machine: its `name`, its `devices` and, if it has none, the `reason`."""
+
+    name: str
+    available: bool
+    devices: tuple[str, ...]
+    reason: str | None
+
+
+def available_backends() -> list[BackendInfo]:
+    """Every backend, whether or not it can run here. Finding out imports each runtime that is installed."""
+    found = []
+    for name, backend in _BACKENDS.items():
+        reasons = {device: backend.missing(device, Settings()) for device in DEVICES}
+        devices = tuple(device for device, reason in reasons.items() if reason is None)
+        found.append(BackendInfo(name, bool(devices), devices, None if devices else reasons["cpu"]))
+    return found + [BackendInfo(name, False, (), _NOT_RELEASED_REASON) for name in _NOT_RELEASED]
+
+
+class Selection(NamedTuple):
+    backends: list[Backend]  # The one asked for, then those that it falls back on.
+    missing_device: str | None  # Why it is on the CPU, if another device was asked for.
+
+
+def select(name: str, device: str | None, preferred: tuple[str, ...], fallback: bool, settings: Settings) -> Selection:
+    """`device` is a demand. Without one, the first of the `preferred` devices that exists is taken."""
+    if name in (*_NOT_RELEASED, "fastest"):
+        raise NotSupportedError(f"the backend {name!r} is not available: {_NOT_RELEASED_REASON}")
+    if name != "auto" and name not in _BACKENDS:
+        raise TypeError(
+            f"backend must be one of auto, fastest, {', '.join([*_BACKENDS, *_NOT_RELEASED])}; got {name!r}"
+        )
+    candidates = list(_BACKENDS.values()) if name == "auto" else [_BACKENDS[name]]
+    devices = preferred if device is None else (device, "cpu")
+    pairs = ((candidate, kind) for kind in devices for candidate in candidates)
+    chosen = next(
+        (candidate(kind, settings) for candidate, kind in pairs if not candidate.missing(kind, settings)), None
+    )
+    if chosen is None:
+        raise NotSupportedError(f"the backend {name!r} is not available: {candidates[0].missing('cpu', settings)}")
+    if unknown := [key for key in settings.options if key not in chosen.option_names]:
+        raise TypeError(f"backend_options: {chosen.name} takes {list(chosen.option_names) or 'none'}; got {unknown}")
+
+    missing_device = None
+    if device not in (None, chosen.device):
+        reasons = "; ".join(f"{candidate.name}: {candidate.missing(device, settings)}" for candidate in candidates)
+        missing_device = f"no {device.upper()} is available ({reasons})"
+        if not fallback:
+            raise NotSupportedError(missing_device)
+    return Selection([chosen, *_cpu_backends_behind(chosen)] if fallback else [chosen], missing_device)
+
+
+def _cpu_backends_behind(chosen: Backend) -> list[Backend]:
+    settings = replace(chosen.settings, precision="exact", options={})
+    return [
+        backend("cpu", settings)
+        for backend in _BACKENDS.values()
+        if (backend.name, "cpu") != (chosen.name, chosen.device) and not backend.missing("cpu", settings)
+    ]

@@ -1,0 +1,260 @@
+"""Contexts: the choice of backend and device, and running graphs on it."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .backends.base import Settings
+from .backends.selection import DEVICES, Selection, select
+from .errors import InvalidStateError
+from .graph import MLGraph
+from .ir import arrays, dims
+from .ir.data_types import ALL, Array, DataTypeLike
+from .ir.external_data import ExternalData
+from .ir.graph import Value
+from .ir.weights import Weight
+from .ops.base import make_weight
+from .ops.call import Call
+from .passes.limits import support_limits
+from .signature import check_names, match_shapes
+from .tensor import MLTensor, contents
+
+MAX_THREADS = 1024
+
+_Resource = TypeVar("_Resource", MLGraph, MLTensor)
+
+
+def create_context(
+    *,
+    backend: str = "auto",
+    device: Literal["cpu", "gpu", "npu"] | None = None,
+    power_preference: Literal["default", "high-performance", "low-power"] = "default",
+    accelerated: bool = True,
+    precision: Literal["exact", "float16"] | None = None,
+    threads: int | None = None,
+    fallback: bool = True,
+    cache_dir: str | os.PathLike[str] | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+) -> "MLContext":
+    """Choose where graphs will run.
+
+    Args:
+        backend: A name from `available_backends()`, or `"auto"` for the best one that is installed.
+        device: The processor to run on. None leaves it to `accelerated` and `power_preference`.
+        power_preference: `"low-power"` prefers an NPU to a GPU.
+        accelerated: False keeps to the CPU, unless `device` says otherwise.
+        precision: `"exact"` computes in the graph's own types. `"float16"` lets a backend compute float32 in float16,
+            and makes the reference round every result to float16. None is `"float16"` on an NPU, else `"exact"`.
+        threads: How many threads a run may use on the CPU. None leaves it to the runtime.
+        fallback: Whether what the backend or device cannot run goes to a CPU backend, with a `FallbackWarning`.
+            If not, it raises `NotSupportedError`.
+        cache_dir: A folder in which backends may keep compiled graphs. Nothing lasting is written without one.
+        backend_options: Options that only the chosen backend has.
+    """
+    call = Call(None, "create_context", "")
+    if not isinstance(backend, str):
+        call.fail(f"backend must be a string; got {backend!r}")
+    if not isinstance(backend_options, Mapping | None):
+        call.fail(f"backend_options must be a dict; got {backend_options!r}")
+    settings = Settings(
+        precision=None if precision is None else call.check_choice("precision", precision, ("exact", "float16")),
+        power_preference=call.check_choice(
+            "power_preference", power_preference, ("default", "high-performance", "low-power")
+        ),
+        threads=None if threads is None else call.check_integer("threads", threads, 1, MAX_THREADS),
+        cache_dir=None if cache_dir is None else Path(cache_dir).absolute(),
+        options=dict(backend_options or {}),
+    )
+    accelerators = ("npu", "gpu") if power_preference == "low-power" else ("gpu",)
+    preferred = (*accelerators, "cpu") if call.flag("accelerated", accelerated) else ("cpu",)
+    demanded = None if device is None else call.check_choice("device", device, DEVICES)
+    return MLContext(select(backend, demanded, preferred, call.flag("fallback", fallback), settings))
+
+
+class MLContext:
+    """Runs graphs, and owns them and their tensors. `create_context` makes one. It may be used from any thread."""
+
+    def __init__(self, selection: Selection) -> None:
+        if not isinstance(selection, Selection):
+            raise TypeError("an MLContext comes from create_context()")
+        self._selection = selection
+        self._lost: str | None = None
+        self._resources: weakref.WeakSet[MLGraph | MLTensor] = weakref.WeakSet()
+        self._resources_lock = threading.Lock()
+
+    @property
+    def accelerated(self) -> bool:
+        """Whether graphs go to a GPU or an NPU."""
+        return self._selection.backends[0].device != "cpu"
+
+    @property
+    def lost(self) -> str | None:
+        """Why the context can no longer be used, or None while it can."""
+        return self._lost
+
+    def compute(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Run a graph on arrays, and return new arrays by output name.
+
+        An input may be anything that NumPy or DLPack can read. It is converted to the graph's type, except that a
+        float for an integer is a `TypeError`, and an integer that does not fit is an `OverflowError`.
+        """
+        self._check_graph(graph)
+        feeds, sizes = graph._reader.read(inputs)
+        return graph._executable(sizes).run(feeds)
+
+    async def compute_async(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """`compute`, on a worker thread."""
+        return await asyncio.to_thread(self.compute, graph, inputs)
+
+    def dispatch(self, graph: MLGraph, inputs: Mapping[str, MLTensor], outputs: Mapping[str, MLTensor]) -> None:
+        """Run a graph on tensors, in their own memory. Each has the exact type and shape, and appears only once.
+
+        It may return before the work ends; `read_tensor` waits for it.
+        """
+        self._check_graph(graph)
+        source = graph._live().source
+        feeds, results = self._bind(inputs, source.inputs, "input"), self._bind(outputs, source.outputs, "output")
+        sizes = match_shapes(source.inputs, {name: array.shape for name, array in feeds.items()})
+        for name, value in source.outputs.items():
+            shape = [dims.evaluate(dim, sizes) for dim in value.shape]
+            if shape != list(results[name].shape):
+                raise TypeError(f"output {name!r} must have the shape {shape}; got {list(results[name].shape)}")
+        tensors = {*inputs.values(), *outputs.values()}
+        if len(tensors) < len(inputs) + len(outputs):
+            raise TypeError("dispatch: a tensor may be only one of the inputs and outputs")
+        executable = graph._executable(sizes)
+        with contextlib.ExitStack() as held:
+            for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
+                held.enter_context(tensor._lock)
+            executable.run_into(feeds, results)
+
+    def create_tensor(
+        self, shape: Sequence[int], data_type: DataTypeLike, *, readable: bool = False, writable: bool = False
+    ) -> MLTensor:
+        """A tensor of zeros, for `dispatch`. `read_tensor` needs it `readable`, and `write_tensor` `writable`."""
+        self._check_alive()
+        call = Call(None, "create_tensor", "")
+        sizes = dims.numbers(call.check_shape(call.check_dims("shape", shape), "the tensor"))
+        name = call.check_data_type(data_type, ALL)
+        access = call.flag("readable", readable), call.flag("writable", writable)
+        return self._adopt(MLTensor(self, arrays.aligned_zeros(sizes, name), name, *access))
+
+    def create_constant_tensor(
+        self, value: ArrayLike | ExternalData, data_type: DataTypeLike | None = None
+    ) -> MLTensor:
+        """Copy data once, for `MLGraphBuilder.constant` in any number of graphs. Types are chosen as they are there."""
+        self._check_alive()
+        weight = make_weight(Call(None, "create_constant_tensor", ""), value, data_type, copy=True)
+        return self._adopt(MLTensor(self, weight, weight.data_type, readable=False, writable=False))
+
+    def write_tensor(self, tensor: MLTensor, value: ArrayLike | bytes | bytearray | memoryview) -> None:
+        """Copy into a writable tensor from an array of its shape, from flat data, or from bytes of its size."""
+        target = self._memory(tensor, "write_tensor: the tensor")
+        if not tensor.writable:
+            raise TypeError("write_tensor: the tensor was not created with writable=True")
+        what = "write_tensor: the value"
+        if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and value.itemsize == 1):
+            if len(raw := bytes(value)) != target.nbytes:
+                raise TypeError(f"{what} must have {target.nbytes} bytes; got {len(raw)}")
+            value = np.frombuffer(raw, target.dtype)
+        given = arrays.as_array(value, what)
+        if given.shape not in (target.shape, (target.size,)):
+            raise TypeError(
+                f"{what} must have the shape {list(target.shape)} or [{target.size}]; got {list(given.shape)}"
+            )
+        converted = arrays.convert(given, tensor.data_type, what).reshape(target.shape)
+        with tensor._lock:
+            np.copyto(target, converted)
+
+    def read_tensor(self, tensor: MLTensor, out: Array | None = None) -> Array:
+        """Copy a readable tensor to a new array, or into `out`, which has its type and is of its shape or flat."""
+        source = self._memory(tensor, "read_tensor: the tensor")
+        if not tensor.readable:
+            raise TypeError("read_tensor: the tensor was not created with readable=True")
+        if out is None:
+            out = np.empty_like(source)
+        elif not isinstance(out, np.ndarray) or not out.flags.writeable:
+            raise TypeError(f"read_tensor: out must be a writable NumPy array; got {type(out).__name__}")
+        elif out.dtype.name != source.dtype.name or out.shape not in (source.shape, (source.size,)):
+            raise TypeError(
+                f"read_tensor: out must be {source.dtype} {list(source.shape)}; got {out.dtype} {list(out.shape)}"
+            )
+        with tensor._lock:
+            np.copyto(out, source.reshape(out.shape))
+        return out
+
+    async def read_tensor_async(self, tensor: MLTensor, out: Array | None = None) -> Array:
+        """`read_tensor`, on a worker thread."""
+        return await asyncio.to_thread(self.read_tensor, tensor, out)
+
+    def op_support_limits(self) -> dict[str, Any]:
+        """The types and ranks that run without fallback, by operator and operand. More may run than is listed.
+
+        For example, `limits["conv2d"]["input"]` is `{"data_types": [...], "rank_range": {"min": 4, "max": 4}}`.
+        """
+        self._check_alive()
+        return copy.deepcopy(self._limits)
+
+    def destroy(self) -> None:
+        """Destroy the context with all its graphs and tensors. Using any of them then raises `InvalidStateError`."""
+        with self._resources_lock:
+            self._lost = self._lost or "the context has been destroyed"
+            for resource in list(self._resources):
+                resource.destroy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+    def __repr__(self) -> str:
+        backend = self._selection.backends[0]
+        return f"<MLContext {backend.name} on the {backend.device.upper()}>"
+
+    @functools.cached_property
+    def _limits(self) -> dict[str, Any]:
+        return support_limits(self._selection.backends[0].table)
+
+    def _check_alive(self) -> None:
+        if self._lost is not None:
+            raise InvalidStateError(self._lost)
+
+    def _check_graph(self, graph: MLGraph) -> None:
+        self._check_alive()
+        if not isinstance(graph, MLGraph):
+            raise TypeError(f"expected an MLGraph, from MLGraphBuilder.build; got {type(graph).__name__}")
+        if graph._context is not self:
+            raise TypeError("the graph belongs to another context")
+        graph._live()
+
+    def _adopt(self, resource: _Resource) -> _Resource:
+        with self._resources_lock:
+            self._check_alive()
+            self._resources.add(resource)
+        return resource
+
+    def _memory(self, tensor: MLTensor, what: str) -> Array:
+        self._check_alive()
+        data = contents(tensor, self, what)
+        if isinstance(data, Weight):
+            raise TypeError(f"{what} is constant, so only MLGraphBuilder.constant takes it")
+        return data
+
+    def _bind(self, tensors: Mapping[str, MLTensor], declared: Mapping[str, Value], kind: str) -> dict[str, Array]:
+        check_names(tensors, declared, kind)
+        bound = {name: self._memory(tensor, f"{kind} {name!r}") for name, tensor in tensors.items()}
+        for name, value in declared.items():
+            if tensors[name].data_type != value.data_type:
+                raise TypeError(f"{kind} {name!r} must be {value.data_type}; got {tensors[name].data_type}")
+        return bound

@@ -1,0 +1,24 @@
+"""Writing files so that a failure loses nothing."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import OperationError
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A place to write `path` and any files that go beside it. They replace the real ones only if all went well."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".webnn-") as folder:
+            main = Path(folder, path.name)
+            yield main
+            if path.is_dir():
+                raise IsADirectoryError(0, "it is a folder")
+            # The main file moves last, so that it is never seen without the files that it refers to.
+            for written in sorted(main.parent.iterdir(), key=lambda file: file == main):
+                written.replace(path.with_name(written.name))
+    except OSError as error:
+        raise OperationError(f"cannot write {path}: {error.strerror}") from error

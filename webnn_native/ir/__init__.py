@@ -1,0 +1,1 @@
+"""The intermediate representation: data types, dimensions, weights, and graphs of immutable nodes."""

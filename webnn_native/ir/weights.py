@@ -1,0 +1,80 @@
+"""Handles on constant data. Passes hand them on, and only what needs the values reads them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from functools import cache
+
+import numpy as np
+
+from .. import _native
+from . import arrays, external_data
+from .data_types import NIBBLES, STORAGE, Array, byte_length
+from .external_data import ExternalData
+
+# Below this size a constant is told from others by its content, which is cheaper than keeping two of it.
+_COMPARED_BYTES = 1024
+
+
+class Weight:
+    """Read-only data with a shape and a type. Holding the handle keeps the memory's owner alive."""
+
+    __slots__ = ("_load", "data_type", "shape")
+
+    def __init__(self, load: Callable[[], Array], shape: tuple[int, ...], data_type: str) -> None:
+        self._load = load
+        self.shape = shape
+        self.data_type = data_type
+
+    @classmethod
+    def borrowing(cls, array: Array, data_type: str) -> Weight:
+        """A handle on `array`, which is contiguous, aligned and in the type's storage."""
+        stored = np.asarray(_native.borrow(_pack(array) if data_type in NIBBLES else array))
+        return cls(lambda: stored, array.shape, data_type)
+
+    @classmethod
+    def copying(cls, array: Array, data_type: str) -> Weight:
+        return cls.borrowing(arrays.aligned_copy(array, data_type), data_type)
+
+    @classmethod
+    def mapping(cls, data: ExternalData) -> Weight:
+        """A handle that maps the file when it is first read."""
+        return cls(cache(lambda: external_data.map_bytes(data)), data.shape, data.data_type)
+
+    @property
+    def nbytes(self) -> int:
+        return byte_length(self.data_type, math.prod(self.shape))
+
+    def stored_bytes(self) -> Array:
+        """The data as it lies in memory: flat uint8, with 4-bit values packed."""
+        return self._load()
+
+    def array(self) -> Array:
+        """The values, one an element. It is a view, unless 4-bit values have to be unpacked."""
+        if self.data_type in NIBBLES:
+            return _unpack(self._load(), self.data_type)[: math.prod(self.shape)].reshape(self.shape)
+        return self._load().view(STORAGE[self.data_type]).reshape(self.shape)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Weight:
+        return Weight(self._load, shape, self.data_type)
+
+    def identity(self) -> Hashable:
+        """Equal for weights that are known to be equal without reading a large one."""
+        stored = self._load()
+        content = stored.tobytes() if stored.size < _COMPARED_BYTES else stored.ctypes.data
+        return self.data_type, self.shape, content
+
+
+def _pack(values: Array) -> Array:
+    nibbles = values.reshape(-1).view(np.uint8)
+    packed = nibbles[0::2] & 0x0F
+    packed[: nibbles.size // 2] |= nibbles[1::2] << 4
+    return packed
+
+
+def _unpack(packed: Array, data_type: str) -> Array:
+    # Each value goes to the high half first, so that shifting it back extends the sign of an int4.
+    values = np.stack([packed << 4, packed], axis=-1).reshape(-1).view(STORAGE[data_type])
+    values >>= 4
+    return values

@@ -1,0 +1,37 @@
+"""The operators, a file a family: each method holds its own validation and shape inference."""
+
+from .activation import ActivationOps
+from .arithmetic import ArithmeticOps
+from .convolution import ConvolutionOps
+from .indexing import IndexingOps
+from .logical import LogicalOps
+from .matrix import MatrixOps
+from .movement import MovementOps
+from .normalization import NormalizationOps
+from .operand import MLOperand
+from .pooling import PoolingOps
+from .quantization import QuantizationOps
+from .recurrent import RecurrentOps
+from .reduction import ReductionOps
+
+__all__ = ["OPERATORS", "Builder", "MLOperand"]
+
+
+class Builder(
+    ActivationOps,
+    ArithmeticOps,
+    ConvolutionOps,
+    IndexingOps,
+    LogicalOps,
+    MatrixOps,
+    MovementOps,
+    NormalizationOps,
+    PoolingOps,
+    QuantizationOps,
+    RecurrentOps,
+    ReductionOps,
+):
+    """Every operator, without a context. Users, importers and decompositions all make nodes through it."""
+
+
+OPERATORS = tuple(sorted(name for family in Builder.__bases__ for name in vars(family) if not name.startswith("_")))

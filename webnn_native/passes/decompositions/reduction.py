@@ -1,0 +1,101 @@
+"""Decompositions of reductions, softmax and matrix products."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...ir import dims
+from ...ir.data_types import FLOATS
+from ...ops import MLOperand
+from ...ops.reduction import reduced_shape
+from ..rewriter import Rewriter
+from .movement import part
+from .registry import decomposes
+
+_PAIRWISE = {"reduce_max": "max", "reduce_min": "min", "reduce_product": "mul", "reduce_sum": "add"}
+
+
+@decomposes(*_PAIRWISE)
+def _by_halves(b: Rewriter, op: str, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    """Combine one half of an axis with the other until one element is left."""
+    combine = getattr(b, _PAIRWISE[op])
+    x = input
+    for axis in axes:
+        odd_ones = []
+        while (size := dims.number(x.shape[axis])) > 1:
+            half = size // 2
+            if size % 2:
+                odd_ones.append(part(b, x, axis, size - 1, 1))
+            x = combine(part(b, x, axis, 0, half), part(b, x, axis, half, half))
+        for odd_one in odd_ones:
+            x = combine(x, odd_one)
+    return b.reshape(x, reduced_shape(input.shape, axes, keep_dimensions))
+
+
+@decomposes("reduce_l1")
+def _reduce_l1(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    magnitudes = input if input.data_type.startswith("u") else b.abs(input)
+    return b.reduce_sum(magnitudes, axes=axes, keep_dimensions=keep_dimensions)
+
+
+@decomposes("reduce_sum_square")
+def _reduce_sum_square(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    return b.reduce_sum(input * input, axes=axes, keep_dimensions=keep_dimensions)
+
+
+@decomposes("reduce_l2")
+def _reduce_l2(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    return b.sqrt(b.reduce_sum_square(input, axes=axes, keep_dimensions=keep_dimensions))
+
+
+@decomposes("reduce_log_sum")
+def _reduce_log_sum(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    return b.log(b.reduce_sum(input, axes=axes, keep_dimensions=keep_dimensions))
+
+
+@decomposes("reduce_mean")
+def _reduce_mean(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    count = math.prod(dims.number(input.shape[axis]) for axis in axes)
+    return b.reduce_sum(input, axes=axes, keep_dimensions=keep_dimensions) / count
+
+
+@decomposes("reduce_log_sum_exp")
+def _reduce_log_sum_exp(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
+    # The shift is kept finite, since taking an infinite peak from itself gives NaN.
+    limit = float(np.finfo(input.data_type).max)
+    shift = b.clamp(b.reduce_max(input, axes=axes, keep_dimensions=True), min_value=-limit, max_value=limit)
+    result = b.reduce_log_sum(b.exp(input - shift), axes=axes, keep_dimensions=True) + shift
+    return b.reshape(result, reduced_shape(input.shape, axes, keep_dimensions))
+
+
+@decomposes("arg_min")
+def _arg_min(
+    b: Rewriter, input: MLOperand, axis: int, keep_dimensions: bool, output_data_type: str
+) -> MLOperand | None:
+    if input.data_type not in FLOATS:  # The lowest integer has no negative.
+        return None
+    return b.arg_max(-input, axis, keep_dimensions=keep_dimensions, output_data_type=output_data_type)
+
+
+@decomposes("softmax")
+def _softmax(b: Rewriter, input: MLOperand, axis: int) -> MLOperand:
+    weights = b.exp(input - b.reduce_max(input, axes=[axis], keep_dimensions=True))
+    return weights / b.reduce_sum(weights, axes=[axis], keep_dimensions=True)
+
+
+@decomposes("gemm")
+def _gemm(
+    builder: Rewriter,
+    /,
+    a: MLOperand,
+    b: MLOperand,
+    alpha: float,
+    beta: float,
+    a_transpose: bool,
+    b_transpose: bool,
+    c: MLOperand | None = None,
+) -> MLOperand:
+    product = (builder.transpose(a) if a_transpose else a) @ (builder.transpose(b) if b_transpose else b)
+    scaled = builder.linear(product, alpha=alpha)
+    return scaled if c is None else scaled + builder.linear(c, alpha=beta)

@@ -1,0 +1,56 @@
+"""Keeps values away from native kernels that would raise, crash or read out of bounds on them."""
+
+import numpy as np
+
+from ..ir.data_types import FLOATS, INTEGER_RANGE, NIBBLES, Types
+from ..ir.graph import Node
+from .folding import MAX_FOLDED_BYTES
+from .rewriter import Results, Rewrite, Rewriter
+
+
+def clamped_indices(index_types: Types) -> Rewrite:
+    """For a gather or scatter whose kernel takes `index_types`, and counts a negative index from the end."""
+
+    def guard(b: Rewriter, node: Node) -> Results:
+        arguments = b.arguments(node)
+        indices, shape = arguments["indices"], node.input("input").sizes
+        if indices.data_type == "uint32":  # Which cannot hold the lower bound.
+            indices = b.cast(indices, "int64")
+        if "axis" in arguments:
+            size = shape[arguments["axis"]]
+            indices = b.clamp(indices, min_value=-size, max_value=size - 1)
+        else:
+            sizes = np.array(shape[: indices.shape[-1]])
+            lowest, highest = (b.constant(bound, indices.data_type) for bound in (-sizes, sizes - 1))
+            indices = b.min(b.max(indices, lowest), highest)
+        if indices.data_type not in index_types:
+            indices = b.cast(indices, index_types[0])
+        return b.call(node.op, **arguments | {"indices": indices})
+
+    return guard
+
+
+def safe_divisor(b: Rewriter, node: Node) -> Results | None:
+    """Integer division traps on 0, and on -1 under the lowest integer. For both, the answer is the product."""
+    if node.data_type in FLOATS:
+        return None
+    traps = (0,) if node.data_type.startswith("u") else (0, -1)
+    weight = node.input("b").weight
+    if weight is not None and weight.nbytes <= MAX_FOLDED_BYTES and not np.isin(weight.array(), traps).any():
+        return None
+    dividend, divisor = map(b._operand, node.inputs)
+    one = b.constant(1, node.data_type)
+    tests = [b.equal(divisor, b.constant(trap, node.data_type)) for trap in traps]
+    unsafe = b.logical_or(*tests) if len(tests) == 2 else tests[0]
+    return b.div(dividend, b.where(unsafe, one, divisor)) * b.where(unsafe, divisor, one)
+
+
+def saturated_nibbles(b: Rewriter, node: Node) -> Results | None:
+    """For a cast on a backend that holds 4-bit values in whole bytes, where nothing else would keep them in range."""
+    target, x = node.options["data_type"], b._operand(node.inputs[0])
+    if target not in NIBBLES:
+        return None
+    lowest, highest = INTEGER_RANGE[target]
+    return b.cast(
+        b.clamp(b.cast(x, "int32") if x.data_type in NIBBLES else x, min_value=lowest, max_value=highest), target
+    )

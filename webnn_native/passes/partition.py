@@ -1,0 +1,51 @@
+"""Cuts a graph into pieces that alternate between a backend and its fallback."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Node, Origin, Value
+
+
+class Piece(NamedTuple):
+    graph: Graph
+    refused: bool
+
+
+def partition(graph: Graph, refused: Container[Origin]) -> list[Piece]:
+    """As few pieces as the dependencies allow, in the order in which they run."""
+    groups = min((_alternate(graph, refused, first) for first in (False, True)), key=len)
+    piece_of = {value: index for index, nodes in enumerate(groups) for node in nodes for value in node.outputs}
+    names = {value: f"v{index}" for index, value in enumerate([*graph.inputs.values(), *piece_of])}
+    inputs = [
+        {
+            value: None
+            for node in nodes
+            for value in node.inputs
+            if value.weight is None and piece_of.get(value) != index
+        }
+        for index, nodes in enumerate(groups)
+    ]
+    crossing = {*graph.outputs.values()}.union(*inputs)
+    return [
+        Piece(
+            Graph(
+                {names[value]: value for value in read},
+                nodes,
+                {names[value]: value for node in nodes for value in node.outputs if value in crossing},
+            ),
+            nodes[0].origin in refused,
+        )
+        for nodes, read in zip(groups, inputs)
+    ]
+
+
+def _alternate(graph: Graph, refused: Container[Origin], refused_first: bool) -> list[list[Node]]:
+    """Put each node in the earliest group of its kind that comes no sooner than its inputs. That is never a cycle."""
+    group_of: dict[Value, int] = {}
+    groups: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        index = max(group_of.get(value, 0) for value in node.inputs)
+        index += (index % 2 == 0) != ((node.origin in refused) == refused_first)
+        groups.setdefault(index, []).append(node)
+        group_of.update(dict.fromkeys(node.outputs, index))
+    return [groups[index] for index in sorted(groups)]

@@ -1,0 +1,32 @@
+"""Runs an operator at a rank that its kernel has, by merging the axes that it does not tell apart."""
+
+from ..ir import dims
+from ..ir.graph import Node, Value
+from ..ops import MLOperand
+from ..ops.activation import ActivationOps
+from ..ops.arithmetic import ArithmeticOps
+from ..ops.logical import LogicalOps
+from .rewriter import Results, Rewriter
+
+_ALONG_ONE_AXIS = frozenset({"arg_max", "arg_min", "concat", "cumulative_sum", "softmax", "split"})
+_ELEMENTWISE = frozenset({*vars(ActivationOps), *vars(ArithmeticOps), *vars(LogicalOps)}) - _ALONG_ONE_AXIS
+
+
+def at_other_rank(b: Rewriter, node: Node) -> Results | None:
+    def flat(value: Value) -> MLOperand:
+        operand, shape = b._operand(value), node.outputs[0].shape
+        if dims.product(value.shape) == 1:
+            return b.reshape(operand, [1])
+        return b.reshape(operand if value.shape == shape else b.expand(operand, shape), [dims.product(shape)])
+
+    def around_axis(value: Value) -> MLOperand:
+        shape, axis = value.shape, node.options["axis"]
+        return b.reshape(b._operand(value), [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
+
+    if node.op in _ELEMENTWISE:
+        results = b.call(node.op, **node.arguments(flat))
+    elif node.op in _ALONG_ONE_AXIS:
+        results = b.call(node.op, **node.arguments(around_axis) | {"axis": 1})
+    else:
+        return None
+    return [b.reshape(result, value.shape) for result, value in zip(results, node.outputs)]
