@@ -8,7 +8,9 @@ from .builder import MLGraphBuilder
 from .context import MLContext, create_context
 from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
 from .graph import MLGraph
+from .importers.safetensors import load_weights
 from .ir.external_data import ExternalData
+from .model import Model, load_onnx
 from .ops import MLOperand
 from .tensor import MLTensor
 
@@ -21,9 +23,12 @@ __all__ = [
     "MLGraphBuilder",
     "MLOperand",
     "MLTensor",
+    "Model",
     "NotSupportedError",
     "OperationError",
     "WebNNError",
     "available_backends",
     "create_context",
+    "load_onnx",
+    "load_weights",
 ]

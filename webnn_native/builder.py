@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from .context import MLContext
 from .errors import InvalidStateError
 from .graph import MLGraph
+from .ir import dims
 from .ir.data_types import ALL, DataTypeLike
 from .ir.external_data import ExternalData
 from .ir.graph import Graph, Value
@@ -81,6 +82,9 @@ class MLGraphBuilder(Builder):
             if value.weight is not None or value in self._inputs.values():
                 call.fail(f"output {name!r} is an input or a constant; pass it through identity()")
         graph = prune(Graph(self._inputs, self._nodes, values))
+        sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
+        if unknown := graph.dimension_names().union(*(node.dimension_names() for node in graph.nodes)) - sources.keys():
+            call.fail(f"no input has the dimensions {sorted(unknown)}, so nothing would tell their size")
         for value in self._constant_tensors.keys() & {value for node in graph.nodes for value in node.inputs}:
             contents(self._constant_tensors[value], self._context, "build: a constant tensor")
         return graph
@@ -89,4 +93,4 @@ class MLGraphBuilder(Builder):
         written = [node.origin for node in self._nodes]
         # Operands keep their builder alive, and it must not keep the weights alive in turn.
         self._built, self._nodes, self._constant_tensors = True, [], {}
-        return self._context._adopt(MLGraph(self._context, graph, written))
+        return self._context._adopt(MLGraph(self._context, graph, written, self._conditions))

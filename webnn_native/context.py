@@ -26,7 +26,7 @@ from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
 from .passes.limits import support_limits
-from .signature import check_names, match_shapes
+from .signature import check_names
 from .tensor import MLTensor, contents
 
 MAX_THREADS = 1024
@@ -109,7 +109,7 @@ class MLContext:
         float for an integer is a `TypeError`, and an integer that does not fit is an `OverflowError`.
         """
         self._check_graph(graph)
-        feeds, sizes = graph._reader.read(inputs)
+        feeds, sizes = graph._signature.read(inputs)
         return graph._executable(sizes).run(feeds)
 
     async def compute_async(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -122,9 +122,9 @@ class MLContext:
         It may return before the work ends; `read_tensor` waits for it.
         """
         self._check_graph(graph)
-        source = graph._live().source
+        source = graph._live().graph
         feeds, results = self._bind(inputs, source.inputs, "input"), self._bind(outputs, source.outputs, "output")
-        sizes = match_shapes(source.inputs, {name: array.shape for name, array in feeds.items()})
+        sizes = graph._signature.sizes(feeds)
         for name, value in source.outputs.items():
             shape = [dims.evaluate(dim, sizes) for dim in value.shape]
             if shape != list(results[name].shape):

@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 import os
+import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 from .backends.base import Executable
 from .backends.export import export
-from .backends.program import Program, Site, compile_graph, describe_refusals
+from .backends.program import Program, Site, describe_refusals
+from .backends.shapes import MAX_BUILDS_KEPT, Builds
 from .errors import FallbackWarning, InvalidStateError
-from .ir import dims
+from .ir.conditions import Condition
 from .ir.graph import Graph, Origin
-from .passes.specialize import specialize
 from .placement import OperatorPlacement, Placement
-from .signature import InputReader, MLOperandDescriptor, describe
+from .signature import MLOperandDescriptor, Signature, describe
 
 if TYPE_CHECKING:
     from .context import MLContext
 
-MAX_BUILDS_KEPT = 8
-
-_UNUSED = Site(None, None, None, "no output depends on it")
+_PACKAGE = str(Path(__file__).parent)
 
 
 class MLGraph:
     """A compiled graph, from `MLGraphBuilder.build`. Its context runs it, with `compute` or `dispatch`."""
 
-    def __init__(self, context: MLContext, source: Graph, written: Sequence[Origin]) -> None:
+    def __init__(
+        self,
+        context: MLContext,
+        source: Graph,
+        written: Sequence[Origin],
+        conditions: Mapping[Condition, Origin],
+        warnings: set[type[Warning]] | None = None,
+    ) -> None:
         self._context = context
         self._written = written
+        self._live_origins = {node.origin for node in source.nodes}
         self._inputs, self._outputs = describe(source.inputs), describe(source.outputs)
-        self._reader = InputReader(source.inputs)
+        self._signature = Signature(source.inputs, conditions)
         self._sites: Mapping[Origin, Site] | None = None
-        self._warned = False
+        self._note = ""  # Why it was built for one shape, if it was.
+        self._warnings = set() if warnings is None else warnings  # Those already given; a model's graphs share them.
         for weight in source.weights():
             weight.stored_bytes()  # Maps its file, so that a missing or short one fails now and not at a run.
-        self._state: _State | None = _State(source, _compiler(context, source))
-        if not any(dims.names_in(dim) for value in source.inputs.values() for dim in value.shape):
-            self._executable({})
+        self._builds: Builds | None = Builds(source, context._selection.backends)
+        if self._builds.general is not None:
+            self._report(self._builds, self._builds.general)
 
     @property
     def inputs(self) -> dict[str, MLOperandDescriptor]:
@@ -56,14 +64,7 @@ class MLGraph:
     @property
     def placement(self) -> Placement:
         """Where each operator runs, and why. A graph that is built for each shape reports its last run."""
-        sites, missing_device = self._sites, self._context._selection.missing_device
-        records = []
-        for origin in self._written if sites is not None else ():
-            site = (sites or {}).get(origin, _UNUSED)
-            if missing_device and site.backend:
-                site = site._replace(reason=f"fallback: {missing_device}")
-            records.append(OperatorPlacement(origin.op, origin.label, *site))
-        return Placement(records)
+        return Placement(OperatorPlacement(o.op.lstrip("_"), o.label, *self._site(o)) for o in self._written)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the graph for a stock runtime, in the format that the path's suffix names.
@@ -71,11 +72,11 @@ class MLGraph:
         `x.onnx` keeps its weights of 128 bytes or more in `x.onnx.data` beside it. Files that are already there are
         replaced only once the new ones are whole.
         """
-        export(self._live().source, Path(path))
+        export(self._live().graph, Path(path))
 
     def destroy(self) -> None:
         """Let go of the compiled graph and its weights. A run that is under way finishes first."""
-        self._state = None
+        self._builds = None
 
     def __enter__(self) -> Self:
         return self
@@ -86,36 +87,53 @@ class MLGraph:
     def __repr__(self) -> str:
         return f"<MLGraph {list(self._inputs)} -> {list(self._outputs)}>"
 
-    def _live(self) -> _State:
-        if (state := self._state) is None:
+    def _live(self) -> Builds:
+        if (builds := self._builds) is None:
             raise InvalidStateError("the graph has been destroyed")
-        return state
+        return builds
 
     def _executable(self, sizes: dict[str, int]) -> Executable:
-        program = self._live().compile(tuple(sizes.items()))
+        builds = self._live()
+        program = builds.program(sizes)
         if self._sites is not program.sites:
-            self._sites = program.sites
-            self._warn_of_fallback(program)
+            self._report(builds, program)
         return program.executable
 
-    def _warn_of_fallback(self, program: Program) -> None:
+    def _site(self, origin: Origin) -> Site:
+        if origin not in self._live_origins:
+            return Site(None, None, None, "no output depends on it")
+        if self._sites is None:
+            return Site(None, None, None, "not built yet: the first run gives the shape")
+        site = self._sites.get(origin, Site(None, None, None, "folded: its result is empty"))
+        if site.backend is None:
+            return site
+        missing_device = self._context._selection.missing_device
+        reason = f"fallback: {missing_device}" if missing_device else site.reason
+        return site._replace(reason=f"{reason}; built for each shape: {self._note}" if self._note else reason)
+
+    def _report(self, builds: Builds, program: Program) -> None:
+        self._sites = program.sites
+        if builds.general is None:
+            self._note = builds.why_for_each_shape
         selection = self._context._selection
         causes = [selection.missing_device] if selection.missing_device else []
         if program.refused:
             causes.append(f"{selection.backends[0].name} has {describe_refusals(program.refused)}")
-        if causes and not self._warned:
-            self._warned = True
-            warnings.warn(f"falling back to the CPU: {'; '.join(causes)}", FallbackWarning, stacklevel=5)
+        if causes:
+            warn_once(self._warnings, FallbackWarning, f"falling back to the CPU: {'; '.join(causes)}")
+        if builds.count > MAX_BUILDS_KEPT:
+            warn_of_rebuilding(self._warnings, builds.why_for_each_shape)
 
 
-class _State(NamedTuple):
-    source: Graph
-    compile: Callable[[tuple[tuple[str, int], ...]], Program]
+def warn_of_rebuilding(given: set[type[Warning]], cause: str) -> None:
+    remedy = 'Pad the inputs to a few fixed sizes, or use backend="onnxruntime" if that is not the one in use'
+    warn_once(given, UserWarning, f"the graph keeps being built again for new shapes: {cause}. {remedy}.")
 
 
-def _compiler(context: MLContext, source: Graph) -> Callable[[tuple[tuple[str, int], ...]], Program]:
-    @functools.lru_cache(MAX_BUILDS_KEPT)
-    def compile_for(sizes: tuple[tuple[str, int], ...]) -> Program:
-        return compile_graph(specialize(source, dict(sizes)) if sizes else source, context._selection.backends)
-
-    return compile_for
+def warn_once(given: set[type[Warning]], category: type[Warning], message: str) -> None:
+    if category not in given:
+        given.add(category)
+        # The warning belongs to the user's line, however deep in the package this is.
+        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        depth = next((depth for depth, file in enumerate(callers, 1) if not file.startswith(_PACKAGE)), 1)
+        warnings.warn(message, category, stacklevel=depth)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from .ir import arrays, dims
+from .ir.conditions import Condition
 from .ir.data_types import NIBBLES, STORAGE, Array
-from .ir.graph import Value
+from .ir.graph import Origin, Value
 
 
 @dataclass(frozen=True)
@@ -36,53 +37,63 @@ def check_names(given: object, expected: Collection[str], kind: str, tolerated: 
         raise TypeError(f"expected the {kind}s {list(expected)}; {' and '.join(problems)}")
 
 
-def match_shapes(
-    declared: Mapping[str, Value], shapes: Mapping[str, tuple[int, ...]], kind: str = "input"
-) -> dict[str, int]:
-    """What each named dimension stands for, given the shapes that came."""
-    sizes: dict[str, int] = {}
-    source: dict[str, str] = {}
-    for name, value in declared.items():
-        for dim, size in zip(value.shape, shapes[name]):
-            if not isinstance(dim, int) and dim == str(dim) and sizes.setdefault(str(dim), size) != size:
-                first = source[str(dim)]
-                raise TypeError(
-                    f"the dimension {dim!r} is {sizes[str(dim)]} in {kind} {first!r}, but {size} in {name!r}"
-                )
-            source.setdefault(str(dim), name)
-    for name, value in declared.items():
-        if shapes[name] != tuple(
-            dims.evaluate(d, sizes) if dims.names_in(d) <= sizes.keys() else d for d in value.shape
-        ):
-            raise TypeError(f"{kind} {name!r} must have the shape {list(value.shape)}; got {list(shapes[name])}")
-    return sizes
+class UnmetCondition(TypeError):
+    """The inputs have their declared shapes, but an operator cannot take that combination of sizes."""
 
 
-class InputReader:
-    """Turns a user's inputs into the arrays that an executable takes."""
+class Signature:
+    """Checks a user's inputs against the declared ones. It is on the path of every run, so clean arrays go first."""
 
-    def __init__(self, declared: Mapping[str, Value]) -> None:
+    def __init__(self, declared: Mapping[str, Value], conditions: Mapping[Condition, Origin]) -> None:
         self._declared = declared
         # A 4-bit input always takes the long way, where its range is checked.
-        self._clean = [
-            (name, None if value.data_type in NIBBLES else STORAGE[value.data_type], value.shape)
-            for name, value in declared.items()
+        self._storage = [
+            (name, None if v.data_type in NIBBLES else STORAGE[v.data_type]) for name, v in declared.items()
         ]
+        self._sources = dims.name_sources({name: value.shape for name, value in declared.items()})
+        self._names_by_shape: dict[dims.Shape, list[str]] = {}
+        for name, value in declared.items():
+            self._names_by_shape.setdefault(value.shape, []).append(name)
+        self._conditions = [item for item in conditions.items() if item[0].names() <= self._sources.keys()]
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], dict[str, int]]:
-        """The arrays, and the sizes of the named dimensions."""
-        if type(inputs) is dict and len(inputs) == len(self._clean):
-            for name, dtype, shape in self._clean:
+        """The arrays as an executable takes them, and the sizes of the named dimensions."""
+        if type(inputs) is dict and len(inputs) == len(self._storage):
+            for name, dtype in self._storage:
                 array = inputs.get(name)
-                if not (
-                    type(array) is np.ndarray and array.dtype is dtype and array.shape == shape and array.flags.carray
-                ):
+                if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
                     break
             else:
-                return inputs, {}
+                return inputs, self.sizes(inputs)
         check_names(inputs, self._declared, "input")
         given = {name: arrays.as_array(inputs[name], f"input {name!r}") for name in self._declared}
-        sizes = match_shapes(self._declared, {name: array.shape for name, array in given.items()})
+        sizes = self.sizes(given)
         return {
             name: arrays.convert(given[name], v.data_type, f"input {name!r}") for name, v in self._declared.items()
         }, sizes
+
+    def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
+        """What each named dimension stands for, once every shape and condition has been checked."""
+        sizes = {}
+        for dimension, (name, axis) in self._sources.items():
+            if inputs[name].ndim != self._declared[name].rank:
+                raise self._wrong_shape(name, inputs[name], {})
+            sizes[dimension] = inputs[name].shape[axis]
+        for shape, names in self._names_by_shape.items():
+            wanted = tuple([dims.evaluate(dim, sizes) for dim in shape]) if sizes else shape
+            for name in names:
+                if inputs[name].shape != wanted:
+                    raise self._wrong_shape(name, inputs[name], sizes)
+        for condition, origin in self._conditions:
+            if not condition.holds(sizes):
+                raise UnmetCondition(f"{origin} needs {condition}, but {self._explain(condition.names(), sizes)}")
+        return sizes
+
+    def _wrong_shape(self, name: str, array: Array, sizes: dict[str, int]) -> TypeError:
+        shape = self._declared[name].shape
+        elsewhere = {found for dim in shape for found in dims.names_in(dim) if self._sources[found][0] != name}
+        where = f", where {self._explain(elsewhere, sizes)}" if sizes and elsewhere else ""
+        return TypeError(f"input {name!r} must have the shape {list(shape)}{where}; got {list(array.shape)}")
+
+    def _explain(self, names: set[str], sizes: dict[str, int]) -> str:
+        return " and ".join(f"{name} is {sizes[name]} in input {self._sources[name][0]!r}" for name in sorted(names))

@@ -42,6 +42,7 @@ class Backend(ABC):
     name: str
     # None for a backend that takes any graph as it was built, with no passes.
     table: Table | None
+    takes_named_dimensions = False
     option_names: tuple[str, ...] = ()
 
     def __init__(self, device: str, settings: Settings) -> None:

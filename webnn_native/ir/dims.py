@@ -1,16 +1,19 @@
 """Dimensions: numbers, or expressions over names that do arithmetic like numbers.
 
-Shape inference is written once for both. It refuses only what `differ` and `exceeds` can prove, and whatever
-depends on a name is checked when the numbers are put in.
+Shape inference is written once for both. It refuses what it can prove wrong, and leaves whatever depends on a name
+as a condition for each run to check. A name stands for 0 or more.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+
+class NeedsNumber(TypeError):
+    """Code that works only on numbers met a named dimension. Building for one shape gets past it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +37,11 @@ class Expression:
     It is a polynomial in canonical form, so equal sums and products compare equal however they were reached.
     """
 
-    __slots__ = ("_terms",)
+    __slots__ = ("_hash", "_terms")
 
     def __init__(self, terms: Mapping[_Factors, int]) -> None:
         self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), [str(f) for f in term[0]])))
+        self._hash = hash(str(self))
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expression):
@@ -83,7 +87,7 @@ class Expression:
         return isinstance(other, Expression) and self._terms == other._terms
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return self._hash
 
     def __str__(self) -> str:
         text = ""
@@ -92,6 +96,9 @@ class Expression:
             sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
             text += sign + " * ".join(map(str, parts))
         return text
+
+    def __reduce__(self) -> tuple[type, tuple[Mapping[_Factors, int]]]:
+        return Expression, (self._terms,)  # The hash of a string differs from one process to the next.
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -135,17 +142,26 @@ def named(name: str) -> Expression:
     return Expression({(name,): 1})
 
 
+def fold(dim: Dim, number: Callable[[int], Any], name: Callable[[str], Any]) -> Any:
+    """Work `dim` out in any type that has `+`, `*` and `//`, given that type's numbers and names."""
+
+    def factor_value(factor: str | _Quotient) -> Any:
+        if isinstance(factor, str):
+            return name(factor)
+        return fold(factor.dividend, number, name) // fold(factor.divisor, number, name)
+
+    total = None
+    for factors, coefficient in _terms(dim).items():
+        term = number(coefficient) if coefficient != 1 or not factors else None
+        for factor in factors:
+            term = factor_value(factor) if term is None else term * factor_value(factor)
+        total = term if total is None else total + term
+    return total
+
+
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     """The number that `dim` stands for, given every name in it."""
-    if isinstance(dim, int):
-        return dim
-
-    def factor_value(factor: str | _Quotient) -> int:
-        if isinstance(factor, str):
-            return sizes[factor]
-        return evaluate(factor.dividend, sizes) // evaluate(factor.divisor, sizes)
-
-    return sum(coefficient * math.prod(map(factor_value, factors)) for factors, coefficient in dim._terms.items())
+    return dim if isinstance(dim, int) else fold(dim, int, sizes.__getitem__)
 
 
 def names_in(dim: Dim) -> set[str]:
@@ -158,18 +174,31 @@ def names_in(dim: Dim) -> set[str]:
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether `a != b` whatever the names stand for."""
-    difference = a - b
-    return isinstance(difference, int) and difference != 0
+    return exceeds(a, b) or exceeds(b, a)
 
 
 def exceeds(a: Dim, b: Dim) -> bool:
     """Whether `a > b` whatever the names stand for."""
-    difference = a - b
-    return isinstance(difference, int) and difference > 0
+    return a > b if isinstance(a, int) and isinstance(b, int) else never_negative(a - b - 1)
 
 
-def shapes_differ(a: Shape, b: Shape) -> bool:
-    return a != b and (len(a) != len(b) or any(map(differ, a, b)))
+def never_negative(dim: Dim) -> bool:
+    def factor_never_negative(factor: str | _Quotient) -> bool:
+        return isinstance(factor, str) or (never_negative(factor.dividend) and never_negative(factor.divisor))
+
+    return all(
+        coefficient >= 0 and all(map(factor_never_negative, factors)) for factors, coefficient in _terms(dim).items()
+    )
+
+
+def name_sources(shapes: Mapping[str, Shape]) -> dict[str, tuple[str, int]]:
+    """For each name, the first input and axis that has it by itself."""
+    sources: dict[str, tuple[str, int]] = {}
+    for input_name, shape in shapes.items():
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, Expression) and dim == str(dim):
+                sources.setdefault(str(dim), (input_name, axis))
+    return sources
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -184,9 +213,8 @@ def ceil_divide(dividend: Dim, divisor: int) -> Dim:
 
 
 def number(dim: Dim) -> int:
-    """For code that runs only after the names have been replaced."""
     if not isinstance(dim, int):
-        raise TypeError(f"the dimension {dim!r} must be a number here")
+        raise NeedsNumber(f"the dimension {dim!r} must be a number")
     return dim
 
 

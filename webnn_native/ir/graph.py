@@ -11,7 +11,7 @@ from typing import Any
 
 from . import dims
 from .data_types import byte_length
-from .dims import Shape
+from .dims import Expression, Shape
 from .weights import Weight
 
 
@@ -84,7 +84,18 @@ class Node:
     @property
     def data_type(self) -> str:
         """The type that the operator computes in."""
-        return self.inputs[1 if self.op == "where" else 0].data_type
+        return (self.inputs or self.outputs)[1 if self.op == "where" else 0].data_type
+
+    def dimension_names(self) -> set[str]:
+        """The names that the node's results depend on. Those of its inputs belong to the nodes that made them."""
+        options = [option if isinstance(option, tuple) else (option,) for option in self.options.values()]
+        found = [
+            dim
+            for items in (*options, *(v.shape for v in self.outputs))
+            for dim in items
+            if isinstance(dim, Expression)
+        ]
+        return {name for dim in found for name in dims.names_in(dim)}
 
     @property
     def rank(self) -> int:
@@ -98,6 +109,9 @@ class Graph:
     inputs: Mapping[str, Value]
     nodes: Sequence[Node]
     outputs: Mapping[str, Value]
+
+    def dimension_names(self) -> set[str]:
+        return {name for value in self.inputs.values() for dim in value.shape for name in dims.names_in(dim)}
 
     def weights(self) -> Iterable[Weight]:
         used = [value for node in self.nodes for value in node.inputs] + list(self.outputs.values())

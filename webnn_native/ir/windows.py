@@ -24,16 +24,17 @@ def reach(window: Dim, dilation: int) -> Dim:
 
 
 def whole_window_padding(
-    image: Sequence[int],
+    image: Sequence[Dim],
     padding: Sequence[int],
-    output_sizes: Sequence[int],
-    window_dimensions: Sequence[int],
+    output_sizes: Sequence[Dim],
+    window_dimensions: Sequence[Dim],
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> tuple[int, ...]:
     """A pool's padding, with enough more at the bottom and right that rounding down gives its `output_sizes`."""
     result = list(padding)
     for axis in range(2):
-        last_end = (output_sizes[axis] - 1) * strides[axis] + number(reach(window_dimensions[axis], dilations[axis]))
-        result[2 * axis + 1] = max(padding[2 * axis + 1], last_end - image[axis] - padding[2 * axis])
+        free = image[axis] + padding[2 * axis] + padding[2 * axis + 1] - reach(window_dimensions[axis], dilations[axis])
+        if free // strides[axis] + 1 != output_sizes[axis]:
+            result[2 * axis + 1] += number((output_sizes[axis] - 1) * strides[axis] - free)
     return tuple(result)

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Node
-from . import elementwise, images, movement, recurrent, reduction
+from . import elementwise, images, movement, private, recurrent, reduction
 from .table import Kernel
 
 KERNELS: dict[str, Kernel] = {
     **elementwise.KERNELS,
     **images.KERNELS,
     **movement.KERNELS,
+    **private.KERNELS,
     **recurrent.KERNELS,
     **reduction.KERNELS,
 }

@@ -10,6 +10,7 @@ from .movement import MovementOps
 from .normalization import NormalizationOps
 from .operand import MLOperand
 from .pooling import PoolingOps
+from .private import PrivateOps
 from .quantization import QuantizationOps
 from .recurrent import RecurrentOps
 from .reduction import ReductionOps
@@ -27,6 +28,7 @@ class Builder(
     MovementOps,
     NormalizationOps,
     PoolingOps,
+    PrivateOps,
     QuantizationOps,
     RecurrentOps,
     ReductionOps,

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..ir import arrays, data_types, external_data
+from ..ir.conditions import Condition
 from ..ir.data_types import STANDARD, DataTypeLike, Types
-from ..ir.dims import Dim
+from ..ir.dims import Dim, Shape
 from ..ir.external_data import ExternalData
-from ..ir.graph import Node, Value
+from ..ir.graph import Node, Origin, Value
 from ..ir.weights import Weight
 from .call import Call
 from .operand import MLOperand
@@ -20,8 +21,13 @@ from .operand import MLOperand
 
 class BuilderBase:
     def __init__(self) -> None:
+        self._default_label = ""  # The importer sets it to the name of the node that it is lowering.
+        self._reset()
+
+    def _reset(self) -> None:
         self._nodes: list[Node] = []
         self._inputs: dict[str, Value] = {}
+        self._conditions: dict[Condition, Origin] = {}
 
     def input(self, name: str, shape: Sequence[Dim | str], data_type: DataTypeLike = "float32") -> MLOperand:
         """Declare a value that is given at each run. A dimension is a number, or a name such as `"batch"`."""
@@ -42,7 +48,13 @@ class BuilderBase:
         return MLOperand(self, Value.of(make_weight(call, value, data_type, copy)))
 
     def _call(self, op: str, label: str) -> Call:
-        return Call(self, op, label)
+        return Call(self, op, self._default_label if label == "" else label)
+
+    def _broadcast(self, a: Shape, b: Shape) -> Shape:
+        call = self._call("expand", "")
+        shape = call.broadcast(a, b)
+        call.record_conditions()
+        return shape
 
     def _add(self, node: Node) -> Sequence[Value]:
         """Take a checked node, and return the values that stand for its outputs. Passes override this."""

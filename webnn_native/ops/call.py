@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 
 from ..ir import data_types, dims
+from ..ir.conditions import Condition
 from ..ir.data_types import STANDARD, Number, Types
 from ..ir.dims import Dim, Expression, Shape
 from ..ir.graph import Node, Origin, Value
@@ -28,10 +29,18 @@ _MAX_UNSIGNED = 2**32 - 1
 _Option = TypeVar("_Option")
 
 
+class Inexpressible(TypeError):
+    """A call that makes sense, but needs a type, a rank or a size that WebNN lacks."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.problem = message.rpartition(": ")[2]
+
+
 class Call:
     """One call of a builder method, from its arguments to its node."""
 
-    __slots__ = ("_builder", "_inputs", "_options", "_roles", "origin")
+    __slots__ = ("_builder", "_conditions", "_inputs", "_options", "_roles", "origin")
 
     def __init__(self, builder: BuilderBase | None, op: str, label: str) -> None:
         if not isinstance(label, str):
@@ -41,9 +50,26 @@ class Call:
         self._roles: list[str] = []
         self._inputs: list[Value] = []
         self._options: dict[str, Any] = {}
+        self._conditions: list[Condition] = []
 
-    def fail(self, problem: str) -> NoReturn:
-        raise TypeError(f"{self.origin}: {problem}")
+    def fail(self, problem: str, error: type[TypeError] = TypeError) -> NoReturn:
+        raise error(f"{self.origin}: {problem}")
+
+    def violates(self, condition: Condition) -> bool:
+        """Whether the condition is false for certain. If that depends on names, each run will check it."""
+        verdict = condition.decide()
+        if verdict is None:
+            self._conditions.append(condition)
+        return verdict is False
+
+    def differ(self, a: Dim, b: Dim) -> bool:
+        return a != b and self.violates(Condition(a, "==", b))
+
+    def exceeds(self, a: Dim, b: Dim) -> bool:
+        return a > b if isinstance(a, int) and isinstance(b, int) else self.violates(Condition(a, "<=", b))
+
+    def shapes_differ(self, a: Shape, b: Shape) -> bool:
+        return a != b and (len(a) != len(b) or any(map(self.differ, a, b)))
 
     def operand(
         self,
@@ -61,11 +87,14 @@ class Call:
             self.fail(f"{role} belongs to another builder")
         value = operand._value
         if value.data_type not in types:
-            self.fail(f"{role} must be {' or '.join(types)}; got {value.data_type}")
+            self.fail(
+                f"{role} must be {' or '.join(types)}; got {value.data_type}",
+                Inexpressible if len(types) > 1 else TypeError,
+            )
         if value.rank < min_rank or rank not in (None, value.rank):
             wanted = f"{min_rank} or more" if rank is None else rank
             self.fail(f"{role} must have rank {wanted}; got the shape {list(value.shape)}")
-        if shape is not None and dims.shapes_differ(value.shape, shape):
+        if shape is not None and self.shapes_differ(value.shape, shape):
             self.fail(f"{role} must have the shape {list(shape)}; got {list(value.shape)}")
         self._roles.append(role)
         self._inputs.append(value)
@@ -90,6 +119,8 @@ class Call:
 
     def check_dim(self, name: str, value: Any, lowest: int = 1) -> Dim:
         if isinstance(value, Expression):
+            if self.exceeds(0, value):
+                self.fail(f"{name} must not be negative; got {value}")
             return value
         if isinstance(value, str) and value:
             return dims.named(value)
@@ -110,11 +141,13 @@ class Call:
     def check_shape(self, shape: Shape, what: str = "the result") -> Shape:
         fixed = [dim for dim in shape if isinstance(dim, int)]
         if len(shape) > MAX_RANK:
-            self.fail(f"{what} has rank {len(shape)}; the limit is {MAX_RANK}")
-        if min(fixed, default=1) < 1:
+            self.fail(f"{what} has rank {len(shape)}; the limit is {MAX_RANK}", Inexpressible)
+        if min(fixed, default=1) < 1 or (len(fixed) < len(shape) and any(self.exceeds(0, dim) for dim in shape)):
             self.fail(f"{what} would have the shape {list(shape)}; each dimension must be 1 or more")
         if math.prod(fixed) > MAX_DIMENSION:
-            self.fail(f"{what} would have the shape {list(shape)}; the limit is {MAX_DIMENSION} elements")
+            self.fail(
+                f"{what} would have the shape {list(shape)}; the limit is {MAX_DIMENSION} elements", Inexpressible
+            )
         return shape
 
     def check_data_type(self, value: Any, allowed: Types) -> str:
@@ -174,19 +207,32 @@ class Call:
             return a
         rank, shape = max(len(a), len(b)), []
         for left, right in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b):
-            if left != 1 and right != 1 and dims.differ(left, right):
+            # A number other than 1 decides the result. Of two names, the first is taken to.
+            kept, other = (right, left) if left == 1 or (isinstance(right, int) and right != 1) else (left, right)
+            if self.violates(Condition(other, "to be 1 or", kept)):
                 self.fail(f"the shapes {list(a)} and {list(b)} do not broadcast")
-            shape.append(right if left == 1 or (isinstance(right, int) and right != 1) else left)
+            shape.append(kept)
         return tuple(shape)
 
     def check_broadcasts_to(self, role: str, shape: Shape, target: Shape) -> None:
         pairs = zip(reversed(shape), reversed(target))
-        if len(shape) > len(target) or any(size != 1 and dims.differ(size, wanted) for size, wanted in pairs):
+        if len(shape) > len(target) or any(
+            self.violates(Condition(size, "to be 1 or", wanted)) for size, wanted in pairs
+        ):
             self.fail(f"{role} has the shape {list(shape)}, which does not broadcast to {list(target)}")
 
-    def results(self, shapes: Iterable[Shape], data_type: str) -> list[MLOperand]:
+    def record_conditions(self) -> None:
         assert self._builder is not None
-        outputs = tuple(Value(self.check_shape(shape), data_type) for shape in shapes)
+        for condition in self._conditions:
+            self._builder._conditions.setdefault(condition, self.origin)
+
+    def results(self, shapes: Iterable[Shape], data_type: str) -> list[MLOperand]:
+        return self.results_of((shape, data_type) for shape in shapes)
+
+    def results_of(self, descriptors: Iterable[tuple[Shape, str]]) -> list[MLOperand]:
+        assert self._builder is not None
+        outputs = tuple(Value(self.check_shape(shape), data_type) for shape, data_type in descriptors)
+        self.record_conditions()
         node = Node(self.origin.op, tuple(self._roles), tuple(self._inputs), self._options, outputs, self.origin)
         return [MLOperand(self._builder, value) for value in self._builder._add(node)]
 

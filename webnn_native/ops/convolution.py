@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ..ir import dims, windows
+from ..ir import windows
 from ..ir.data_types import FLOATS
 from ..ir.dims import Dim
 from .base import BuilderBase
@@ -43,9 +43,9 @@ class ConvolutionOps(BuilderBase):
         call.choice("filter_layout", filter_layout, ("oihw", "hwio", "ohwi", "ihwo"))
         batch, channels, *image = windows.rearranged(x.shape, input_layout, "nchw")
         features, group_channels, *window = windows.rearranged(kernel.shape, filter_layout, "oihw")
-        if dims.differ(channels, group_channels * groups):
+        if call.differ(channels, group_channels * groups):
             call.fail(f"the input has {channels} channels, but the filter takes {group_channels} in {groups} group(s)")
-        if dims.differ(features % groups, 0):
+        if call.differ(features % groups, 0):
             call.fail(f"the filter's {features} output channels do not divide into {groups} groups")
         call.optional_operand("bias", bias, x, (features,))
         sizes = [free // stride + 1 for free, stride in zip(slack(call, image, window, padding, dilations), strides)]
@@ -83,9 +83,9 @@ class ConvolutionOps(BuilderBase):
         call.choice("filter_layout", filter_layout, ("iohw", "hwoi", "ohwi"))
         batch, channels, *image = windows.rearranged(x.shape, input_layout, "nchw")
         filter_channels, group_features, *window = windows.rearranged(kernel.shape, filter_layout, "iohw")
-        if dims.differ(channels, filter_channels):
+        if call.differ(channels, filter_channels):
             call.fail(f"the input has {channels} channels, but the filter takes {filter_channels}")
-        if dims.differ(channels % groups, 0):
+        if call.differ(channels % groups, 0):
             call.fail(f"the input's {channels} channels do not divide into {groups} groups")
         call.optional_operand("bias", bias, x, (group_features * groups,))
         least = [
@@ -96,7 +96,7 @@ class ConvolutionOps(BuilderBase):
             wanted = call.check_dims("output_sizes", output_sizes, 2)
             extra = call.keep("output_padding", tuple(size - base for size, base in zip(wanted, least)))
         sizes = [base + more for base, more in zip(least, extra)]
-        if any(dims.exceeds(0, more) or dims.exceeds(more + 1, stride) for more, stride in zip(extra, strides)):
+        if any(call.exceeds(0, more) or call.exceeds(more + 1, stride) for more, stride in zip(extra, strides)):
             option = "output_padding" if output_sizes is None else "output_sizes"
             call.fail(f"{option} must make the result {least}, plus less than the strides {list(strides)}; got {sizes}")
         shape = windows.rearranged((batch, group_features * groups, *sizes), "nchw", input_layout)
@@ -119,8 +119,8 @@ def slack(
     """How far the window can slide down and across the padded image."""
     padded = [image[i] + padding[2 * i] + padding[2 * i + 1] for i in range(2)]
     covered = [windows.reach(size, dilation) for size, dilation in zip(window, dilations)]
-    if any(dims.exceeds(size, MAX_DIMENSION) for size in padded):
+    if any(call.exceeds(size, MAX_DIMENSION) for size in padded):
         call.fail(f"the padded image would be {padded}; the limit is {MAX_DIMENSION}")
-    if any(map(dims.exceeds, covered, padded)):
+    if any(map(call.exceeds, covered, padded)):
         call.fail(f"the window covers {covered}, which is more than the padded image of {padded}")
     return [size - used for size, used in zip(padded, covered)]

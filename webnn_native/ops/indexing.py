@@ -1,6 +1,5 @@
 """Gathers and scatters. A negative index counts from the end, and one that is out of range is clamped."""
 
-from ..ir import dims
 from ..ir.dims import Shape
 from ..ir.graph import Value
 from .base import BuilderBase
@@ -61,7 +60,7 @@ class IndexingOps(BuilderBase):
 def _element_indices(call: Call, x: Value, indices: MLOperand, axis: int) -> Shape:
     shape = call.operand("indices", indices, INDEX_TYPES, rank=x.rank).shape
     axis = call.axis(axis, x)
-    if any(dims.differ(size, shape[other]) for other, size in enumerate(x.shape) if other != axis):
+    if any(call.differ(size, shape[other]) for other, size in enumerate(x.shape) if other != axis):
         call.fail(f"indices {list(shape)} must match the input {list(x.shape)} on every axis but {axis}")
     return shape
 

@@ -1,8 +1,10 @@
 """Matrix products."""
 
-from ..ir import dims
 from ..ir.data_types import FLOATS
+from ..ir.dims import Shape
+from ..ir.graph import Value
 from .base import BuilderBase
+from .call import Call
 from .operand import MLOperand
 
 
@@ -12,10 +14,7 @@ class MatrixOps(BuilderBase):
         call = self._call("matmul", label)
         left = call.operand("a", a, FLOATS, min_rank=2)
         right = call.operand("b", b, (left.data_type,), min_rank=2)
-        if dims.differ(left.shape[-1], right.shape[-2]):
-            call.fail(f"the columns of a {list(left.shape)} do not match the rows of b {list(right.shape)}")
-        batch = call.broadcast(left.shape[:-2], right.shape[:-2])
-        return call.result((*batch, left.shape[-2], right.shape[-1]), left.data_type)
+        return call.result(product_shape(call, left, right), left.data_type)
 
     def gemm(
         self,
@@ -37,8 +36,14 @@ class MatrixOps(BuilderBase):
         call.finite("beta", beta, left)
         rows, left_depth = left.shape[:: -1 if call.flag("a_transpose", a_transpose) else 1]
         right_depth, columns = right.shape[:: -1 if call.flag("b_transpose", b_transpose) else 1]
-        if dims.differ(left_depth, right_depth):
+        if call.differ(left_depth, right_depth):
             call.fail(f"the columns of a {[rows, left_depth]} do not match the rows of b {[right_depth, columns]}")
         if c is not None:
             call.check_broadcasts_to("c", call.operand("c", c, (left.data_type,)).shape, (rows, columns))
         return call.result((rows, columns), left.data_type)
+
+
+def product_shape(call: Call, a: Value, b: Value) -> Shape:
+    if call.differ(a.shape[-1], b.shape[-2]):
+        call.fail(f"the columns of a {list(a.shape)} do not match the rows of b {list(b.shape)}")
+    return (*call.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

@@ -22,7 +22,7 @@ class MovementOps(BuilderBase):
         total = first.shape[axis]
         for operand in operands[1:]:
             shape = call.operand("inputs", operand, (first.data_type,), rank=first.rank).shape
-            if dims.shapes_differ(with_size(shape, axis, 1), with_size(first.shape, axis, 1)):
+            if call.shapes_differ(with_size(shape, axis, 1), with_size(first.shape, axis, 1)):
                 call.fail(f"the shapes {list(first.shape)} and {list(shape)} must match on every axis but {axis}")
             total += shape[axis]
         return call.result(with_size(first.shape, axis, total), first.data_type)
@@ -54,7 +54,7 @@ class MovementOps(BuilderBase):
         )
         call.number("value", value, x)
         reflects = call.choice("mode", mode, ("constant", "edge", "reflection")) == "reflection"
-        if reflects and any(dims.exceeds(max(b, a) + 1, size) for size, b, a in zip(x.shape, before, after)):
+        if reflects and any(call.exceeds(max(b, a) + 1, size) for size, b, a in zip(x.shape, before, after)):
             call.fail(f"a reflection must be smaller than the input {list(x.shape)}; got {list(before)}, {list(after)}")
         return call.result(tuple(size + b + a for size, b, a in zip(x.shape, before, after)), x.data_type)
 
@@ -63,7 +63,7 @@ class MovementOps(BuilderBase):
         call = self._call("reshape", label)
         x = call.operand("input", input)
         shape = call.keep("new_shape", call.check_dims("new_shape", new_shape))
-        if dims.differ(dims.product(x.shape), dims.product(call.check_shape(shape))):
+        if call.differ(dims.product(x.shape), dims.product(call.check_shape(shape))):
             call.fail(f"the input {list(x.shape)} and new_shape {list(shape)} differ in their number of elements")
         return call.result(shape, x.data_type)
 
@@ -89,7 +89,7 @@ class MovementOps(BuilderBase):
         first = call.keep("starts", call.check_dims("starts", starts, x.rank, lowest=0))
         spans = call.keep("sizes", call.check_dims("sizes", sizes, x.rank))
         steps = call.integers("strides", strides, (1,) * x.rank, lowest=1)
-        if any(dims.exceeds(start + span, size) for start, span, size in zip(first, spans, x.shape)):
+        if any(call.exceeds(start + span, size) for start, span, size in zip(first, spans, x.shape)):
             call.fail(f"starts {list(first)} and sizes {list(spans)} reach past the input {list(x.shape)}")
         return call.result(tuple(map(dims.ceil_divide, spans, steps)), x.data_type)
 
@@ -106,7 +106,7 @@ class MovementOps(BuilderBase):
         else:
             sizes = call.check_dims("splits", splits)
             call.check_integer("the number of splits", len(sizes), 1, MAX_TENSOR_COUNT)
-        if dims.differ(sum(sizes), x.shape[axis]):
+        if call.differ(sum(sizes), x.shape[axis]):
             call.fail(f"splits={splits} does not use exactly the {x.shape[axis]} elements of axis {axis}")
         return call.results([with_size(x.shape, axis, size) for size in call.keep("splits", sizes)], x.data_type)
 

@@ -158,7 +158,7 @@ class PoolingOps(BuilderBase):
         sizes = by_rounding[call.check_choice("output_shape_rounding", rounding, ("floor", "ceil"))]
         if output_sizes is not None:
             sizes = call.check_dims("output_sizes", output_sizes, 2)
-            if all(dims.shapes_differ(sizes, allowed) for allowed in by_rounding.values()):
+            if sizes != by_rounding["ceil"] and call.shapes_differ(sizes, by_rounding["floor"]):
                 floor, ceil = map(list, by_rounding.values())
                 call.fail(f"output_sizes must be {floor} (rounded down) or {ceil} (rounded up); got {list(sizes)}")
         call.keep("output_sizes", sizes)

@@ -1,6 +1,5 @@
 """Conversion between floats and quantised integers."""
 
-from ..ir import dims
 from ..ir.data_types import BYTES, FLOATS, NIBBLES
 from ..ir.graph import Value
 from .base import BuilderBase
@@ -38,5 +37,5 @@ class QuantizationOps(BuilderBase):
 
 
 def _check_blocks(call: Call, x: Value, scale: Value) -> None:
-    if any(dims.differ(size % blocks, 0) for size, blocks in zip(x.shape, scale.shape)):
+    if any(call.differ(size % blocks, 0) for size, blocks in zip(x.shape, scale.shape)):
         call.fail(f"each dimension of scale {list(scale.shape)} must divide that of the input {list(x.shape)}")

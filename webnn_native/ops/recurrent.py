@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ..ir import dims
 from ..ir.data_types import FLOATS
 from ..ir.dims import Dim, Shape
 from ..ir.graph import Value
@@ -156,7 +155,7 @@ class RecurrentOps(BuilderBase):
 def _check_sequence(call: Call, input: MLOperand, steps: Dim, direction: str) -> tuple[Value, Shape]:
     """Returns the input, and the leading axis that counts the directions."""
     x = call.operand("input", input, FLOATS, rank=3)
-    if dims.differ(call.keep("steps", call.check_dim("steps", steps)), x.shape[0]):
+    if call.differ(call.keep("steps", call.check_dim("steps", steps)), x.shape[0]):
         call.fail(f"steps is {steps}, but the input {list(x.shape)} has {x.shape[0]}")
     return x, (2 if call.choice("direction", direction, ("forward", "backward", "both")) == "both" else 1,)
 

@@ -22,7 +22,7 @@ class Folder:
         """Constants for the node's outputs, or None if it is to stay."""
         weights = [value.weight for value in node.inputs if value.weight is not None]
         # Dequantising stays, so that weights stay small and the runtime can pick its integer kernels.
-        if len(weights) < len(node.inputs) or node.op == "dequantize_linear":
+        if len(weights) < len(node.inputs) or node.op == "dequantize_linear" or node.dimension_names():
             return None
         if node.op in ("identity", "reshape"):
             return [Value.of(weights[0].reshaped(node.outputs[0].sizes))]

@@ -13,16 +13,15 @@ def clamped_indices(index_types: Types) -> Rewrite:
 
     def guard(b: Rewriter, node: Node) -> Results:
         arguments = b.arguments(node)
-        indices, shape = arguments["indices"], node.input("input").sizes
+        indices, shape = arguments["indices"], node.input("input").shape
+        sizes = shape[arguments["axis"] :][:1] if "axis" in arguments else shape[: indices.shape[-1]]
         if indices.data_type == "uint32":  # Which cannot hold the lower bound.
             indices = b.cast(indices, "int64")
-        if "axis" in arguments:
-            size = shape[arguments["axis"]]
-            indices = b.clamp(indices, min_value=-size, max_value=size - 1)
+        if len(sizes) == 1 and isinstance(sizes[0], int):
+            indices = b.clamp(indices, min_value=-sizes[0], max_value=sizes[0] - 1)
         else:
-            sizes = np.array(shape[: indices.shape[-1]])
-            lowest, highest = (b.constant(bound, indices.data_type) for bound in (-sizes, sizes - 1))
-            indices = b.min(b.max(indices, lowest), highest)
+            bound = b.reshape(b.cast(b._dimensions(sizes), indices.data_type), [len(sizes)] if indices.shape else [])
+            indices = b.min(b.max(indices, -bound), bound - 1)
         if indices.data_type not in index_types:
             indices = b.cast(indices, index_types[0])
         return b.call(node.op, **arguments | {"indices": indices})

@@ -44,7 +44,7 @@ def _alternate(graph: Graph, refused: Container[Origin], refused_first: bool) ->
     group_of: dict[Value, int] = {}
     groups: dict[int, list[Node]] = {}
     for node in graph.nodes:
-        index = max(group_of.get(value, 0) for value in node.inputs)
+        index = max((group_of.get(value, 0) for value in node.inputs), default=0)
         index += (index % 2 == 0) != ((node.origin in refused) == refused_first)
         groups.setdefault(index, []).append(node)
         group_of.update(dict.fromkeys(node.outputs, index))

@@ -9,7 +9,7 @@ from ..ops.logical import LogicalOps
 from .rewriter import Results, Rewriter
 
 _ALONG_ONE_AXIS = frozenset({"arg_max", "arg_min", "concat", "cumulative_sum", "softmax", "split"})
-_ELEMENTWISE = frozenset({*vars(ActivationOps), *vars(ArithmeticOps), *vars(LogicalOps)}) - _ALONG_ONE_AXIS
+ELEMENTWISE = frozenset({*vars(ActivationOps), *vars(ArithmeticOps), *vars(LogicalOps), "_swish"}) - _ALONG_ONE_AXIS
 
 
 def at_other_rank(b: Rewriter, node: Node) -> Results | None:
@@ -23,7 +23,7 @@ def at_other_rank(b: Rewriter, node: Node) -> Results | None:
         shape, axis = value.shape, node.options["axis"]
         return b.reshape(b._operand(value), [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
 
-    if node.op in _ELEMENTWISE:
+    if node.op in ELEMENTWISE:
         results = b.call(node.op, **node.arguments(flat))
     elif node.op in _ALONG_ONE_AXIS:
         results = b.call(node.op, **node.arguments(around_axis) | {"axis": 1})

@@ -49,9 +49,11 @@ def simplify(graph: Graph) -> Simplified:
 
 
 def _changes_nothing(node: Node) -> bool:
+    if not node.inputs:
+        return False
     source, result = node.inputs[0], node.outputs[0]
     if node.op == "cast":
         return source.data_type == result.data_type
     if node.op == "transpose":
         return node.options["permutation"] == tuple(range(source.rank))
-    return node.op in _IDLE_AT_EQUAL_SHAPE and source.shape == result.shape
+    return node.op in _IDLE_AT_EQUAL_SHAPE and source.shape == result.shape and len(node.outputs) == 1

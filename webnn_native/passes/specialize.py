@@ -5,31 +5,60 @@ from typing import Any
 
 from ..ir import dims
 from ..ir.dims import Expression
-from ..ir.graph import Graph, Value
+from ..ir.graph import Graph, Node, Value
+from ..ops import MLOperand
 from .rewriter import Rewriter
+
+# What a sum or product over nothing is.
+_OVER_NOTHING = {"reduce_product": 1} | dict.fromkeys(
+    ("matmul", "reduce_l1", "reduce_l2", "reduce_sum", "reduce_sum_square", "_matmul_integer"), 0
+)
 
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
-    """Build every node again with numbers, which also makes the checks that the names had put off."""
+    """Build every node again with numbers. Inputs and outputs that turn out to be empty are left out."""
 
     def fixed(option: Any) -> Any:
         if isinstance(option, tuple):
             return tuple(map(fixed, option))
         return dims.evaluate(option, sizes) if isinstance(option, Expression) else option
 
-    builder = Rewriter()
-    operands = {value: builder.input(name, fixed(value.shape), value.data_type) for name, value in graph.inputs.items()}
+    b = Rewriter()
+    operands = {
+        value: b.input(name, fixed(value.shape), value.data_type)
+        for name, value in graph.inputs.items()
+        if 0 not in fixed(value.shape)
+    }
 
-    def operand(value: Value) -> Any:
-        return operands[value] if value.weight is None else builder._operand(value)
+    def operand(value: Value) -> MLOperand | None:
+        return operands.get(value) if value.weight is None else b._operand(value)
 
     for node in graph.nodes:
-        builder.origin = node.origin
+        b.origin = node.origin
+        outputs = [value for value in node.outputs if 0 not in fixed(value.shape)]
         arguments = {name: fixed(argument) for name, argument in node.arguments(operand).items()}
-        for value, result in zip(node.outputs, builder.call(node.op, **arguments)):
-            if result.shape != fixed(value.shape):
-                raise TypeError(f"{node.origin}: the result is {list(result.shape)}, not {list(value.shape)} as built")
-            operands[value] = result
-    return Graph(
-        builder._inputs, builder._nodes, {name: operand(value)._value for name, value in graph.outputs.items()}
-    )
+        if node.op == "concat":
+            arguments["inputs"] = [part for part in arguments["inputs"] if part is not None]
+        elif node.op == "split":
+            arguments["splits"] = [size for size in arguments["splits"] if size]
+        elif outputs and any(operand(value) is None for value in node.inputs):
+            operands[outputs[0]] = _with_empty_input(b, node, arguments, fixed(outputs[0].shape))
+            continue
+        if outputs:
+            operands.update(zip(outputs, b.call(node.op, **arguments)))
+    results = {name: result._value for name, value in graph.outputs.items() if (result := operand(value)) is not None}
+    return Graph(b._inputs, b._nodes, results)
+
+
+def _with_empty_input(b: Rewriter, node: Node, arguments: dict[str, Any], shape: tuple[int, ...]) -> MLOperand:
+    """The result of a node that has an empty input, where the result is not empty itself."""
+    data_type = node.outputs[0].data_type
+    if node.op in _OVER_NOTHING:
+        return b.expand(b.constant(_OVER_NOTHING[node.op], data_type), shape)
+    if node.op == "gemm":
+        return b.expand(arguments.get("c", b.constant(0, data_type)) * arguments["beta"], shape)
+    if node.op == "pad" and arguments["mode"] == "constant":
+        return b.expand(b.constant(arguments["value"], data_type), shape)
+    if node.op.startswith("scatter"):
+        return b.identity(arguments["input"])
+    raise TypeError(f"{node.origin}: a named dimension is 0, and this operator has no result for an empty input")

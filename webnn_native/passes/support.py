@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..ir.data_types import Types
+from ..ir.dims import NeedsNumber
 from ..ir.graph import Node
 from ..ops.call import MAX_RANK
 from .rewriter import Rewrite
@@ -25,7 +26,12 @@ class Support:
         return self.min_rank <= rank <= self.max_rank
 
     def covers(self, node: Node) -> bool:
-        return node.data_type in self.types and self.has_rank(node.rank) and (self.when is None or self.when(node))
+        if node.data_type not in self.types or not self.has_rank(node.rank):
+            return False
+        try:
+            return self.when is None or self.when(node)
+        except NeedsNumber:
+            return False
 
 
 # Keyed by operator.

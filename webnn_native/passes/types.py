@@ -24,7 +24,7 @@ def at_other_type(b: Rewriter, node: Node) -> Results | None:
     source = node.input("scale").data_type if quantizes else node.data_type
     reinterprets = source == "uint64" and node.op in _BLIND_TO_SIGN | _ORDERING
     target = "int64" if reinterprets else _WIDER.get(source)
-    if target is None or node.op == "cast":
+    if target is None or node.op in ("cast", "_arange", "_dimensions"):
         return None
 
     def flipped(x: MLOperand) -> MLOperand:

@@ -33,7 +33,9 @@ def no_empty_windows(node: Node) -> bool:
     options = dict(node.options)
     if options.pop("layout") != "nchw":
         return False
-    pads = windows.whole_window_padding(node.inputs[0].sizes[2:], **options)
+    if options["window_dimensions"] == node.inputs[0].shape[2:] and not any(options["padding"]):
+        return True
+    pads = windows.whole_window_padding(node.inputs[0].shape[2:], **options)
     return all(
         pad == 0 or (pad < options["window_dimensions"][index // 2] and options["dilations"][index // 2] == 1)
         for index, pad in enumerate(pads)

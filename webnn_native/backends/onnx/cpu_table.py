@@ -38,6 +38,10 @@ CPU_TABLE: Table = {
     **_each("pad tile", Support((*_NUMERIC, *BYTES), min_rank=1)),
     # The kernel multiplies before it subtracts the mean, which loses bits. On images that is the price of fusing it.
     "batch_normalization": Support(_FLOAT, min_rank=3, when=conditions.having(axis=1)),
+    **_each("_arange _dimensions", Support(("int64",))),
+    **_each("_dynamic_quantize _matmul_packed _swish", Support(_FLOAT)),
+    "_matmul_integer": Support(BYTES),
+    "_top_k": Support(_SIGNED),
     "cast": Support(ALL, guard=guards.saturated_nibbles),
     "clamp": Support((*_NUMERIC, *BYTES)),
     "conv2d": Support(_FLOAT, when=conditions.having(input_layout="nchw", filter_layout="oihw")),

@@ -1,6 +1,8 @@
 """Collects ONNX nodes and tensors as the lowerings ask for them."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,11 +45,12 @@ Operand: TypeAlias = Value | str | Sequence[Dim] | None
 
 
 class Emitter:
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]]) -> None:
         self.nodes: list[OnnxNode] = []
         self.initializers: dict[str, Initializer] = {}
         self.label = ""
         self._prefix = prefix
+        self._dimension_sources = dimension_sources
         self._count = 0
         self._names: dict[Value, str] = {}
         self._booleans: dict[Value, str] = {}
@@ -85,6 +88,8 @@ class Emitter:
         return name
 
     def filled(self, shape: Sequence[Dim], number: float, data_type: str) -> str:
+        if not all(isinstance(dim, int) for dim in shape):
+            return self.op("Expand", self.filled([], number, data_type), shape)
         return self.stored(Weight.borrowing(np.full(dims.numbers(shape), number, STORAGE[data_type]), data_type))
 
     def cast(self, operand: Operand, data_type: str) -> str:
@@ -102,11 +107,41 @@ class Emitter:
         return outputs
 
     def _integers(self, values: tuple[Dim, ...]) -> str:
-        if values not in self._integer_lists:
-            weight = Weight.borrowing(np.array(dims.numbers(values), np.int64), "int64")
-            self._integer_lists[values] = self.stored(weight, shapes_depend_on_it=True)
-        return self._integer_lists[values]
+        if values in self._integer_lists:
+            return self._integer_lists[values]
+        if all(isinstance(value, int) for value in values):
+            name = self.stored(Weight.borrowing(np.array(values, np.int64), "int64"), shapes_depend_on_it=True)
+        elif len(values) > 1:
+            name = self.op("Concat", *([value] for value in values), axis=0)
+        elif (source := self._dimension_sources.get(str(values[0]))) is not None and values[0] == str(values[0]):
+            name = self.op("Shape", source[0], start=source[1], end=source[1] + 1)
+        else:
+            name = dims.fold(
+                values[0], lambda n: _Size(self, self.name([n])), lambda n: _Size(self, self.name([dims.named(n)]))
+            ).name
+        self._integer_lists[values] = name
+        return name
 
     def _new_name(self) -> str:
         self._count += 1
         return f"{self._prefix}{self._count}"
+
+
+class _Size:
+    """A one-element tensor, whose arithmetic becomes nodes."""
+
+    def __init__(self, emitter: Emitter, name: str) -> None:
+        self._emitter, self.name = emitter, name
+
+    def _apply(self, op: str, other: _Size) -> _Size:
+        return _Size(self._emitter, self._emitter.op(op, self.name, other.name))
+
+    def __add__(self, other: _Size) -> _Size:
+        return self._apply("Add", other)
+
+    def __mul__(self, other: _Size) -> _Size:
+        return self._apply("Mul", other)
+
+    def __floordiv__(self, other: _Size) -> _Size:
+        # Div truncates and Mod floors, so taking the remainder away first gives the floor.
+        return self._apply("Sub", self._apply("Mod", other))._apply("Div", other)

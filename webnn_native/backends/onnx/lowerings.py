@@ -101,7 +101,7 @@ def _pool(op: str) -> Lowering:
         if window_dimensions == input.shape[2:] and not any(padding) and op != "LpPool":
             return e.op(f"Global{op}", input)
         pads = windows.whole_window_padding(
-            input.sizes[2:], padding, output_sizes, window_dimensions, strides, dilations
+            input.shape[2:], padding, output_sizes, window_dimensions, strides, dilations
         )
         return e.op(op, input, kernel_shape=window_dimensions, pads=_pads(pads), strides=strides, dilations=dilations)
 
@@ -171,6 +171,25 @@ def _pad(e: Emitter, input: Value, beginning_padding: Sizes, ending_padding: Siz
     return e.op("Pad", input, [*beginning_padding, *ending_padding], filler, mode=mode.removesuffix("ion"))
 
 
+def _reshape(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> str:
+    # A constant shape is cheaper, and lets the runtime fuse: 0 copies a dimension, and -1 takes what is left.
+    named = [axis for axis, dim in enumerate(new_shape) if not isinstance(dim, int)]
+    copies = all(axis < input.rank and input.shape[axis] == new_shape[axis] for axis in named)
+    if copies or len(named) == 1:
+        return e.op("Reshape", input, [dim if isinstance(dim, int) else 0 if copies else -1 for dim in new_shape])
+    return e.op("Reshape", input, new_shape, allowzero=1)
+
+
+def _matmul_packed(
+    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
+) -> str:
+    columns, _, block_bytes = b.sizes
+    sizes = {"K": dims.number(a.shape[-1]), "N": columns, "block_size": block_bytes * 8 // bits}
+    return e.op(
+        "com.microsoft.MatMulNBits", a, b, scales, zero_points, bits=bits, accuracy_level=accuracy_level, **sizes
+    )
+
+
 def _reverse(e: Emitter, input: Value, axes: Sizes) -> str:
     return e.op("Slice", input, [-1] * len(axes), [-(2**63)] * len(axes), axes, [-1] * len(axes))
 
@@ -226,6 +245,17 @@ _DIRECT = {
 
 LOWERINGS: dict[str, Lowering] = {
     **{op: _direct(onnx_op) for op, onnx_op in _DIRECT.items()},
+    "_arange": lambda e, count: e.op(
+        "Range", e.filled([], 0, "int64"), e.op("Squeeze", [count]), e.filled([], 1, "int64")
+    ),
+    "_dimensions": lambda e, values: e.name(values),
+    "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
+    "_matmul_integer": _direct("MatMulInteger"),
+    "_matmul_packed": _matmul_packed,
+    "_swish": lambda e, input: e.op("Mul", input, e.op("Sigmoid", input)),
+    "_top_k": lambda e, input, k, axis, largest: e.op_with_outputs(
+        "TopK", 2, input, [k], axis=axis, largest=int(largest)
+    ),
     "arg_max": _find("ArgMax"),
     "arg_min": _find("ArgMin"),
     "average_pool2d": _pool("AveragePool"),
@@ -268,7 +298,7 @@ LOWERINGS: dict[str, Lowering] = {
     "reduce_sum": _reduce("ReduceSum"),
     "reduce_sum_square": _reduce("ReduceSumSquare"),
     "resample2d": _resample2d,
-    "reshape": lambda e, input, new_shape: e.op("Reshape", input, new_shape),
+    "reshape": _reshape,
     "reverse": _reverse,
     "slice": _slice,
     "split": lambda e, input, splits, axis: e.op_with_outputs("Split", len(splits), input, splits, axis=axis),

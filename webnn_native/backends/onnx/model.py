@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
+from ...ir import dims
 from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Graph, Value
 from ...ir.weights import Weight
@@ -26,7 +27,7 @@ def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> Wr
     prefix = "_"
     while any(name.startswith(prefix) for name in (*graph.inputs, *graph.outputs)):
         prefix += "_"
-    e = Emitter(prefix)
+    e = Emitter(prefix, dims.name_sources({name: value.shape for name, value in graph.inputs.items()}))
     for name, value in graph.inputs.items():
         e.bind(value, name)
     for node in graph.nodes:
@@ -46,12 +47,15 @@ def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> Wr
 
     model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="webnn-native")
     model.opset_import.add(domain="", version=OPSET)
+    for domain in sorted({emitted.op.rpartition(".")[0] for emitted in e.nodes} - {""}):
+        model.opset_import.add(domain=domain, version=1)
     model.graph.name = "webnn"
     model.graph.input.extend(_value_info(name, value) for name, value in graph.inputs.items())
     model.graph.output.extend(_value_info(output_names[name], value) for name, value in graph.outputs.items())
     for index, emitted in enumerate(e.nodes):
         model.graph.node.add(
-            op_type=emitted.op,
+            op_type=emitted.op.rpartition(".")[2],
+            domain=emitted.op.rpartition(".")[0],
             name=f"{emitted.label}#{index}",
             input=[renamed.get(name, name) for name in emitted.inputs],
             output=[renamed.get(name, name) for name in emitted.outputs],
@@ -64,7 +68,8 @@ def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> Wr
 
 
 def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, ELEMENT_TYPES[STORAGE[value.data_type].name], value.sizes)
+    shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
+    return helper.make_tensor_value_info(name, ELEMENT_TYPES[STORAGE[value.data_type].name], shape)
 
 
 def _add_initializer(

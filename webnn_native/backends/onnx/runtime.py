@@ -28,6 +28,7 @@ def import_runtime() -> ModuleType:
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     table = CPU_TABLE
+    takes_named_dimensions = True
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:

@@ -3,12 +3,12 @@
 import math
 
 from ...ir.data_types import FLOATS, INTEGER_RANGE, value_range
-from ...ops import MLOperand
+from ...ops import Builder, MLOperand
 from ..rewriter import Rewriter
 from .registry import decomposes
 
 
-def scalar(b: Rewriter, number: float, like: MLOperand) -> MLOperand:
+def scalar(b: Builder, number: float, like: MLOperand) -> MLOperand:
     return b.constant(number, like.data_type)
 
 

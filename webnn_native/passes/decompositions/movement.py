@@ -8,19 +8,19 @@ import numpy as np
 from ...ir import dims
 from ...ir.data_types import Array
 from ...ir.dims import Dim
-from ...ops import MLOperand
+from ...ops import Builder, MLOperand
 from ...ops.movement import with_size
 from ..rewriter import Rewriter
 from .elementwise import scalar
 from .registry import decomposes
 
 
-def part(b: Rewriter, x: MLOperand, axis: int, start: Dim, size: Dim) -> MLOperand:
+def part(b: Builder, x: MLOperand, axis: int, start: Dim, size: Dim) -> MLOperand:
     """A slice along one axis."""
     return b.slice(x, with_size((0,) * len(x.shape), axis, start), with_size(x.shape, axis, size))
 
 
-def take(b: Rewriter, x: MLOperand, axis: int, indices: Array) -> MLOperand:
+def take(b: Builder, x: MLOperand, axis: int, indices: Array) -> MLOperand:
     """A gather at indices that are known now."""
     if np.array_equal(indices, np.arange(dims.number(x.shape[axis]))):
         return x
@@ -71,10 +71,10 @@ def _pad(
 
 @decomposes("triangular")
 def _triangular(b: Rewriter, input: MLOperand, upper: bool, diagonal: int) -> MLOperand:
-    rows, columns = dims.numbers(input.shape[-2:])
+    rows, columns = input.shape[-2:]
     # A row and a column are compared in the graph, so that a large mask is never a constant.
-    boundary = b.constant((np.arange(rows)[:, None] + diagonal).clip(-1, columns), "int32")
-    kept = (b.greater_or_equal if upper else b.lesser_or_equal)(b.constant(np.arange(columns), "int32"), boundary)
+    offsets = positions(b, columns) - b.reshape(positions(b, rows), [rows, 1])
+    kept = (b.greater_or_equal if upper else b.lesser_or_equal)(offsets, b.constant(diagonal, "int32"))
     return b.where(kept, input, scalar(b, 0, input))
 
 
@@ -82,3 +82,18 @@ def _triangular(b: Rewriter, input: MLOperand, upper: bool, diagonal: int) -> ML
 def _transpose(b: Rewriter, input: MLOperand, permutation: Sequence[int]) -> MLOperand | None:
     moved = [axis for axis in permutation if input.shape[axis] != 1]
     return b.reshape(input, [input.shape[axis] for axis in permutation]) if moved == sorted(moved) else None
+
+
+def positions(b: Builder, count: Dim) -> MLOperand:
+    """0, 1, ... as int32. A number gives a constant however large it is, which no backend then has to compute."""
+    return b.constant(np.arange(count), "int32") if isinstance(count, int) else b.cast(b._arange(count), "int32")
+
+
+def dimension(b: Builder, size: Dim, data_type: str) -> MLOperand:
+    """A size as a scalar operand."""
+    return b.cast(b.reshape(b._dimensions([size]), []), data_type)
+
+
+@decomposes("_arange")
+def _arange(b: Rewriter, count: Dim) -> MLOperand:
+    return b.constant(np.arange(dims.number(count)), "int64")

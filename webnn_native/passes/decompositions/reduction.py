@@ -1,6 +1,5 @@
 """Decompositions of reductions, softmax and matrix products."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +9,21 @@ from ...ir.data_types import FLOATS
 from ...ops import MLOperand
 from ...ops.reduction import reduced_shape
 from ..rewriter import Rewriter
-from .movement import part
+from .movement import dimension, part
 from .registry import decomposes
 
 _PAIRWISE = {"reduce_max": "max", "reduce_min": "min", "reduce_product": "mul", "reduce_sum": "add"}
+
+
+@decomposes("reduce_sum")
+def _integer_sum(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand | None:
+    """The last of the running totals, which is exact, and unlike halving needs no number for the size."""
+    if input.data_type in FLOATS:
+        return None
+    x = input
+    for axis in axes:
+        x = part(b, b.cumulative_sum(x, axis), axis, x.shape[axis] - 1, 1)
+    return b.reshape(x, reduced_shape(input.shape, axes, keep_dimensions))
 
 
 @decomposes(*_PAIRWISE)
@@ -56,7 +66,7 @@ def _reduce_log_sum(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dim
 
 @decomposes("reduce_mean")
 def _reduce_mean(b: Rewriter, input: MLOperand, axes: Sequence[int], keep_dimensions: bool) -> MLOperand:
-    count = math.prod(dims.number(input.shape[axis]) for axis in axes)
+    count = dimension(b, dims.product(input.shape[axis] for axis in axes), input.data_type)
     return b.reduce_sum(input, axes=axes, keep_dimensions=keep_dimensions) / count
 
 

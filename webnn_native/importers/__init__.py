@@ -1,0 +1,1 @@
+"""Readers of other formats: ONNX models, and safetensors weights."""

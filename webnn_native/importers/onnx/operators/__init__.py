@@ -1,0 +1,33 @@
+"""The lowering of each ONNX operator to the builder, a file a family."""
+
+from ..node import LOWERINGS
+from . import (
+    attention,
+    einsum,
+    elementwise,
+    images,
+    indexing,
+    matrix,
+    movement,
+    normalization,
+    quantization,
+    recurrent,
+    reduction,
+    resize,
+)
+
+__all__ = [
+    "LOWERINGS",
+    "attention",
+    "einsum",
+    "elementwise",
+    "images",
+    "indexing",
+    "matrix",
+    "movement",
+    "normalization",
+    "quantization",
+    "recurrent",
+    "reduction",
+    "resize",
+]

@@ -1,0 +1,166 @@
+"""Arithmetic, logic, casts and activations."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from ....ir import data_types
+from ....ir.data_types import FLOATS
+from ....ops import Builder, MLOperand
+from ....passes.decompositions.elementwise import scalar
+from ..node import LOWERINGS, OnnxNode, empty_tensor, lowers, refuse_type
+from ..tensors import Tensor, inner_type, type_name
+
+_SAME_OPERANDS = {
+    "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos", "Div": "div", "Equal": "equal", "Erf": "erf",
+    "Exp": "exp", "Floor": "floor", "Greater": "greater", "GreaterOrEqual": "greater_or_equal",
+    "HardSwish": "hard_swish", "IsNaN": "is_nan", "Less": "lesser", "LessOrEqual": "lesser_or_equal", "Log": "log",
+    "Mul": "mul", "Neg": "neg", "Not": "logical_not", "Or": "logical_or", "PRelu": "prelu",
+    "Reciprocal": "reciprocal", "Relu": "relu", "Round": "round_even", "Sigmoid": "sigmoid", "Sin": "sin",
+    "Softplus": "softplus", "Softsign": "softsign", "Sqrt": "sqrt", "Sub": "sub", "Tan": "tan", "Tanh": "tanh",
+    "Where": "where", "Xor": "logical_xor",
+}  # fmt: skip
+
+
+@lowers(*_SAME_OPERANDS)
+def _same_operands(n: OnnxNode) -> MLOperand:
+    return getattr(n.b, _SAME_OPERANDS[n.op])(*n.operands())
+
+
+def _log1p(b: Builder, x: MLOperand) -> MLOperand:
+    # Scaling by x / ((1 + x) - 1) undoes the rounding of the sum.
+    rounded = x + 1
+    exact = b.logical_or(b.equal(rounded, scalar(b, 1, x)), b.is_infinite(b.relu(x)))
+    return b.where(exact, x, b.log(rounded) * (x / (rounded - 1)))
+
+
+def _expm1(b: Builder, x: MLOperand) -> MLOperand:
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24)))
+    return b.where(b.lesser(b.abs(x), scalar(b, 0.05, x)), series, b.exp(x) - 1)
+
+
+def _asinh(b: Builder, x: MLOperand) -> MLOperand:
+    size = b.abs(x)
+    return b.sign(x) * _log1p(b, size + size / (b.sqrt(1 + 1 / (size * size)) + 1 / size))
+
+
+def tanh_gelu(b: Builder, x: MLOperand) -> MLOperand:
+    return x * 0.5 * (b.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+_FORMULAS: dict[str, Callable[[Builder, MLOperand], MLOperand]] = {
+    "Acosh": lambda b, x: b.log(x + b.sqrt(x - 1) * b.sqrt(x + 1)),
+    "Asinh": _asinh,
+    "Atanh": lambda b, x: (_log1p(b, x) - _log1p(b, -x)) * 0.5,
+    "Cosh": lambda b, x: (b.exp(x) + b.exp(-x)) * 0.5,
+    "Expm1": _expm1,
+    "Log1p": _log1p,
+    "Sinh": lambda b, x: (_expm1(b, x) - _expm1(b, -x)) * 0.5,
+}
+
+
+def in_float32(n: OnnxNode, x: MLOperand, formula: Callable[[MLOperand], MLOperand]) -> MLOperand:
+    """One ONNX operator must not overflow or round inside, just because it takes several of WebNN's."""
+    return n.b.cast(formula(n.b.cast(x, "float32")), "float16") if x.data_type == "float16" else formula(x)
+
+
+@lowers(*_FORMULAS)
+def _formula(n: OnnxNode) -> MLOperand:
+    return in_float32(n, n[0], functools.partial(_FORMULAS[n.op], n.b))
+
+
+@lowers("Abs", "Sign")
+def _signed(n: OnnxNode) -> MLOperand:
+    x = n[0]
+    if x.data_type.startswith("u"):
+        return x if n.op == "Abs" else n.b.clamp(x, max_value=1)
+    return n.b.abs(x) if n.op == "Abs" else n.b.sign(x)
+
+
+@lowers("Max", "Min", "Sum", "Mean")
+def _variadic(n: OnnxNode) -> MLOperand:
+    result = functools.reduce({"Max": n.b.max, "Min": n.b.min}.get(n.op, n.b.add), n.operands())
+    return result / len(n.inputs) if n.op == "Mean" else result
+
+
+@lowers("Pow")
+def _pow(n: OnnxNode) -> MLOperand:
+    base, exponent = n.operands()
+    if base.data_type not in FLOATS and exponent.data_type in FLOATS:
+        return n.b.cast(n.b.pow(n.b.cast(base, exponent.data_type), exponent), base.data_type)
+    return n.b.pow(base, converted(n.b, exponent, base.data_type))
+
+
+@lowers("Mod")
+def _mod(n: OnnxNode) -> MLOperand:
+    b, (x, divisor) = n.b, n.operands()
+    zero = scalar(b, 0, x)
+    if x.data_type in FLOATS:
+        wide, wide_divisor = converted(b, x, "float32"), converted(b, divisor, "float32")
+        quotient = wide / wide_divisor
+        whole = b.sign(quotient) * b.floor(b.abs(quotient))
+        rest = b.where(b.equal(whole, scalar(b, 0, whole)), x, converted(b, wide - whole * wide_divisor, x.data_type))
+    else:
+        rest = x - x / divisor * divisor
+    if n.attribute("fmod", 0):
+        return rest
+    opposed = b.logical_and(b.not_equal(rest, zero), b.logical_xor(b.lesser(rest, zero), b.lesser(divisor, zero)))
+    return b.where(opposed, rest + divisor, rest)
+
+
+@lowers("Clip")
+def _clip(n: OnnxNode) -> MLOperand:
+    bounds = {"min": n.attribute("min", None), "max": n.attribute("max", None)}
+    for index, name in enumerate(bounds, start=1):
+        if n.has(index):
+            values = n.tensor(index).values()
+            bounds[name] = n[index] if values is None or values.dtype == object else values.item()
+    lowest, highest = bounds.values()
+    if not any(isinstance(bound, MLOperand) for bound in bounds.values()):
+        # Where the bounds cross, ONNX gives the upper one.
+        return n.b.clamp(
+            n[0], min_value=lowest if None in (lowest, highest) else min(lowest, highest), max_value=highest
+        )
+    raised = n.b.max(n[0], n[1]) if n.has(1) else n[0]
+    return n.b.min(raised, n[2]) if n.has(2) else raised
+
+
+@lowers("IsInf")
+def _is_inf(n: OnnxNode) -> MLOperand:
+    lowest, highest = (
+        math.inf * sign if n.attribute(f"detect_{name}", 1) else 0 for sign, name in ((-1, "negative"), (1, "positive"))
+    )
+    return n.b.is_infinite(n.b.clamp(n[0], min_value=lowest, max_value=highest))
+
+
+def converted(b: Builder, x: MLOperand, data_type: str) -> MLOperand:
+    return x if x.data_type == data_type else b.cast(x, data_type)
+
+
+@lowers("Cast", "CastLike")
+def _cast(n: OnnxNode) -> Tensor:
+    type = type_name(n.attribute("to")) if n.op == "Cast" else n.tensor(1).type
+    if inner_type(type) not in data_types.STANDARD:
+        refuse_type(type)
+    if type == n.tensor(0).type or n.tensor(0).is_empty:
+        return n.tensor(0) if type == n.tensor(0).type else empty_tensor(type, n.shape())
+    x = n[0]
+    return Tensor(type, x.shape, operand=n.b.not_equal(x, scalar(n.b, 0, x)) if type == "bool" else n.b.cast(x, type))
+
+
+@lowers("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def _gelu(n: OnnxNode) -> MLOperand:
+    x = n[0] + n[1] if n.has(1) else n[0]
+    if n.op == "FastGelu" or n.choice("approximate", "none", "tanh") == "tanh":
+        return in_float32(n, x, functools.partial(tanh_gelu, n.b))
+    return n.b.gelu(x)
+
+
+LOWERINGS.update(
+    {
+        "Elu": lambda n: n.b.elu(n[0], alpha=n.attribute("alpha", 1.0)),
+        "HardSigmoid": lambda n: n.b.hard_sigmoid(n[0], alpha=n.attribute("alpha", 0.2), beta=n.attribute("beta", 0.5)),
+        "LeakyRelu": lambda n: n.b.leaky_relu(n[0], alpha=n.attribute("alpha", 0.01)),
+        "com.microsoft.QuickGelu": lambda n: n[0] * n.b.sigmoid(n.b.linear(n[0], alpha=n.attribute("alpha", 1.702))),
+    }
+)

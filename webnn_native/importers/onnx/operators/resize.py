@@ -1,0 +1,245 @@
+"""Resize and Upsample: `resample2d` where that is exactly ONNX's answer, and constant weights for each axis elsewhere."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....ir import dims
+from ....ir.data_types import FLOATS, INTEGER_RANGE, Array
+from ....ir.dims import Dim
+from ....ops import MLOperand
+from ....ops.movement import with_size
+from ....passes.decompositions.movement import take
+from ..node import Invalid, OnnxNode, Result, Unsupported, lowers
+from .elementwise import converted
+
+MAX_RESIZE_WEIGHTS = 1 << 24  # For one axis: its new size times the elements that each result reads.
+
+_TRANSFORMS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+
+
+class _Method(NamedTuple):
+    mode: str
+    transform: str
+    rounding: str
+    cubic_a: float
+    antialias: bool
+    exclude_outside: bool
+
+
+class _Axis(NamedTuple):
+    old: Dim
+    new: Dim
+    scale: float | None  # None where it is just new / old.
+    crop: tuple[float, float]
+
+
+class _Taps(NamedTuple):
+    """For each result along an axis: the elements that it reads, their weights, and whether it lies in the input."""
+
+    indices: Array
+    weights: Array
+    inside: Array
+
+
+@lowers("Resize", "Upsample")
+def _resize(n: OnnxNode) -> Result:
+    b, x, method = n.b, n[0], _method(n)
+    axes = _axes(n, method)
+    shape = tuple(axis.new for axis in axes)
+    if 0 in shape:
+        return n.empty(shape)
+    b._call("resample2d", "").check_shape(shape)
+    changed = {
+        index: axis
+        for index, axis in enumerate(axes)
+        if axis.new != axis.old or axis.scale not in (None, 1) or axis.crop != (0, 1)
+    }
+    blends = method.mode != "nearest"
+    y = converted(b, x, "float32") if blends and x.data_type not in FLOATS else x
+    native = [
+        index
+        for index, axis in changed.items()
+        if y.data_type in (*FLOATS, "int8", "uint8") and _is_resample2d(axis, method)
+    ]
+    for start in range(0, len(native), 2):
+        y = _resample(n, y, {index: changed[index].new for index in native[start : start + 2]}, blends)
+    inside = []
+    for index in changed.keys() - native:
+        taps = _taps(changed[index], method)
+        y = _weighted(n, y, index, taps)
+        if not taps.inside.all():
+            inside.append(b.constant(taps.inside.reshape(-1, *[1] * (len(shape) - index - 1))))
+    if inside:
+        y = b.where(
+            functools.reduce(b.logical_and, inside), y, b.constant(n.attribute("extrapolation_value", 0.0), y.data_type)
+        )
+    if y.data_type != x.data_type:
+        lowest, highest = INTEGER_RANGE[x.data_type]
+        y = b.cast(b.clamp(b.round_even(y), min_value=lowest, max_value=highest), x.data_type)
+    return y
+
+
+def _method(n: OnnxNode) -> _Method:
+    mode = n.choice("mode", "nearest", "linear", "cubic", "bilinear").removeprefix("bi")
+    if n.op == "Upsample" or n.opset < 11:
+        return _Method(mode, "asymmetric", "floor_up_ceil_down", 0, False, False)
+    return _Method(
+        mode,
+        n.choice("coordinate_transformation_mode", *_TRANSFORMS),
+        n.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+        n.attribute("cubic_coeff_a", -0.75),
+        bool(n.attribute("antialias", 0)),
+        bool(n.attribute("exclude_outside", 0)),
+    )
+
+
+def _axes(n: OnnxNode, method: _Method) -> list[_Axis]:
+    """The node's inputs, checked and spread over every axis."""
+    shape = n.shape()
+    chosen = n.axes(n.attribute("axes", range(len(shape))))
+    legacy = n.op == "Upsample" or n.opset < 11
+    scales_index = 1 if legacy else 2
+    scales = n.numbers(scales_index).reshape(-1).tolist() if n.has(scales_index) else n.attribute("scales", [])
+    sizes = n.dims(3, default=[])
+    if bool(scales) == bool(sizes):
+        raise Invalid("exactly one of scales and sizes must be given")
+    name, given = ("scales", scales) if scales else ("sizes", sizes)
+    if len(given) != len(chosen):
+        raise Invalid(f"{name} must have one item for each of the {len(chosen)} axes; got {given}")
+    if not all(0 < scale < math.inf for scale in scales) or any(dims.exceeds(0, size) for size in sizes):
+        raise Invalid(f"{name} must be above 0; got {given}")
+    crop = [0.0] * len(chosen) + [1.0] * len(chosen)
+    if method.transform == "tf_crop_and_resize":
+        crop = n.numbers(1).reshape(-1).tolist() if n.has(1) else []
+        if len(crop) != 2 * len(chosen):
+            raise Invalid(f"roi must have a start and an end for each of the {len(chosen)} axes; got {crop}")
+
+    policy = n.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if scales:
+        sizes = [_scaled(shape[axis], scale) for axis, scale in zip(chosen, scales)]
+    elif policy != "stretch":
+        ratios = [dims.number(size) / dims.number(shape[axis]) for axis, size in zip(chosen, sizes)]
+        scales = [min(ratios) if policy == "not_larger" else max(ratios)] * len(chosen)
+        sizes = [math.floor(scales[0] * dims.number(shape[axis]) + 0.5) for axis in chosen]
+    axes = [_Axis(size, size, None, (0, 1)) for size in shape]
+    for place, axis in enumerate(chosen):
+        axes[axis] = _Axis(
+            shape[axis], sizes[place], scales[place] if scales else None, (crop[place], crop[place + len(chosen)])
+        )
+    return axes
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    # ONNX's shape inference and ONNX Runtime both multiply in float32.
+    return size * int(scale) if scale.is_integer() else int(np.float32(dims.number(size)) * np.float32(scale))
+
+
+def _is_resample2d(axis: _Axis, method: _Method) -> bool:
+    """Found by comparing the weights, so it holds for every combination of modes that happens to agree."""
+    if method.mode == "cubic":
+        return False
+    own = _Method(method.mode, "half_pixel", "round_prefer_floor", 0, False, False)
+    if not (isinstance(axis.old, int) and isinstance(axis.new, int)):
+        factor = axis.new // axis.old
+        if (
+            not isinstance(factor, int)
+            or factor * axis.old != axis.new
+            or "corners" in method.transform
+            or "crop" in method.transform
+        ):
+            return axis.scale is None and method._replace(cubic_a=0) == own
+        axis = axis._replace(old=4, new=4 * factor)  # A whole magnification treats every size alike.
+    theirs, ours = _taps(axis, method), _taps(_Axis(axis.old, axis.new, None, (0, 1)), own)
+    if theirs.indices.shape != ours.indices.shape or not theirs.inside.all():
+        return False
+    return np.allclose(*((taps.indices * taps.weights).sum(1) for taps in (theirs, ours)), rtol=0, atol=1e-6)
+
+
+def _resample(n: OnnxNode, x: MLOperand, sizes: dict[int, Dim], blends: bool) -> MLOperand:
+    """`resample2d` on one or two axes of any rank."""
+    b, shape, first, last = n.b, x.shape, min(sizes), max(sizes)
+    result = tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
+    options: dict[str, Any] = {"mode": "linear" if blends else "nearest-neighbor"}
+    if len(shape) == 4 and (len(sizes) == 2 or first >= 2):
+        axes = [first, last] if len(sizes) == 2 else [2, 3]
+        return b.resample2d(x, axes=axes, sizes=[result[axis] for axis in axes], **options)
+    if last - first > 1:
+        return _resample(n, _resample(n, x, {first: sizes[first]}, blends), {last: sizes[last]}, blends)
+    pair = [shape[first], shape[last]] if len(sizes) == 2 else [1, shape[last]]
+    new = [result[first], result[last]] if len(sizes) == 2 else [1, result[last]]
+    before, after = dims.product(shape[:first]), dims.product(shape[last + 1 :])
+    grouped, axes = ([1, before, *pair], [2, 3]) if after == 1 else ([before, *pair, after], [1, 2])
+    return b.reshape(b.resample2d(b.reshape(x, grouped), axes=axes, sizes=new, **options), result)
+
+
+def _source_coordinates(axis: _Axis, transform: str, scale: float) -> Array:
+    old, new = dims.number(axis.old), dims.number(axis.new)
+    x, exact_size = np.arange(new), scale * old
+    if transform == "asymmetric":
+        return x / scale
+    if transform == "tf_half_pixel_for_nn":
+        return (x + 0.5) / scale
+    if transform in ("align_corners", "tf_crop_and_resize"):
+        start, end = axis.crop
+        if exact_size == 1 or new == 1:
+            return np.full(new, 0 if transform == "align_corners" else (start + end) / 2 * (old - 1))
+        return start * (old - 1) + x * (end - start) * (old - 1) / (exact_size - 1)
+    if transform == "pytorch_half_pixel" and new == 1:
+        return np.zeros(1)
+    offset = old / 2 * (1 - new / exact_size) if transform == "half_pixel_symmetric" else 0
+    return offset + (x + 0.5) / scale - 0.5
+
+
+def _taps(axis: _Axis, method: _Method) -> _Taps:
+    old, new = dims.number(axis.old), dims.number(axis.new)
+    scale = new / old if axis.scale is None else axis.scale
+    squeeze = min(scale, 1) if method.antialias and method.mode != "nearest" else 1
+    radius = math.ceil((2 if method.mode == "cubic" else 1) / squeeze)
+    if new * 2 * radius > MAX_RESIZE_WEIGHTS:
+        raise Unsupported(f"with over {MAX_RESIZE_WEIGHTS:,} weights for one axis")
+    source = _source_coordinates(axis, method.transform, scale)
+    # A float32 scale leaves a coordinate a hair off the whole or half that was meant, and would break its tie at random.
+    halves = np.rint(source * 2) / 2
+    source = np.where(np.abs(source - halves) <= 1e-7 * (np.abs(source) + 1), halves, source)
+    inside = (source >= 0) & (source <= old - 1) if method.transform == "tf_crop_and_resize" else np.ones(new, bool)
+    if method.mode == "nearest":
+        rounded = {
+            "round_prefer_floor": np.ceil(source - 0.5),
+            "round_prefer_ceil": np.floor(source + 0.5),
+            "floor": np.floor(source),
+            "ceil": np.ceil(source),
+            "floor_up_ceil_down": np.floor(source) if scale >= 1 else np.ceil(source),
+        }[method.rounding]
+        return _Taps(rounded.clip(0, old - 1).astype(int)[:, None], np.ones((new, 1)), inside)
+    indices = np.floor(source).astype(int)[:, None] + np.arange(1 - radius, radius + 1)
+    d, a = np.abs(indices - source[:, None]) * squeeze, method.cubic_a
+    if method.mode == "linear":
+        weights = np.maximum(1 - d, 0)
+    else:
+        weights = np.where(
+            d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0)
+        )
+    if method.exclude_outside:
+        weights = np.where((indices < 0) | (indices >= old), 0, weights)
+    totals = weights.sum(1, keepdims=True)
+    return _Taps(indices.clip(0, old - 1), weights / np.where(totals == 0, 1, totals), inside)
+
+
+def _weighted(n: OnnxNode, x: MLOperand, axis: int, taps: _Taps) -> MLOperand:
+    b, (size, count) = n.b, taps.indices.shape
+    if count == 1:
+        return take(b, x, axis, taps.indices[:, 0])
+    read = take(b, x, axis, taps.indices.reshape(-1))
+    grouped = b.reshape(read, [dims.product(x.shape[:axis]), size, count, dims.product(x.shape[axis + 1 :])])
+    return b.reshape(b.reduce_sum(grouped * taps.weights[:, :, None], axes=[2]), with_size(x.shape, axis, size))
