@@ -1,5 +1,7 @@
 """A graph's inputs and outputs, and the checking of what is passed for them."""
 
+import functools
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +48,7 @@ class Signature:
 
     def __init__(self, declared: Mapping[str, Value], conditions: Mapping[Condition, Origin]) -> None:
         self._declared = declared
+        self._per_thread = threading.local()
         # A 4-bit input always takes the long way, where its range is checked.
         self._storage = [
             (name, None if v.data_type in NIBBLES else STORAGE[v.data_type]) for name, v in declared.items()
@@ -69,8 +72,18 @@ class Signature:
         given = {name: arrays.as_array(inputs[name], f"input {name!r}") for name in self._declared}
         sizes = self.sizes(given)
         return {
-            name: arrays.convert(given[name], v.data_type, f"input {name!r}") for name, v in self._declared.items()
+            name: arrays.convert(
+                given[name], value.data_type, f"input {name!r}", functools.partial(self._scratch, name)
+            )
+            for name, value in self._declared.items()
         }, sizes
+
+    def _scratch(self, name: str, shape: tuple[int, ...], data_type: str) -> Array:
+        """Memory that this thread's runs reuse for one input. Touching new pages costs nearly as much as narrowing."""
+        kept = self._per_thread.__dict__.setdefault("arrays", {})
+        if name not in kept or kept[name].shape != shape:
+            kept[name] = np.empty(shape, data_type)
+        return kept[name]
 
     def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
         """What each named dimension stands for, once every shape and condition has been checked."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import NotSupportedError
 from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Origin, Value
+from ..passes.fuse import fuse
 from ..passes.legalize import legalize
 from ..passes.partition import partition
 from ..passes.simplify import simplify
@@ -34,12 +35,14 @@ class Lowered(NamedTuple):
     refused: dict[Origin, str]
     merged: dict[Origin, Origin]
     idle: set[Origin]
+    fused: dict[Origin, tuple[str, Origin]]
 
 
 def lower(graph: Graph, table: Table) -> Lowered:
     """Run the passes that every backend with a table needs. The result keeps all of the graph's inputs."""
     before = simplify(graph)
-    legal, refused = legalize(before.graph, table)
+    fused = fuse(before.graph)
+    legal, refused = legalize(fused.graph, table)
     # Rewrites repeat one another's casts and constants.
     after = simplify(legal)
     remaining = {node.origin for node in after.graph.nodes}
@@ -48,6 +51,7 @@ def lower(graph: Graph, table: Table) -> Lowered:
         {origin: reason for origin, reason in refused.items() if origin in remaining},
         before.merged | after.merged,
         before.idle,
+        fused.parts,
     )
 
 
@@ -85,6 +89,11 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
                     sites[origin] = site._replace(reason=f"fallback: {lack}")
             stages.append((piece.graph, program.executable if piece.refused else backend.compile(piece.graph)))
         executable = _Pipeline(lowered.graph, stages)
+    for origin, (op, last) in lowered.fused.items():
+        if last in sites and last not in lowered.refused:
+            sites[origin] = sites[last]._replace(reason=f"fused into {op.lstrip('_')}")
+        elif last in sites:
+            sites[origin] = sites[last]
     for origin in (node.origin for node in graph.nodes if node.origin not in sites):
         sites[origin] = _site_of_removed(origin, lowered, sites)
     return Program(executable, sites, lowered.refused)
@@ -114,7 +123,7 @@ def _site_of_removed(origin: Origin, lowered: Lowered, sites: dict[Origin, Site]
     if origin in lowered.idle:
         return Site(None, None, None, "folded: it changes nothing")
     twin = lowered.merged.get(origin, origin)
-    twin = twin if twin in sites else lowered.merged.get(twin, twin)
+    twin = twin if twin in sites else lowered.merged.get(twin, twin)  # Each of the two sweeps may have merged it.
     if twin in sites and sites[twin].backend is not None:
         return sites[twin]._replace(reason=f"shares the result of {twin}")
     return Site(None, None, None, "folded")

@@ -1,6 +1,7 @@
 """Turns data as users have it into arrays as runtimes need them. Every value from outside comes through here."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,13 @@ def _from_python(value: Any) -> Array:
     return array
 
 
-def convert(array: Array, data_type: str, what: str) -> Array:
-    """`array` in the type's storage: contiguous, aligned and in native byte order. Integers never change value."""
+def convert(
+    array: Array, data_type: str, what: str, allocate: Callable[[tuple[int, ...], str], Array] = np.empty
+) -> Array:
+    """`array` in the type's storage: contiguous, aligned and in native byte order. Integers never change value.
+
+    `allocate` supplies the memory for narrowing and widening.
+    """
     storage = STORAGE[data_type]
     if data_type in FLOATS:
         with np.errstate(over="ignore"):
@@ -46,13 +52,13 @@ def convert(array: Array, data_type: str, what: str) -> Array:
     if array.dtype.kind == "f":
         raise TypeError(f"{what} must be {data_type}; got {array.dtype.name}, and floats are not rounded for you")
     if array.dtype == np.int64 and data_type == "int32":
-        narrowed = np.empty(array.shape, np.int32)
+        narrowed = allocate(array.shape, data_type)
         index = _native.narrow(np.require(array, np.int64, "CA"), narrowed)
         if index is not None:
             raise _overflow(array, index, data_type, what)
         return narrowed
     if array.dtype == np.int32 and data_type == "int64":
-        widened = np.empty(array.shape, np.int64)
+        widened = allocate(array.shape, data_type)
         _native.widen(np.require(array, np.int32, "CA"), widened)
         return widened
     if array.size and (data_type in NIBBLES or not np.can_cast(array.dtype, storage)):

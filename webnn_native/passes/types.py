@@ -14,7 +14,7 @@ _BLIND_TO_SIGN = frozenset(
 # and with the top bit flipped, which keeps the order, for these.
 _ORDERING = frozenset(
     {"max", "min", "greater", "greater_or_equal", "lesser", "lesser_or_equal", "arg_max", "arg_min"}
-    | {"reduce_max", "reduce_min"}
+    | {"reduce_max", "reduce_min", "_top_k"}
 )
 
 

@@ -111,9 +111,11 @@ def _cast(x: Array, type: str) -> Tensor | None:
     return Tensor.known(x.astype(helper.tensor_dtype_to_np_dtype(element_type(type))), type)
 
 
-def _slice(n: OnnxNode, x: Array, *_: Array) -> Array:
-    for axis, cut in enumerate(geometry.slice_cuts(n)):
-        x = x.take(dims.number(cut.first) + cut.step * np.arange(dims.number(cut.length)), axis)
+def _slice(n: OnnxNode, x: Array, *_: Array) -> Array | None:
+    for axis, (first, length, step) in enumerate(geometry.slice_cuts(n)):
+        if not (isinstance(first, int) and isinstance(length, int)):
+            return None
+        x = x.take(first + step * np.arange(length), axis)
     return x
 
 
@@ -155,8 +157,9 @@ def _reduce(function: np.ufunc) -> _Evaluator:
     return evaluator
 
 
-def _reshape(n: OnnxNode, x: Array, *_: Array) -> Array:
-    return x.reshape(dims.numbers(geometry.new_shape(n)))
+def _reshape(n: OnnxNode, x: Array, *_: Array) -> Array | None:
+    shape = geometry.new_shape(n)
+    return None if any(isinstance(size, dims.Expression) for size in shape) else x.reshape(dims.numbers(shape))
 
 
 EVALUATORS: dict[str, _Evaluator] = {

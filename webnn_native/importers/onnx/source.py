@@ -1,4 +1,4 @@
-"""An ONNX file with its inputs' shapes, and the ways of translating it: for all shapes, for one, or into a user's graph."""
+"""The ways of translating an ONNX file: for all shapes, for one, or into a user's graph."""
 
 from __future__ import annotations
 

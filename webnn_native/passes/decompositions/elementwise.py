@@ -165,3 +165,8 @@ def _softplus(b: Rewriter, input: MLOperand) -> MLOperand:
 @decomposes("softsign")
 def _softsign(b: Rewriter, input: MLOperand) -> MLOperand:
     return input / (b.abs(input) + 1)
+
+
+@decomposes("_swish")
+def _swish(b: Rewriter, input: MLOperand) -> MLOperand:
+    return input * b.sigmoid(input)

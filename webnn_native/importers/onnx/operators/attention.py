@@ -110,7 +110,7 @@ def _rotated(
     interleaved: bool,
     width: Dim = 0,
 ) -> MLOperand:
-    """Turn pairs among the first `width` features (as many as the caches hold, by default) by `[batch, length]` angles."""
+    """Turn pairs among the first `width` features, or as many as the caches hold, by their positions' angles."""
     *lead, size = x.shape
     half = width // 2 if width else cos_cache.shape[1]
     pairs, axis = ([half, 2], 4) if interleaved else ([2, half], 3)

@@ -7,6 +7,7 @@ from ....ir import dims, windows
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ..node import Invalid, OnnxNode, Unsupported, lowers
+from .elementwise import converted
 
 
 class _Sliding(NamedTuple):
@@ -160,11 +161,11 @@ def _global_pool(n: OnnxNode) -> MLOperand:
 
 @lowers("LRN")
 def _local_response_normalization(n: OnnxNode) -> MLOperand:
-    b, x, size = n.b, n[0], n.attribute("size")
+    b, x, size = n.b, converted(n.b, n[0], "float32"), n.attribute("size")
     # With the channels laid down the rows, the sum over neighbouring channels is a pool.
     squares = b.reshape(x * x, [x.shape[0], 1, x.shape[1], dims.product(x.shape[2:])])
     mean = b.average_pool2d(
         b.pad(squares, [0, 0, (size - 1) // 2, 0], [0, 0, size // 2, 0]), window_dimensions=[size, 1]
     )
     base = b.linear(b.reshape(mean, x.shape), alpha=n.attribute("alpha", 1e-4), beta=n.attribute("bias", 1.0))
-    return x / _power(n, base, n.attribute("beta", 0.75))
+    return converted(b, x / _power(n, base, n.attribute("beta", 0.75)), n[0].data_type)

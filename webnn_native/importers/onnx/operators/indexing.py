@@ -48,7 +48,7 @@ def _gather_nd(n: OnnxNode) -> MLOperand:
     if batch_axes:
         count = indices.shape[:-1]
         batch = coordinates(b, [positions_along(b, count, axis) for axis in range(batch_axes)], count)
-        indices = b.concat([batch, indices], len(count))
+        indices = b.concat([batch, converted(b, indices, "int64")], len(count))
     return b.gather_nd(n[0], indices)
 
 

@@ -53,11 +53,13 @@ def _gemm(n: OnnxNode) -> MLOperand:
 def gemm(n: OnnxNode, a: MLOperand, b: MLOperand, c: MLOperand | None) -> MLOperand:
     alpha, beta = n.attribute("alpha", 1.0), n.attribute("beta", 1.0)
     a_transpose, b_transpose = bool(n.attribute("transA", 0)), bool(n.attribute("transB", 0))
-    if a.data_type in FLOATS:
+    if a.data_type in FLOATS and len(a.shape) == 2:
         return n.b.gemm(
             a, b, c=c if beta else None, alpha=alpha, beta=beta, a_transpose=a_transpose, b_transpose=b_transpose
         )
-    if not (alpha.is_integer() and beta.is_integer()):
+    if a.data_type not in FLOATS and not (alpha.is_integer() and beta.is_integer()):
         raise Unsupported("on integers, with a fractional alpha or beta")
-    result = product(n.b, swapped(n.b, a) if a_transpose else a, swapped(n.b, b) if b_transpose else b) * alpha
-    return result if c is None else result + c * beta
+    left = swapped(n.b, a) if a_transpose and len(a.shape) > 1 else a
+    result = product(n.b, left, swapped(n.b, b) if b_transpose else b)
+    scaled = result if alpha == 1 else result * alpha
+    return scaled if c is None or not beta else scaled + (c if beta == 1 else c * beta)

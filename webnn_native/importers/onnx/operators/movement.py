@@ -156,7 +156,7 @@ def _pad(n: OnnxNode) -> Result:
     if 0 in padded:
         return n.empty(padded)
     kept = [size + min(first, 0) + min(last, 0) for size, first, last in zip(shape, before, after)]
-    if 0 in kept:
+    if any(dims.exceeds(1, size) for size in kept):
         return b.expand(b.constant(value, inner_type(n.tensor(0).type)), padded)
     x = b.slice(n[0], [max(-first, 0) for first in before], kept) if min(amounts, default=0) < 0 else n[0]
     before, after = [max(first, 0) for first in before], [max(last, 0) for last in after]

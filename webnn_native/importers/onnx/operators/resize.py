@@ -1,4 +1,4 @@
-"""Resize and Upsample: `resample2d` where that is exactly ONNX's answer, and constant weights for each axis elsewhere."""
+"""Resize and Upsample: `resample2d` where that is exactly ONNX's answer, else constant weights for each axis."""
 
 import functools
 import math
@@ -192,9 +192,9 @@ def _source_coordinates(axis: _Axis, transform: str, scale: float) -> Array:
         return (x + 0.5) / scale
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = axis.crop
-        if exact_size == 1 or new == 1:
+        if new == 1:
             return np.full(new, 0 if transform == "align_corners" else (start + end) / 2 * (old - 1))
-        return start * (old - 1) + x * (end - start) * (old - 1) / (exact_size - 1)
+        return start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
     if transform == "pytorch_half_pixel" and new == 1:
         return np.zeros(1)
     offset = old / 2 * (1 - new / exact_size) if transform == "half_pixel_symmetric" else 0
@@ -209,7 +209,7 @@ def _taps(axis: _Axis, method: _Method) -> _Taps:
     if new * 2 * radius > MAX_RESIZE_WEIGHTS:
         raise Unsupported(f"with over {MAX_RESIZE_WEIGHTS:,} weights for one axis")
     source = _source_coordinates(axis, method.transform, scale)
-    # A float32 scale leaves a coordinate a hair off the whole or half that was meant, and would break its tie at random.
+    # A float32 scale leaves a coordinate a hair off the whole or half that was meant, which would decide its tie.
     halves = np.rint(source * 2) / 2
     source = np.where(np.abs(source - halves) <= 1e-7 * (np.abs(source) + 1), halves, source)
     inside = (source >= 0) & (source <= old - 1) if method.transform == "tf_crop_and_resize" else np.ones(new, bool)
