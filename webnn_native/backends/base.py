@@ -10,6 +10,7 @@ import numpy as np
 
 from ..ir.data_types import Array
 from ..ir.graph import Graph
+from ..ops import Builder
 from ..passes.support import Table
 
 
@@ -56,7 +57,14 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
-        """Compile a graph of nodes that the table covers."""
+        """Compile a graph of nodes that the table covers. Raises `NotSupportedError` if the device still refuses it."""
 
     def computes_in(self, data_type: str) -> str:
         return data_type
+
+
+def trial_graph() -> Graph:
+    """The least that a device must be able to compile before it is believed to be there."""
+    b = Builder()
+    y = b.relu(b.input("x", [1, 4, 4, 4]))
+    return Graph(b._inputs, b._nodes, {"y": y._value})

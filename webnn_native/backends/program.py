@@ -8,8 +8,10 @@ from ..errors import NotSupportedError
 from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Origin, Value
 from ..passes.fuse import fuse
+from ..passes.integer_kernels import use_integer_kernels
+from ..passes.layout import channels_last
 from ..passes.legalize import legalize
-from ..passes.partition import partition
+from ..passes.partition import Piece, partition
 from ..passes.simplify import simplify
 from ..passes.support import Table
 from .base import Backend, Executable
@@ -42,16 +44,17 @@ def lower(graph: Graph, table: Table) -> Lowered:
     """Run the passes that every backend with a table needs. The result keeps all of the graph's inputs."""
     before = simplify(graph)
     fused = fuse(before.graph)
-    legal, refused = legalize(fused.graph, table)
+    legal, refused = legalize(channels_last(fused.graph) if table.layout == "nhwc" else fused.graph, table)
     # Rewrites repeat one another's casts and constants.
     after = simplify(legal)
-    remaining = {node.origin for node in after.graph.nodes}
+    integer = use_integer_kernels(after.graph, table, refused)
+    remaining = {node.origin for node in integer.graph.nodes}
     return Lowered(
-        Graph(graph.inputs, after.graph.nodes, after.graph.outputs),
+        Graph(graph.inputs, integer.graph.nodes, integer.graph.outputs),
         {origin: reason for origin, reason in refused.items() if origin in remaining},
         before.merged | after.merged,
         before.idle,
-        fused.parts,
+        fused.parts | integer.parts,
     )
 
 
@@ -72,31 +75,43 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     if backend.table is None:
         return Program(backend.compile(graph), _sites(graph.nodes, backend), {})
     lowered = lower(graph, backend.table)
-    sites = _sites([node for node in lowered.graph.nodes if node.origin not in lowered.refused], backend)
-    if not lowered.refused:
-        executable = backend.compile(lowered.graph)
-    elif not fallbacks:
-        raise NotSupportedError(
-            f"{backend.name} on the {backend.device.upper()} has {describe_refusals(lowered.refused)}"
+    where = f"{backend.name} on the {backend.device.upper()}"
+    if lowered.refused and not fallbacks:
+        raise NotSupportedError(f"{where} has {describe_refusals(lowered.refused)}")
+    sites: dict[Origin, Site] = {}
+    refused = dict(lowered.refused)
+
+    def compile_piece(piece: Piece) -> Executable:
+        if not piece.refused:
+            try:
+                executable = backend.compile(piece.graph)
+            except NotSupportedError as error:
+                turned_down = {node.origin: f"turned down a part of the graph ({error})" for node in piece.graph.nodes}
+                if not fallbacks:
+                    raise NotSupportedError(f"{where} has {describe_refusals(turned_down)}") from error
+                refused.update(turned_down)
+            else:
+                sites.update(_sites(piece.graph.nodes, backend))
+                return executable
+        program = compile_graph(piece.graph, fallbacks)
+        for origin, site in program.sites.items():
+            sites[origin] = site._replace(reason=f"fallback: {where} has {refused[origin]}")
+        return program.executable
+
+    if lowered.refused:
+        executable: Executable = _Pipeline(
+            lowered.graph, [(p.graph, compile_piece(p)) for p in partition(lowered.graph, lowered.refused)]
         )
     else:
-        stages = []
-        for piece in partition(lowered.graph, lowered.refused):
-            if piece.refused:
-                program = compile_graph(piece.graph, fallbacks)
-                for origin, site in program.sites.items():
-                    lack = f"{backend.name} on the {backend.device.upper()} has {lowered.refused[origin]}"
-                    sites[origin] = site._replace(reason=f"fallback: {lack}")
-            stages.append((piece.graph, program.executable if piece.refused else backend.compile(piece.graph)))
-        executable = _Pipeline(lowered.graph, stages)
+        executable = compile_piece(Piece(lowered.graph, refused=False))
     for origin, (op, last) in lowered.fused.items():
-        if last in sites and last not in lowered.refused:
+        if last in sites and last not in refused:
             sites[origin] = sites[last]._replace(reason=f"fused into {op.lstrip('_')}")
         elif last in sites:
             sites[origin] = sites[last]
     for origin in (node.origin for node in graph.nodes if node.origin not in sites):
         sites[origin] = _site_of_removed(origin, lowered, sites)
-    return Program(executable, sites, lowered.refused)
+    return Program(executable, sites, refused)
 
 
 def _sites(nodes: Sequence[Node], backend: Backend) -> dict[Origin, Site]:
@@ -105,7 +120,7 @@ def _sites(nodes: Sequence[Node], backend: Backend) -> dict[Origin, Site]:
         by_origin.setdefault(node.origin, []).append(node)
     sites = {}
     for origin, parts in by_origin.items():
-        own = [node for node in parts if node.op == origin.op]
+        own = [node for node in parts if origin.op in (node.op, node.options.get("op"))]
         if own:
             data_type, reason = own[-1].data_type, "native"
         else:

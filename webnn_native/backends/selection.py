@@ -7,12 +7,15 @@ from ..errors import NotSupportedError
 from .base import Backend, Settings
 from .onnx.runtime import OnnxRuntimeBackend
 from .reference import ReferenceBackend
+from .tflite.runtime import TfliteBackend
 
 DEVICES = ("cpu", "gpu", "npu")
 
 # In order of preference.
-_BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (OnnxRuntimeBackend, ReferenceBackend)}
-_NOT_RELEASED = ("coreml", "directml", "tflite")
+_BACKENDS: dict[str, type[Backend]] = {
+    backend.name: backend for backend in (OnnxRuntimeBackend, TfliteBackend, ReferenceBackend)
+}
+_NOT_RELEASED = ("coreml", "directml")
 _NOT_RELEASED_REASON = "it is not part of this release of webnn-native"
 
 
@@ -50,6 +53,11 @@ def select(name: str, device: str | None, preferred: tuple[str, ...], fallback: 
             f"backend must be one of auto, fastest, {', '.join([*_BACKENDS, *_NOT_RELEASED])}; got {name!r}"
         )
     candidates = list(_BACKENDS.values()) if name == "auto" else [_BACKENDS[name]]
+    takers = [candidate for candidate in candidates if set(settings.options) <= set(candidate.option_names)]
+    if not takers:
+        known = [key for candidate in candidates for key in candidate.option_names]
+        raise TypeError(f"backend_options: {name!r} takes {known or 'none'}; got {list(settings.options)}")
+    candidates = takers
     devices = preferred if device is None else (device, "cpu")
     pairs = ((candidate, kind) for kind in devices for candidate in candidates)
     chosen = next(
@@ -57,8 +65,6 @@ def select(name: str, device: str | None, preferred: tuple[str, ...], fallback: 
     )
     if chosen is None:
         raise NotSupportedError(f"the backend {name!r} is not available: {candidates[0].missing('cpu', settings)}")
-    if unknown := [key for key in settings.options if key not in chosen.option_names]:
-        raise TypeError(f"backend_options: {chosen.name} takes {list(chosen.option_names) or 'none'}; got {unknown}")
 
     missing_device = None
     if device not in (None, chosen.device):

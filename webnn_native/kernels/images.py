@@ -137,7 +137,8 @@ def _resample2d(input: Array, mode: str, axes: Sizes, sizes: Sizes) -> Array:
         else:
             weight = (remainder / denominator).reshape(size, *[1] * (3 - axis))
             y = y.take(below, axis) * (1 - weight) + y.take(below + (remainder > 0), axis) * weight
-    return np.rint(y) if input.dtype.kind != "f" else y
+    # Integers round their halves up. The margin keeps float error from deciding which way.
+    return np.rint(y + 2**-10) if input.dtype.kind != "f" else y
 
 
 KERNELS = KernelTable()

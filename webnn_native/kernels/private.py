@@ -6,6 +6,12 @@ from ..ir.data_types import Array
 from .table import KernelTable
 
 
+def _last_positions(input: Array, count: int) -> Array:
+    positions = np.full(count, -1)
+    np.maximum.at(positions, input, np.arange(input.size))
+    return positions
+
+
 def _top_k(input: Array, k: int, axis: int, largest: bool) -> list[Array]:
     # Inverting the bits reverses the order of integers, with no overflow at the lowest.
     keys = input if not largest else -input if input.dtype.kind == "f" else ~input
@@ -42,6 +48,7 @@ KERNELS.exact(
     _arange=lambda count: np.arange(count),
     _dimensions=lambda values: np.array(values),
     _dynamic_quantize=_dynamic_quantize,
+    _last_positions=_last_positions,
     _matmul_integer=_matmul_integer,
     _top_k=_top_k,
 )

@@ -22,6 +22,12 @@ class PrivateOps(BuilderBase):
         call = self._call("_arange", label)
         return call.result((call.keep("count", count),), "int64")
 
+    def _last_positions(self, input: MLOperand, count: int, *, label: str = "") -> MLOperand:
+        """For each number below `count`, its last position in the int32 vector `input`; negative if it has none."""
+        call = self._call("_last_positions", label)
+        call.operand("input", input, ("int32",), rank=1)
+        return call.result((call.keep("count", count),), "int32")
+
     def _swish(self, input: MLOperand, *, label: str = "") -> MLOperand:
         """`x * sigmoid(x)`."""
         return self._unary("_swish", input, label, FLOATS)

@@ -1,9 +1,13 @@
 """Keeps values away from native kernels that would raise, crash or read out of bounds on them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from ..ir import dims
 from ..ir.data_types import FLOATS, INTEGER_RANGE, NIBBLES, Types
 from ..ir.graph import Node
+from ..ops import Builder, MLOperand
 from .folding import MAX_FOLDED_BYTES
 from .rewriter import Results, Rewrite, Rewriter
 
@@ -53,3 +57,19 @@ def saturated_nibbles(b: Rewriter, node: Node) -> Results | None:
     return b.cast(
         b.clamp(b.cast(x, "int32") if x.data_type in NIBBLES else x, min_value=lowest, max_value=highest), target
     )
+
+
+def indices_from_zero(b: Builder, indices: MLOperand, sizes: Sequence[int]) -> MLOperand:
+    """As int32, clamped, and with the negative ones counted from the end. `sizes` broadcasts along the last axis."""
+    wide = b.cast(indices, "int64") if indices.data_type == "uint32" else indices
+    bound = np.array(sizes[0] if len(sizes) == 1 else sizes)
+    clamped = b.min(b.max(wide, b.constant(-bound, wide.data_type)), b.constant(bound - 1, wide.data_type))
+    narrow = b.cast(clamped, "int32")
+    return narrow - b.max(b.min(narrow, b.constant(0)), b.constant(-1)) * bound
+
+
+def gather_from_zero(b: Rewriter, node: Node) -> Results:
+    """For a gather whose kernel refuses negative indices too."""
+    x, indices = map(b._operand, node.inputs)
+    axis = node.options["axis"]
+    return b.gather(x, indices_from_zero(b, indices, [dims.number(x.shape[axis])]), axis=axis)

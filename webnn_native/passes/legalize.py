@@ -43,6 +43,7 @@ class _Legalizer(Rewriter):
 
     def __init__(self, table: Table) -> None:
         super().__init__()
+        self.layout = table.layout
         self._table = table
         self._folder = Folder()
         self._under_way: set[Hashable] = set()

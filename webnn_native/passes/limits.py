@@ -15,7 +15,10 @@ from .support import Table
 
 def support_limits(table: Table | None) -> dict[str, Any]:
     """The limits of a table; None stands for a backend that runs everything."""
-    limits: dict[str, Any] = {"preferred_input_layout": "nchw", "max_tensor_byte_length": MAX_DIMENSION * 8}
+    limits: dict[str, Any] = {
+        "preferred_input_layout": "nchw" if table is None else table.layout,
+        "max_tensor_byte_length": MAX_DIMENSION * 8,
+    }
     everything: list[Value] = []
     for op in OPERATORS:
         by_role: dict[str, list[Value]] = {}

@@ -16,6 +16,7 @@ class Rewriter(Builder):
     """Credits every node that it makes to `origin`, the user's operator that is being rewritten."""
 
     origin: Origin
+    layout = "nchw"  # The one that the backend's image kernels take.
 
     def arguments(self, node: Node) -> dict[str, Any]:
         return node.arguments(self._operand)

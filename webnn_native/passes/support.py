@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any
 
-from ..ir.data_types import Types
+from ..ir import dims, windows
+from ..ir.data_types import FLOATS, Types
 from ..ir.dims import NeedsNumber
 from ..ir.graph import Node
 from ..ops.call import MAX_RANK
@@ -34,5 +35,48 @@ class Support:
             return False
 
 
-# Keyed by operator.
-Table: TypeAlias = Mapping[str, Support]
+class Table(dict[str, Support]):
+    """A backend's native kernels by operator, and the layout that they take images in."""
+
+    def __init__(self, layout: str, kernels: Mapping[str, Support]) -> None:
+        super().__init__(kernels)
+        self.layout = layout
+
+
+def each(ops: str, support: Support) -> dict[str, Support]:
+    return dict.fromkeys(ops.split(), support)
+
+
+def having(**options: Any) -> Callable[[Node], bool]:
+    return lambda node: all(node.options[name] == value for name, value in options.items())
+
+
+def has_axes(node: Node) -> bool:
+    """Runtimes take an empty list of axes to mean all of them."""
+    return bool(node.options["axes"])
+
+
+def pads_within_windows(node: Node) -> bool:
+    """Whether every window of a pool holds some of the image. Runtimes refuse or disagree on one that does not."""
+    window = {name: node.options[name] for name in ("window_dimensions", "strides", "dilations")}
+    image = windows.rearranged(node.inputs[0].shape, node.options["layout"], "hw")
+    pads = windows.whole_window_padding(image, node.options["padding"], node.options["output_sizes"], **window)
+    return all(
+        pad == 0
+        or (pad < dims.number(window["window_dimensions"][index // 2]) and window["dilations"][index // 2] == 1)
+        for index, pad in enumerate(pads)
+    )
+
+
+def resamples_without_ties(axes: list[int]) -> Callable[[Node], bool]:
+    """Runtimes find source coordinates in floats, so they break ties at random. Whole magnifications have none."""
+
+    def covers(node: Node) -> bool:
+        x, sizes = node.inputs[0], dict(zip(node.options["axes"], node.options["sizes"]))
+        if sorted(sizes) != axes:
+            return False
+        return (
+            x.data_type in FLOATS if node.options["mode"] == "linear" else all(sizes[a] % x.shape[a] == 0 for a in axes)
+        )
+
+    return covers

@@ -9,7 +9,8 @@ _WIDER = {"float16": "float32", "int8": "int32", "uint8": "int32", "int32": "int
 
 # Nothing is wider than uint64, but its bits can be read as int64: as they are for these operators,
 _BLIND_TO_SIGN = frozenset(
-    {"add", "sub", "mul", "equal", "where", "triangular", "cumulative_sum", "reduce_sum", "reduce_product"}
+    {"add", "sub", "mul", "equal", "not_equal", "where", "triangular", "cumulative_sum", "reduce_sum", "reduce_product"}
+    | {"concat", "expand", "gather", "reverse", "slice", "split", "tile", "transpose"}
 )
 # and with the top bit flipped, which keeps the order, for these.
 _ORDERING = frozenset(

@@ -1,21 +1,9 @@
 """When ONNX's form of an operator means what WebNN's does, on any provider."""
 
-from collections.abc import Callable
-from typing import Any
-
-from ...ir import windows
 from ...ir.data_types import BYTES, NIBBLES
 from ...ir.graph import Node
+from ...passes.support import pads_within_windows
 from .lowerings import quantization_attributes
-
-
-def having(**options: Any) -> Callable[[Node], bool]:
-    return lambda node: all(node.options[name] == value for name, value in options.items())
-
-
-def has_axes(node: Node) -> bool:
-    """To ONNX an empty list of axes means all of them."""
-    return bool(node.options["axes"])
 
 
 def normalizes_last_axes(node: Node) -> bool:
@@ -28,28 +16,8 @@ def keeps_input_shape(node: Node) -> bool:
     return node.inputs[0].shape == node.outputs[0].shape
 
 
-def no_empty_windows(node: Node) -> bool:
-    """ONNX refuses a pool whose padding is as wide as its window, and does not define a window of only padding."""
-    options = dict(node.options)
-    if options.pop("layout") != "nchw":
-        return False
-    if options["window_dimensions"] == node.inputs[0].shape[2:] and not any(options["padding"]):
-        return True
-    pads = windows.whole_window_padding(node.inputs[0].shape[2:], **options)
-    return all(
-        pad == 0 or (pad < options["window_dimensions"][index // 2] and options["dilations"][index // 2] == 1)
-        for index, pad in enumerate(pads)
-    )
-
-
-def resamples_without_ties(node: Node) -> bool:
-    """Runtimes find source coordinates in floats, so they break ties at random. Whole magnifications have none."""
-    x, axes, sizes = node.inputs[0], node.options["axes"], node.options["sizes"]
-    if sorted(axes) != [2, 3]:
-        return False
-    if node.options["mode"] == "linear":
-        return x.data_type not in BYTES
-    return all(size % x.shape[axis] == 0 for axis, size in zip(axes, sizes))
+def pools_channels_first(node: Node) -> bool:
+    return node.options["layout"] == "nchw" and pads_within_windows(node)
 
 
 def quantizes_to_bytes(node: Node) -> bool:
@@ -67,3 +35,15 @@ def dequantizes_to_float32(node: Node) -> bool:
 def plain_lstm(node: Node) -> bool:
     """ONNX's output peephole sees the new cell state, and WebNN's the old."""
     return node.options["layout"] == "iofg" and "peephole_weight" not in node.roles
+
+
+def has_integer_kernel(node: Node) -> bool:
+    """QLinearConv. The runtime finds its other integer kernels by itself, in the nodes that are left."""
+    if node.options["op"] != "conv2d":
+        return False
+    image, kernel, *_ = node.options["parameters"]
+    types = node.data_type, node.inputs[1].data_type, node.outputs[0].data_type
+    same_zero_points = (kernel.zero_points == kernel.zero_points[0]).all()
+    laid_out = image.per_tensor and (kernel.per_tensor or kernel.axis == 0)
+    # On x86 the kernels for int8 images are slow, and the runtime converts those graphs to uint8 if it is left to.
+    return laid_out and same_zero_points and types[0] == types[2] == "uint8"

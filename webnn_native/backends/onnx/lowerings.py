@@ -10,6 +10,8 @@ from ...ir import dims, windows
 from ...ir.data_types import NIBBLES
 from ...ir.dims import Dim
 from ...ir.graph import Value
+from ...ir.weights import Weight
+from ...passes.integer_kernels import Quantization
 from .emitter import Boolean, Emitter, Operand
 
 OPSET = 21
@@ -85,6 +87,43 @@ def _convolution(op: str) -> Lowering:
         )
 
     return lower
+
+
+def _quantized_conv2d(
+    e: Emitter,
+    input: Value,
+    filter: Value,
+    parameters: Sequence[Quantization],
+    result: Quantization,
+    padding: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    groups: int,
+    bias: Value | None = None,
+    **_: str,
+) -> str:
+    def stored(found: Quantization, data_type: str) -> list[Value]:
+        shape = () if found.per_tensor else (-1,)
+        arrays = (found.scales, "float32"), (found.zero_points.astype(data_type), data_type)
+        return [Value.of(Weight.copying(array.reshape(shape), name)) for array, name in arrays]
+
+    operands = [
+        input,
+        *stored(parameters[0], input.data_type),
+        filter,
+        *stored(parameters[1], filter.data_type),
+        *stored(result, input.data_type),
+        bias,
+    ]
+    return e.op(
+        "QLinearConv",
+        *operands,
+        kernel_shape=filter.sizes[2:],
+        pads=_pads(padding),
+        strides=strides,
+        dilations=dilations,
+        group=groups,
+    )
 
 
 def _pool(op: str) -> Lowering:
@@ -252,6 +291,7 @@ LOWERINGS: dict[str, Lowering] = {
     "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
     "_matmul_integer": _direct("MatMulInteger"),
     "_matmul_packed": _matmul_packed,
+    "_quantized": _quantized_conv2d,
     "_swish": lambda e, input: e.op("Mul", input, e.op("Sigmoid", input)),
     "_top_k": lambda e, input, k, axis, largest: e.op_with_outputs(
         "TopK", 2, input, [k], axis=axis, largest=int(largest)

@@ -1,15 +1,18 @@
 """The `onnxruntime` backend."""
 
+import functools
 import os
 from types import ModuleType
 from typing import Any
 
-from ...errors import OperationError
+from ...errors import NotSupportedError, OperationError, WebNNError
 from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
-from ..base import Backend, Executable, Settings
+from ..base import Backend, Executable, Settings, trial_graph
+from ..gpu import why_no_gpu
 from .cpu_table import CPU_TABLE
+from .webgpu_table import WEBGPU_TABLE
 
 _DISABLED_OPTIMIZERS = [
     "SkipLayerNormFusion",  # The fused kernel is slower than the two that it replaces.
@@ -27,8 +30,12 @@ def import_runtime() -> ModuleType:
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
-    table = CPU_TABLE
-    takes_named_dimensions = True
+
+    def __init__(self, device: str, settings: Settings) -> None:
+        super().__init__(device, settings)
+        self.table = CPU_TABLE if device == "cpu" else WEBGPU_TABLE
+        # On a GPU the runtime would need its CPU provider for the arithmetic on shapes.
+        self.takes_named_dimensions = device == "cpu"
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -36,7 +43,17 @@ class OnnxRuntimeBackend(Backend):
             import_runtime()
         except ImportError as error:
             return f'{error}; install it with: pip install "onnxruntime>=1.23"'
-        return None if device == "cpu" else "it runs only on the CPU"
+        if device != "gpu":
+            return None if device == "cpu" else "it has no provider for an NPU"
+        if reason := why_no_gpu():
+            return reason
+        try:
+            cls(device, settings).compile(trial_graph())
+        except ImportError as error:
+            return f"{error}; install it with: pip install onnxruntime-ep-webgpu"
+        except WebNNError as error:
+            return f"a trial on the GPU failed: {error}"
+        return None
 
     def compile(self, graph: Graph) -> Executable:
         from .model import write_model
@@ -69,17 +86,43 @@ class OnnxRuntimeBackend(Backend):
             ),
         }.items():
             options.add_session_config_entry(key, str(value))
+        if self.device == "gpu":
+            _use_webgpu(options, self.settings.power_preference)
         try:
             session = runtime.InferenceSession(
                 model.proto.SerializeToString(),
                 options,
-                providers=["CPUExecutionProvider"],
+                providers=["CPUExecutionProvider"] if self.device == "cpu" else None,
                 disabled_optimizers=_DISABLED_OPTIMIZERS,
                 enable_fallback=False,
             )
         except Exception as error:  # Its exceptions have no common base.
+            if "fallback to CPU EP has been explicitly disabled" in str(error):
+                raise NotSupportedError("the WebGPU provider does not take all of these operators") from error
             raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
         return _Session(session, model.output_names, list(files.values()))
+
+
+def _use_webgpu(options: Any, power_preference: str) -> None:
+    # Left to itself, the runtime puts on the CPU whatever the provider lacks, or everything if that fails to start.
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_provider_for_devices(
+        [_webgpu_device()], {} if power_preference == "default" else {"powerPreference": power_preference}
+    )
+
+
+@functools.cache
+def _webgpu_device() -> Any:
+    import onnxruntime_ep_webgpu as plugin
+
+    runtime = import_runtime()
+    # The plug-in looks for a GPU on the PCI bus, which containers often hide. `why_no_gpu` has already made sure.
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+    try:
+        runtime.register_execution_provider_library("webnn_native.webgpu", plugin.get_library_path())
+        return next(device for device in runtime.get_ep_devices() if device.ep_name == plugin.get_ep_name())
+    except Exception as error:
+        raise NotSupportedError(f"the WebGPU provider did not start: {error}") from error
 
 
 class _Session(Executable):

@@ -4,13 +4,14 @@ A decomposition takes a builder and then the arguments of the operator's method.
 apply. Where an operator has several, they are tried in order.
 """
 
-from . import elementwise, images, movement, normalization, quantization, recurrent, reduction
+from . import elementwise, images, indexing, movement, normalization, quantization, recurrent, reduction
 from .registry import DECOMPOSITIONS
 
 __all__ = [
     "DECOMPOSITIONS",
     "elementwise",
     "images",
+    "indexing",
     "movement",
     "normalization",
     "quantization",

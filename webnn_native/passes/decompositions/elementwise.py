@@ -1,8 +1,10 @@
 """Decompositions of arithmetic, logic and activations."""
 
+import functools
 import math
 
 from ...ir.data_types import FLOATS, INTEGER_RANGE, value_range
+from ...ir.graph import Value
 from ...ops import Builder, MLOperand
 from ..rewriter import Rewriter
 from .registry import decomposes
@@ -170,3 +172,34 @@ def _softsign(b: Rewriter, input: MLOperand) -> MLOperand:
 @decomposes("_swish")
 def _swish(b: Rewriter, input: MLOperand) -> MLOperand:
     return input * b.sigmoid(input)
+
+
+def simple_exponent(base: Value, exponent: Value) -> float | None:
+    """The exponent, if it is one constant that a few products or a square root can stand in for."""
+    if exponent.weight is None or any(size != 1 for size in exponent.shape) or exponent.rank > base.rank:
+        return None
+    power = float(exponent.weight.array().item())
+    return power if power in (-1, 0.5, 1, 2, 3) else None
+
+
+@decomposes("pow")
+def _simple_pow(b: Rewriter, /, **pair: MLOperand) -> MLOperand | None:
+    x, exponent = pair.values()
+    power = simple_exponent(x._value, exponent._value)
+    if power is None or x.data_type not in FLOATS:
+        return None
+    return 1 / x if power == -1 else b.sqrt(x) if power == 0.5 else functools.reduce(b.mul, [x] * int(power))
+
+
+# A weighted least-squares fit of atanh(erf(x)) / x in powers of x * x, on 0 to 4. Beyond that erf is 1 in float32.
+_ERF_FIT = (1.12837927, 0.102769054, -0.000191824872, -0.00061979178, 8.76408427e-05, -5.6692072e-06, 1.41904902e-07)
+
+
+@decomposes("erf")
+def _erf(b: Rewriter, input: MLOperand) -> MLOperand:
+    x = b.clamp(input, min_value=-4, max_value=4)
+    square = x * x
+    total = square * _ERF_FIT[-1]
+    for coefficient in _ERF_FIT[-2:0:-1]:
+        total = (total + coefficient) * square
+    return b.tanh((total + _ERF_FIT[0]) * x)

@@ -97,3 +97,38 @@ def dimension(b: Builder, size: Dim, data_type: str) -> MLOperand:
 @decomposes("_arange")
 def _arange(b: Rewriter, count: Dim) -> MLOperand:
     return b.constant(np.arange(dims.number(count)), "int64")
+
+
+@decomposes("transpose")
+def _transpose_by_rotations(b: Rewriter, input: MLOperand, permutation: Sequence[int]) -> MLOperand:
+    """Move each axis to the end in turn, which takes only rank 3."""
+    order, x = list(range(len(permutation))), input
+    for axis in permutation:
+        place, sizes = order.index(axis), [input.shape[other] for other in order]
+        grouped = b.reshape(x, [dims.product(sizes[:place]), sizes[place], dims.product(sizes[place + 1 :])])
+        x = b.transpose(grouped, permutation=[0, 2, 1])
+        order.append(order.pop(place))
+    return b.reshape(x, [input.shape[axis] for axis in permutation])
+
+
+@decomposes("slice")
+def _slice(
+    b: Rewriter, input: MLOperand, starts: Sequence[int], sizes: Sequence[int], strides: Sequence[int]
+) -> MLOperand:
+    for axis, (start, size, stride) in enumerate(zip(dims.numbers(starts), dims.numbers(sizes), strides)):
+        input = take(b, input, axis, np.arange(start, start + size, stride))
+    return input
+
+
+@decomposes("expand")
+def _expand(b: Rewriter, input: MLOperand, new_shape: Sequence[int]) -> MLOperand | None:
+    return None if new_shape else input
+
+
+@decomposes("concat")
+def _concat_in_fours(b: Rewriter, inputs: list[MLOperand], axis: int) -> MLOperand | None:
+    if len(inputs) <= 4:
+        return None
+    while len(inputs) > 1:
+        inputs = [b.concat(inputs[start : start + 4], axis) for start in range(0, len(inputs), 4)]
+    return inputs[0]

@@ -1,6 +1,7 @@
 """Decompositions of reductions, softmax and matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -79,13 +80,39 @@ def _reduce_log_sum_exp(b: Rewriter, input: MLOperand, axes: Sequence[int], keep
     return b.reshape(result, reduced_shape(input.shape, axes, keep_dimensions))
 
 
-@decomposes("arg_min")
-def _arg_min(
-    b: Rewriter, input: MLOperand, axis: int, keep_dimensions: bool, output_data_type: str
-) -> MLOperand | None:
-    if input.data_type not in FLOATS:  # The lowest integer has no negative.
+def _with_axis_last(
+    b: Rewriter, x: MLOperand, axis: int, apply: Callable[[MLOperand, int], list[MLOperand]]
+) -> list[MLOperand] | None:
+    last = len(x.shape) - 1
+    if axis == last:
         return None
-    return b.arg_max(-input, axis, keep_dimensions=keep_dimensions, output_data_type=output_data_type)
+    swap = [{axis: last, last: axis}.get(other, other) for other in range(last + 1)]
+    return [b.transpose(y, permutation=swap) for y in apply(b.transpose(x, permutation=swap), last)]
+
+
+@decomposes("softmax")
+def _softmax_on_last_axis(b: Rewriter, input: MLOperand, axis: int) -> list[MLOperand] | None:
+    return _with_axis_last(b, input, axis, lambda x, last: [b.softmax(x, last)])
+
+
+@decomposes("_top_k")
+def _top_k_on_last_axis(b: Rewriter, input: MLOperand, k: int, axis: int, largest: bool) -> list[MLOperand] | None:
+    return _with_axis_last(b, input, axis, lambda x, last: b._top_k(x, k, last, largest))
+
+
+@decomposes("_top_k")
+def _smallest_as_largest(b: Rewriter, input: MLOperand, k: int, axis: int, largest: bool) -> list[MLOperand] | None:
+    if largest or input.data_type.startswith("u"):
+        return None
+    offset = 0 if input.data_type in FLOATS else -1  # -1 - x reverses the order of integers, and cannot overflow.
+    values, indices = b._top_k(offset - input, k, axis, True)
+    return [offset - values, indices]
+
+
+@decomposes("arg_max", "arg_min")
+def _first_match(b: Rewriter, op: str, input: MLOperand, axis: int, **options: Any) -> MLOperand:
+    extreme = (b.reduce_max if op == "arg_max" else b.reduce_min)(input, axes=[axis], keep_dimensions=True)
+    return b.arg_max(b.cast(b.equal(input, extreme), "float32"), axis, **options)
 
 
 @decomposes("softmax")

@@ -1,0 +1,1 @@
+"""TFLite as a target: the tables, the lowerings, the flatbuffer writer, and LiteRT."""

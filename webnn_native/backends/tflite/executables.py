@@ -1,0 +1,107 @@
+"""LiteRT's two ways of running a file. Either gives wrong answers, with no error, if two threads use it at once."""
+
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import NotSupportedError, OperationError
+from ...ir.data_types import STORAGE, Array
+from ...ir.graph import Graph
+from ..base import Executable
+from .emitter import SIGNATURE
+
+
+class Interpreted(Executable):
+    """`Interpreter`, which releases the GIL. It runs on the CPU through XNNPACK, or wholly on a vendor's delegate."""
+
+    def __init__(self, path: Path, graph: Graph, threads: int | None, delegates: Sequence[Any] = ()) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if delegates else OpResolverType.AUTO
+        self._interpreter: Any = Interpreter(
+            str(path),
+            num_threads=threads,
+            experimental_delegates=list(delegates),
+            experimental_op_resolver_type=resolver,
+        )
+        self._interpreter.allocate_tensors()
+        if delegates and (left := undelegated(self._interpreter)):
+            raise NotSupportedError(f"the delegate does not take {', '.join(sorted(set(left)))}")
+        self._inputs = {
+            name: found["index"] for name, found in zip(graph.inputs, self._interpreter.get_input_details())
+        }
+        self._outputs = {
+            name: found["index"] for name, found in zip(graph.outputs, self._interpreter.get_output_details())
+        }
+        self._lock = threading.Lock()
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        with self._lock:
+            self._invoke(inputs)
+            return {name: np.asarray(self._interpreter.get_tensor(index)) for name, index in self._outputs.items()}
+
+    def run_into(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        with self._lock:
+            self._invoke(inputs)
+            for name, index in self._outputs.items():
+                np.copyto(outputs[name], self._interpreter.tensor(index)())
+
+    def _invoke(self, inputs: dict[str, Array]) -> None:
+        try:
+            for name, index in self._inputs.items():
+                self._interpreter.set_tensor(index, inputs[name])
+            self._interpreter.invoke()
+        except (RuntimeError, ValueError) as error:
+            raise OperationError(f"LiteRT failed: {error}") from error
+
+
+def undelegated(interpreter: Any) -> list[str]:
+    """The operators that run on TFLite's own kernels."""
+    # A delegate's nodes are listed after those that they replace, so they win here as the makers of their outputs.
+    makers = {tensor: operator for operator in interpreter._get_ops_details() for tensor in operator["outputs"]}
+    pending, reached = [found["index"] for found in interpreter.get_output_details()], {}
+    while pending:
+        operator = makers.get(pending.pop())
+        if operator is not None and operator["index"] not in reached:
+            reached[operator["index"]] = operator["op_name"]
+            pending.extend(operator["inputs"])
+    return [name for name in reached.values() if name != "DELEGATE"]
+
+
+class Accelerated(Executable):
+    """`CompiledModel`, which reaches the GPU and the NPU, and holds the GIL."""
+
+    def __init__(self, path: Path, graph: Graph, environment: Any, options: Any) -> None:
+        from ai_edge_litert.compiled_model import CompiledModel
+
+        # `options` leaves out the CPU, so compiling fails unless the device takes every operator. With the CPU
+        # allowed it would succeed, and report full acceleration, even where there is no such device.
+        try:
+            self._model = CompiledModel.from_file(str(path), environment=environment, options=options)
+        except RuntimeError as error:
+            raise NotSupportedError("LiteRT could not compile these operators for the device") from error
+        if not self._model.is_fully_accelerated():
+            raise NotSupportedError("LiteRT left some of these operators on the CPU")
+        self._graph = graph
+        self._inputs = {name: self._model.create_input_buffer_by_name(SIGNATURE, name) for name in graph.inputs}
+        self._outputs = {name: self._model.create_output_buffer_by_name(SIGNATURE, name) for name in graph.outputs}
+        self._lock = threading.Lock()
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        try:
+            with self._lock:
+                for name, buffer in self._inputs.items():
+                    buffer.write(inputs[name])
+                self._model.run_by_name(SIGNATURE, self._inputs, self._outputs)
+                return {
+                    name: self._outputs[name]
+                    .read(math.prod(value.sizes), STORAGE[value.data_type])
+                    .reshape(value.sizes)
+                    for name, value in self._graph.outputs.items()
+                }
+        except (RuntimeError, ValueError) as error:
+            raise OperationError(f"LiteRT failed: {error}") from error
