@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import OperationError
 from ..ir.data_types import Array
 from ..ir.graph import Graph
 from ..ops import Builder
@@ -23,6 +24,10 @@ class Settings:
     threads: int | None = None
     cache_dir: Path | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class DeviceLost(OperationError):
+    """The device is gone for good. The context that meets this becomes lost."""
 
 
 class Executable(ABC):
@@ -44,6 +49,8 @@ class Backend(ABC):
     # None for a backend that takes any graph as it was built, with no passes.
     table: Table | None
     takes_named_dimensions = False
+    # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
+    proven = True
     option_names: tuple[str, ...] = ()
 
     def __init__(self, device: str, settings: Settings) -> None:

@@ -43,7 +43,7 @@ class Lowered(NamedTuple):
 def lower(graph: Graph, table: Table) -> Lowered:
     """Run the passes that every backend with a table needs. The result keeps all of the graph's inputs."""
     before = simplify(graph)
-    fused = fuse(before.graph)
+    fused = fuse(before.graph, table)
     legal, refused = legalize(channels_last(fused.graph) if table.layout == "nhwc" else fused.graph, table)
     # Rewrites repeat one another's casts and constants.
     after = simplify(legal)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..errors import NotSupportedError
 from .base import Backend, Settings
+from .coreml.runtime import CoreMLBackend
+from .onnx.directml import DirectMLBackend
 from .onnx.runtime import OnnxRuntimeBackend
 from .reference import ReferenceBackend
 from .tflite.runtime import TfliteBackend
@@ -13,10 +15,9 @@ DEVICES = ("cpu", "gpu", "npu")
 
 # In order of preference.
 _BACKENDS: dict[str, type[Backend]] = {
-    backend.name: backend for backend in (OnnxRuntimeBackend, TfliteBackend, ReferenceBackend)
+    backend.name: backend
+    for backend in (CoreMLBackend, DirectMLBackend, OnnxRuntimeBackend, TfliteBackend, ReferenceBackend)
 }
-_NOT_RELEASED = ("coreml", "directml")
-_NOT_RELEASED_REASON = "it is not part of this release of webnn-native"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def available_backends() -> list[BackendInfo]:
         reasons = {device: backend.missing(device, Settings()) for device in DEVICES}
         devices = tuple(device for device, reason in reasons.items() if reason is None)
         found.append(BackendInfo(name, bool(devices), devices, None if devices else reasons["cpu"]))
-    return found + [BackendInfo(name, False, (), _NOT_RELEASED_REASON) for name in _NOT_RELEASED]
+    return found
 
 
 class Selection(NamedTuple):
@@ -46,12 +47,8 @@ class Selection(NamedTuple):
 
 def select(name: str, device: str | None, preferred: tuple[str, ...], fallback: bool, settings: Settings) -> Selection:
     """`device` is a demand. Without one, the first of the `preferred` devices that exists is taken."""
-    if name in (*_NOT_RELEASED, "fastest"):
-        raise NotSupportedError(f"the backend {name!r} is not available: {_NOT_RELEASED_REASON}")
     if name != "auto" and name not in _BACKENDS:
-        raise TypeError(
-            f"backend must be one of auto, fastest, {', '.join([*_BACKENDS, *_NOT_RELEASED])}; got {name!r}"
-        )
+        raise TypeError(f"backend must be one of auto, fastest, {', '.join(_BACKENDS)}; got {name!r}")
     candidates = list(_BACKENDS.values()) if name == "auto" else [_BACKENDS[name]]
     takers = [candidate for candidate in candidates if set(settings.options) <= set(candidate.option_names)]
     if not takers:

@@ -10,6 +10,7 @@ from ..ir.graph import Graph, Node, Origin, Value
 from ..ops import MLOperand
 from .dead_code import prune
 from .rewriter import Rewriter
+from .support import Table
 
 
 class Fused(NamedTuple):
@@ -18,7 +19,7 @@ class Fused(NamedTuple):
     parts: dict[Origin, tuple[str, Origin]]
 
 
-def fuse(graph: Graph) -> Fused:
+def fuse(graph: Graph, table: Table) -> Fused:
     b = Rewriter()
     matcher = _Matcher(graph, b)
     replacements: dict[Node, list[Node]] = {}

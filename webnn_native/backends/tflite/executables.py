@@ -1,6 +1,5 @@
 """LiteRT's two ways of running a file. Either gives wrong answers, with no error, if two threads use it at once."""
 
-import math
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import NotSupportedError, OperationError
-from ...ir.data_types import STORAGE, Array
+from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ..base import Executable
-from .emitter import SIGNATURE
 
 
 class Interpreted(Executable):
@@ -70,38 +68,3 @@ def undelegated(interpreter: Any) -> list[str]:
             reached[operator["index"]] = operator["op_name"]
             pending.extend(operator["inputs"])
     return [name for name in reached.values() if name != "DELEGATE"]
-
-
-class Accelerated(Executable):
-    """`CompiledModel`, which reaches the GPU and the NPU, and holds the GIL."""
-
-    def __init__(self, path: Path, graph: Graph, environment: Any, options: Any) -> None:
-        from ai_edge_litert.compiled_model import CompiledModel
-
-        # `options` leaves out the CPU, so compiling fails unless the device takes every operator. With the CPU
-        # allowed it would succeed, and report full acceleration, even where there is no such device.
-        try:
-            self._model = CompiledModel.from_file(str(path), environment=environment, options=options)
-        except RuntimeError as error:
-            raise NotSupportedError("LiteRT could not compile these operators for the device") from error
-        if not self._model.is_fully_accelerated():
-            raise NotSupportedError("LiteRT left some of these operators on the CPU")
-        self._graph = graph
-        self._inputs = {name: self._model.create_input_buffer_by_name(SIGNATURE, name) for name in graph.inputs}
-        self._outputs = {name: self._model.create_output_buffer_by_name(SIGNATURE, name) for name in graph.outputs}
-        self._lock = threading.Lock()
-
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        try:
-            with self._lock:
-                for name, buffer in self._inputs.items():
-                    buffer.write(inputs[name])
-                self._model.run_by_name(SIGNATURE, self._inputs, self._outputs)
-                return {
-                    name: self._outputs[name]
-                    .read(math.prod(value.sizes), STORAGE[value.data_type])
-                    .reshape(value.sizes)
-                    for name, value in self._graph.outputs.items()
-                }
-        except (RuntimeError, ValueError) as error:
-            raise OperationError(f"LiteRT failed: {error}") from error

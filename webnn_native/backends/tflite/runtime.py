@@ -1,26 +1,24 @@
 """The `tflite` backend."""
 
-import functools
 import os
 import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
 from ...errors import OperationError, WebNNError
 from ...ir.graph import Graph
 from ..base import Backend, Executable, Settings, trial_graph
 from ..gpu import why_no_gpu
-from .executables import Accelerated, Interpreted
-from .tables import CPU_TABLE, GPU_TABLE
-
-_NPU_LIBRARIES = ("dispatch_library_path", "compiler_plugin_path")
+from .accelerated import NPU_LIBRARIES, Accelerated
+from .executables import Interpreted
+from .gpu_table import GPU_TABLE
+from .tables import CPU_TABLE
 
 
 class TfliteBackend(Backend):
     name = "tflite"
-    option_names = (*_NPU_LIBRARIES, "delegate", "delegate_options")
+    option_names = (*NPU_LIBRARIES, "delegate", "delegate_options")
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
@@ -67,7 +65,6 @@ class TfliteBackend(Backend):
         return executable
 
     def _load(self, path: Path, graph: Graph) -> Executable:
-        from ai_edge_litert import compiled_model as litert
         from ai_edge_litert.interpreter import load_delegate
 
         given, threads = self.settings.options, self.settings.threads or os.cpu_count()
@@ -77,19 +74,4 @@ class TfliteBackend(Backend):
             return Interpreted(
                 path, graph, threads, [load_delegate(os.fspath(given["delegate"]), given.get("delegate_options"))]
             )
-        accelerator = getattr(litert.HardwareAccelerator, self.device.upper())
-        options = litert.Options(accelerator, gpu_options=litert.GpuOptions(enforce_f32=not self._half))
-        return Accelerated(
-            path, graph, _environment(*(os.fspath(given.get(key, "")) for key in _NPU_LIBRARIES)), options
-        )
-
-
-@functools.cache
-def _environment(dispatch_library_path: str, compiler_plugin_path: str) -> Any:
-    """Shared, because each one opens the device anew."""
-    from ai_edge_litert import environment
-
-    home = str(Path(environment.__file__).parent)
-    return environment.Environment.create(
-        options=environment.EnvironmentOptions(home, compiler_plugin_path, dispatch_library_path)
-    )
+        return Accelerated(path, graph, self.device, self._half, given)

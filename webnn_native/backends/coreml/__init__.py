@@ -1,0 +1,1 @@
+"""Core ML: an ML Program for the Apple GPU and Neural Engine."""

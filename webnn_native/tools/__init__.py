@@ -1,0 +1,1 @@
+"""Tools that run one graph on several backends."""
