@@ -6,6 +6,7 @@ import asyncio
 import collections
 import os
 import threading
+import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ from .signature import MLOperandDescriptor, UnmetCondition, check_names
 
 if TYPE_CHECKING:
     from .importers.onnx.source import Source, Translation
+
+MAX_UNPICKLED_KEPT = 4
 
 
 def load_onnx(
@@ -55,11 +58,15 @@ def load_onnx(
 
 
 class Model:
-    """An ONNX model on a context, from `load_onnx`. It may be run from any thread."""
+    """An ONNX model on a context, from `load_onnx`. It may be run from any thread.
+
+    It pickles as its path and its context's options, so a worker process loads the same files.
+    """
 
     def __init__(self, source: Source, context: MLContext) -> None:
         self._source = source
         self._context = context
+        self._token = uuid.uuid4().hex  # Tells a worker that two pickles are of one model.
         self._lock = threading.Lock()
         self._warnings: set[type[Warning]] = set()
         self._last: MLGraph | None = None
@@ -68,6 +75,7 @@ class Model:
         self._specific_count = 0
         # One translation that keeps the named dimensions serves every run, unless it could not be made.
         self._translation, self._why_specific = source.try_in_general(MLGraphBuilder(context))
+        self._keeps_names = source.may_keep_names
         self._outputs = {
             name: MLOperandDescriptor(*found) for name, found in source.describe_outputs(self._translation).items()
         }
@@ -136,6 +144,10 @@ class Model:
         check_names(inputs, self._source.inputs, "input", self._source.cut_inputs)
         return self._source.apply(builder, inputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self._source
+        return _unpickle, (self._token, str(source.path), source.fixed, source.chosen_outputs, self._context._arguments)
+
     def __repr__(self) -> str:
         return f"<Model {self._source.path.name} {list(self._source.inputs)} -> {list(self._outputs)}>"
 
@@ -163,22 +175,51 @@ class Model:
         return self._general
 
     def _specific_graph(self, inputs: Mapping[str, ArrayLike], why: str = "") -> MLGraph:
-        """A build for these shapes, and for the values of the inputs that decide shapes."""
+        """A build for the values of the inputs that decide shapes, and if need be for these shapes alone."""
         given = self._source.read_inputs(inputs)
         with self._lock:
-            graph = self._specific.get(self._source.key(given))
-            if graph is None:
-                graph = _compile(self._source.translate_for(MLGraphBuilder(self._context), given), self._warnings)
-                graph._note = why or self._why_specific
-                self._specific_count += 1
-            key = self._source.key(given)  # Translating may have found more inputs that decide shapes.
-            self._specific[key] = graph
-            self._specific.move_to_end(key)
-            if len(self._specific) > MAX_BUILDS_KEPT:
-                self._specific.popitem(last=False)
+            graph = None
+            # So a decoder that is an `If` on "is there a cache" is built twice, and not for each token.
+            if not why and self._keeps_names:
+                try:
+                    graph = self._kept_graph(given, keep_names=True)
+                except TypeError:
+                    self._keeps_names = False
+            graph = graph or self._kept_graph(given, keep_names=False, why=why or self._why_specific)
         if self._specific_count > MAX_BUILDS_KEPT:
-            warn_of_rebuilding(self._warnings, graph._note)
+            warn_of_rebuilding(self._warnings, why or self._why_specific)
         return graph
+
+    def _kept_graph(self, inputs: Mapping[str, Array], keep_names: bool, why: str = "") -> MLGraph:
+        graph = self._specific.get(self._source.key(inputs, keep_names))
+        if graph is None:
+            translation = self._source.translate_for(MLGraphBuilder(self._context), inputs, keep_names)
+            graph = _compile(translation, self._warnings)
+            graph._note = why or graph._note
+            self._specific_count += 1
+        key = self._source.key(inputs, keep_names)  # Translating may have found more inputs that decide shapes.
+        self._specific[key] = graph
+        self._specific.move_to_end(key)
+        if len(self._specific) > MAX_BUILDS_KEPT:
+            self._specific.popitem(last=False)
+        return graph
+
+
+_unpickled: collections.OrderedDict[Hashable, Model] = collections.OrderedDict()
+_unpickling = threading.Lock()
+
+
+def _unpickle(
+    token: str, path: str, dims: dict[str, int], outputs: Sequence[str] | None, arguments: dict[str, Any]
+) -> Model:
+    """A pool sends the model again with each task, so a worker keeps the last few that it has loaded."""
+    key = token, os.getpid()  # A runtime's threads do not survive a fork.
+    with _unpickling:
+        model = _unpickled.pop(key, None) or load_onnx(path, create_context(**arguments), dims=dims, outputs=outputs)
+        model._token, _unpickled[key] = token, model
+        if len(_unpickled) > MAX_UNPICKLED_KEPT:
+            _unpickled.popitem(last=False)
+    return model
 
 
 def _compile(translation: Translation, warnings: set[type[Warning]] | None = None) -> MLGraph:

@@ -54,7 +54,7 @@ class _OptionNames:
 
 class _PluginBackend(Backend):
     entry_point: ClassVar[metadata.EntryPoint]
-    option_names = _OptionNames()  # type: ignore[assignment]
+    option_names = _OptionNames()
     proven = False
 
     def __init__(self, device: str, settings: Settings) -> None:

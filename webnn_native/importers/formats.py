@@ -3,7 +3,7 @@
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (0, b"PK\x03\x04", "a ZIP archive, such as a PyTorch checkpoint or an .npz file"),
-    (0, b"\x80\x02", "a Python pickle, such as a PyTorch checkpoint"),
+    *((0, bytes([0x80, protocol]), "a Python pickle, such as a PyTorch checkpoint") for protocol in range(2, 6)),
     (0, b"\x1f\x8b", "a gzip archive"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model"),
     (0, b"GGUF", "a GGUF file"),

@@ -36,6 +36,7 @@ class OnnxFile:
     inputs: Mapping[str, Declared]
     outputs: Mapping[str, Declared | None]  # None for an inner value that the file does not describe.
     cut_inputs: frozenset[str]  # Inputs that the chosen outputs do not need.
+    chosen_outputs: tuple[str, ...] | None  # None for the model's own.
 
 
 def read_file(path: Path, outputs: Sequence[str] | None) -> OnnxFile:
@@ -49,6 +50,8 @@ def read_file(path: Path, outputs: Sequence[str] | None) -> OnnxFile:
 
 
 def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
+    if path.is_dir():
+        raise ValueError("it is a folder; name the .onnx file in it")
     content = memoryview(_native.map_file(path, 0, path.stat().st_size))
     if cause := why_unreadable(bytes(content[:64]), "an ONNX model"):
         raise ValueError(cause)
@@ -95,6 +98,7 @@ def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
         {name: declared for name, declared in inputs.items() if name not in cut},
         {name: _declared(described[name]) if name in described else None for name in names},
         cut,
+        None if chosen is None else tuple(chosen),
     )
 
 

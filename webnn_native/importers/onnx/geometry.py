@@ -10,7 +10,7 @@ from .node import Invalid, OnnxNode
 
 # A slice that ends at a number this large is taken to be a limit that the axis stays under, as in `x[:, :512]`.
 # One that ends sooner is taken to be a cut. A wrong guess costs a build for that shape, never a wrong answer.
-_LIKELY_A_LIMIT = 64
+LIKELY_A_LIMIT = 64
 
 
 def new_shape(n: OnnxNode) -> Shape:
@@ -75,7 +75,7 @@ def _position(n: OnnxNode, index: Dim, size: Dim, lowest: int, highest: Dim) -> 
         return index + size if n.assume_at_most(lowest, index + size) else lowest
     if not n.assume_at_most(0, index):
         return lowest
-    if isinstance(index, int) and index >= _LIKELY_A_LIMIT:
+    if isinstance(index, int) and index >= LIKELY_A_LIMIT:
         return highest if n.assume_at_most(highest, index) else index
     return index if n.assume_at_most(index, highest) else highest
 
@@ -87,6 +87,10 @@ def expanded_shape(n: OnnxNode) -> Shape:
 def range_length(n: OnnxNode) -> Dim:
     start, limit, delta = n.values(0).item(), n.values(1).item(), n.numbers(2).item()
     if isinstance(delta, float):
-        return max(math.ceil((limit - start) / delta), 0)
+        if not any(isinstance(end, dims.Expression) for end in (start, limit)):
+            return max(math.ceil((limit - start) / delta), 0)
+        if any(isinstance(item, float) and not item.is_integer() for item in (start, limit, delta)):
+            raise dims.NeedsNumber("it counts in fractions up to a named dimension")
+        start, limit, delta = (int(item) if isinstance(item, float) else item for item in (start, limit, delta))
     distance = limit - start if delta > 0 else start - limit
     return dims.ceil_divide(distance, abs(delta)) if n.assume_at_most(0, distance) else 0

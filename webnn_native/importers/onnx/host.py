@@ -61,6 +61,14 @@ def _symbolic(*arrays: Array) -> bool:
     return any(array.dtype == object for array in arrays)
 
 
+def _as_dimensions(*arrays: Array) -> list[Array] | None:
+    """Exporters do some shape arithmetic in floats. It is followed for as long as the numbers are whole."""
+    floats = [array for array in arrays if array.dtype.kind == "f"]
+    if not all(np.all((array == np.rint(array)) & (np.abs(array) < 2**24)) for array in floats):
+        return None
+    return [array.astype(np.int64) if array.dtype.kind == "f" else array for array in arrays]
+
+
 def _elementwise(numeric: _Evaluator, symbolic: _Evaluator | None = None) -> _Evaluator:
     """`symbolic` takes the node and one dimension from each input. It returns None for what depends on names."""
 
@@ -69,9 +77,9 @@ def _elementwise(numeric: _Evaluator, symbolic: _Evaluator | None = None) -> _Ev
             return None
         if not _symbolic(*arrays):
             return numeric(*arrays)
-        if symbolic is None:
+        if symbolic is None or (whole := _as_dimensions(*arrays)) is None:
             return None
-        items = np.asarray(np.frompyfunc(functools.partial(symbolic, n), len(arrays), 1)(*arrays), object)
+        items = np.asarray(np.frompyfunc(functools.partial(symbolic, n), len(arrays), 1)(*whole), object)
         return None if any(item is None for item in items.flat) else items
 
     return evaluator
@@ -84,9 +92,23 @@ def _at_most(a: Dim, b: Dim) -> bool | None:
 def _extreme(largest: bool) -> _Evaluator:
     def pick(n: OnnxNode, *candidates: Dim) -> Dim | None:
         wins = (a for a in candidates if all(_at_most(b, a) if largest else _at_most(a, b) for b in candidates))
-        return next(wins, None)
+        if (winner := next(wins, None)) is not None or len(candidates) != 2:
+            return winner
+        # As in `max(size, 0)` and `min(size, 512)`, where the number is a bound that sizes seldom reach.
+        bound, size = candidates if isinstance(candidates[0], int) else candidates[::-1]
+        if isinstance(bound, int) and (bound <= 1 if largest else bound >= geometry.LIKELY_A_LIMIT):
+            return size if (n.assume_at_most(bound, size) if largest else n.assume_at_most(size, bound)) else None
+        return None
 
     return _elementwise(lambda *arrays: functools.reduce(np.maximum if largest else np.minimum, arrays), pick)
+
+
+def _equal(n: OnnxNode, a: Dim, b: Dim) -> bool | None:
+    """PyTorch compares each size of an `expand` with -1."""
+    if (verdict := Condition(a, "==", b).decide()) is not None:
+        return verdict
+    number, size = (a, b) if isinstance(a, int) else (b, a)
+    return False if isinstance(number, int) and number < 0 and n.assume_at_most(0, size) else None
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -94,8 +116,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _positive(n: OnnxNode, a: Dim, b: Dim) -> bool:
-    """Whether truncating and flooring agree."""
-    return n.assume_at_most(0, a) and n.assume_at_most(1, b)
+    """Whether these are integers for which truncating and flooring agree."""
+    return n.tensor(0).type.startswith("int") and n.assume_at_most(0, a) and n.assume_at_most(1, b)
 
 
 def _mod(n: OnnxNode, a: Array, b: Array) -> Array | None:
@@ -105,7 +127,7 @@ def _mod(n: OnnxNode, a: Array, b: Array) -> Array | None:
 
 def _cast(x: Array, type: str) -> Tensor | None:
     if _symbolic(x):
-        return Tensor.known(x, type) if type in ("int32", "int64") else None
+        return Tensor.known(x, type) if type in ("int32", "int64", "float32") else None
     if type in data_types.NIBBLES or type == "string" or type.startswith(("float8", "float4")):
         return None
     return Tensor.known(x.astype(helper.tensor_dtype_to_np_dtype(element_type(type))), type)
@@ -138,13 +160,16 @@ def _constant_of_shape(n: OnnxNode, _: Array) -> Tensor | None:
 
 def _range(n: OnnxNode, start: Array, _: Array, delta: Array) -> Array | None:
     length = geometry.range_length(n)
-    if not _small([length]):
+    if not _small([length]) or _symbolic(start):
         return None
     return np.asarray(start.item() + np.arange(dims.number(length)).astype(start.dtype) * delta.item(), start.dtype)
 
 
 def _concat(n: OnnxNode, *parts: Array) -> Array | None:
-    return np.concatenate(parts, n.axis()) if sum(part.size for part in parts) <= MAX_HOST_ELEMENTS else None
+    joined = _as_dimensions(*parts) if _symbolic(*parts) else parts
+    if joined is None or sum(part.size for part in parts) > MAX_HOST_ELEMENTS:
+        return None
+    return np.concatenate(joined, n.axis())
 
 
 def _reduce(function: np.ufunc) -> _Evaluator:
@@ -168,15 +193,15 @@ EVALUATORS: dict[str, _Evaluator] = {
     "And": _elementwise(np.logical_and),
     "Cast": lambda n, x: _cast(x, type_name(n.attribute("to"))),
     "CastLike": lambda n, x, _: _cast(x, n.tensor(1).type),
-    "Ceil": _elementwise(np.ceil),
+    "Ceil": _elementwise(np.ceil, lambda n, a: a),
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Cos": _elementwise(np.cos),
     "Div": _elementwise(_divide, lambda n, a, b: a // b if _positive(n, a, b) else None),
-    "Equal": _elementwise(np.equal, lambda n, a, b: Condition(a, "==", b).decide()),
+    "Equal": _elementwise(np.equal, _equal),
     "Exp": _elementwise(np.exp),
     "Expand": _expand,
-    "Floor": _elementwise(np.floor),
+    "Floor": _elementwise(np.floor, lambda n, a: a),
     "Gather": _gather,
     "Greater": _elementwise(np.greater, lambda n, a, b: _at_most(b + 1, a)),
     "GreaterOrEqual": _elementwise(np.greater_equal, lambda n, a, b: _at_most(b, a)),

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import NotSupportedError
+from ...errors import NotSupportedError, OperationError
 from ...ir import arrays, data_types, dims
 from ...ir.data_types import Array
 from ...ir.dims import Shape
@@ -33,10 +33,19 @@ class Source:
     def __init__(self, file: OnnxFile, fixed: Mapping[str, int]) -> None:
         self.path = file.path
         self.cut_inputs = file.cut_inputs
+        self.chosen_outputs = file.chosen_outputs
         self._file = file
-        self._fixed = fixed
+        self.fixed = fixed
         self._deciding: frozenset[str] = frozenset()
         self.inputs = {name: self._with_fixed(declared) for name, declared in file.inputs.items()}
+        self._shapes = {
+            name: tuple(
+                size if isinstance(size, int) else dims.named(size or f"{name}[{axis}]")
+                for axis, size in enumerate(declared.shape or ())
+            )
+            for name, declared in self.inputs.items()
+        }
+        self._has_names = any(dims.names_in(size) for shape in self._shapes.values() for size in shape)
 
     @classmethod
     def read(cls, path: Path, outputs: Sequence[str] | None) -> Source:
@@ -54,7 +63,7 @@ class Source:
         if unknown := [name for name in sizes if name not in names]:
             call.fail(f"{self.path.name} has the named dimensions {sorted(names)}; got {unknown}")
         return Source(
-            self._file, {**self._fixed, **{name: call.check_integer(name, size) for name, size in sizes.items()}}
+            self._file, {**self.fixed, **{name: call.check_integer(name, size) for name, size in sizes.items()}}
         )
 
     def try_in_general(self, builder: Builder) -> tuple[Translation | None, str]:
@@ -65,46 +74,58 @@ class Source:
             if declared.shape is None and inner_type(declared.type) in data_types.ALL
         ]:
             return None, f"the inputs {unranked} have no declared rank"
-        shapes = {
-            name: tuple(
-                size if isinstance(size, int) else dims.named(size or f"{name}[{axis}]")
-                for axis, size in enumerate(declared.shape or ())
-            )
-            for name, declared in self.inputs.items()
-        }
         try:
-            return self._translate(builder, shapes, {}), ""
+            return self._translate(builder, self._shapes, {}), ""
         except NeedsValues as needed:
-            self._deciding = needed.inputs
+            self._deciding |= needed.inputs
             return None, f"the values of the inputs {sorted(needed.inputs)} decide shapes"
         except TypeError as error:
-            if not any(dims.names_in(size) for shape in shapes.values() for size in shape):
+            if self._has_names:
+                return None, str(error)
+            if self.fixed:  # The user's numbers may be what does not fit.
                 raise
-            return None, str(error)
+            raise OperationError(f"{self.path} is not a valid model: {error}") from error
+
+    @property
+    def may_keep_names(self) -> bool:
+        """Whether one translation may serve all shapes, once the inputs that decide shapes are known."""
+        return bool(self._deciding) and self._has_names
 
     def read_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The user's inputs as arrays, checked against the ranks and the numbers that the model declares."""
+        """The user's inputs as arrays, checked against the shapes that the model declares."""
         given = {}
+        first_seen: dict[str, tuple[str, int]] = {}
         for name, (type, shape) in self.inputs.items():
             array = arrays.as_array(inputs[name], f"input {name!r}")
+            expected = f"input {name!r} must have the shape {list(shape or ())}"
             if shape is not None and (
                 len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape))
             ):
-                raise TypeError(f"input {name!r} must have the shape {list(shape)}; got {list(array.shape)}")
+                raise TypeError(f"{expected}; got {list(array.shape)}")
+            for dim, size in zip(shape or (), array.shape):
+                other, known = first_seen.setdefault(dim, (name, size)) if isinstance(dim, str) else (name, size)
+                if known != size:
+                    raise TypeError(f"{expected}, where {dim} is {known} in input {other!r}; got {list(array.shape)}")
             given[name] = arrays.convert(array, inner_type(type), f"input {name!r}")
         return given
 
-    def key(self, inputs: Mapping[str, Array]) -> Hashable:
+    def key(self, inputs: Mapping[str, Array], keep_names: bool) -> Hashable:
         """Equal for inputs that one `translate_for` serves."""
-        return tuple(
-            (array.shape, array.tobytes() if name in self._deciding else None) for name, array in inputs.items()
+        return keep_names, *(
+            (array.shape, array.tobytes()) if name in self._deciding else None if keep_names else array.shape
+            for name, array in inputs.items()
         )
 
-    def translate_for(self, builder: Builder, inputs: Mapping[str, Array]) -> Translation:
+    def translate_for(self, builder: Builder, inputs: Mapping[str, Array], keep_names: bool = False) -> Translation:
+        """A translation for the values of the inputs that decide shapes and, unless `keep_names`, for these shapes."""
         while True:
+            values = {name: inputs[name] for name in self._deciding}
+            shapes = {
+                name: self._shapes[name] if keep_names and name not in values else array.shape
+                for name, array in inputs.items()
+            }
             try:
-                values = {name: inputs[name] for name in self._deciding}
-                return self._translate(builder, {name: array.shape for name, array in inputs.items()}, values)
+                return self._translate(builder, shapes, values)
             except NeedsValues as needed:
                 self._deciding |= needed.inputs
                 builder._reset()
@@ -151,7 +172,7 @@ class Source:
 
     def _with_fixed(self, declared: Declared) -> Declared:
         shape = declared.shape and tuple(
-            self._fixed.get(size, size) if isinstance(size, str) else size for size in declared.shape
+            self.fixed.get(size, size) if isinstance(size, str) else size for size in declared.shape
         )
         return declared._replace(shape=shape)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -85,7 +86,9 @@ def read_tensor(proto: onnx.TensorProto, model_path: Path, raw_data: memoryview 
         data = _locate(proto, inner, model_path)
         if inner in external_data.FOREIGN_TYPES:
             return Tensor.known(external_data.read_foreign(data), type)
-        return Tensor(type, shape, weight=Weight.mapping(data))
+        weight = Weight.mapping(data)
+        weight.stored_bytes()  # Mapped now, so that the model outlives its files.
+        return Tensor(type, shape, weight=weight)
     if inner not in data_types.ALL or 0 in shape:
         if raw_data is not None:
             proto.raw_data = bytes(raw_data)
@@ -106,9 +109,8 @@ def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> Extern
     fields = {entry.key: entry.value for entry in proto.external_data}
     location = fields.get("location", "")
     path = model_path.parent.joinpath(*PureWindowsPath(location).parts)  # Which reads either kind of slash.
-    # In a Hugging Face cache the model and its data are both links, into one folder of blobs.
-    homes = (model_path.parent.resolve(), model_path.resolve().parent)
-    if PureWindowsPath(location).anchor or not any(Path(os.path.realpath(path)).is_relative_to(home) for home in homes):
+    real = Path(os.path.realpath(path))
+    if PureWindowsPath(location).anchor or not any(real.is_relative_to(home) for home in _homes(model_path)):
         raise ValueError(f"the data of {proto.name!r} is at {location!r}, outside the model's folder")
     if not path.is_file():
         raise ValueError(f"its data file {path} is missing")
@@ -118,3 +120,11 @@ def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> Extern
             cause = why_unreadable(stream.read(64), "weights") or f"it ends before the tensor {proto.name!r} does"
         raise ValueError(f"its data file {path} is too short: {cause}")
     return data
+
+
+def _homes(model_path: Path) -> Iterator[Path]:
+    """The folders that a model's data may lie in."""
+    yield (folder := model_path.parent.resolve())
+    # In a Hugging Face cache, the files of `snapshots` are links into the `blobs` beside it.
+    yield from (parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots")
+    yield model_path.resolve().parent

@@ -19,6 +19,8 @@ from .file import OnnxFile
 from .node import Invalid, NeedsValues, OnnxNode, Result, Unsupported, empty_tensor
 from .tensors import Tensor, element_type, inner_type, read_tensor, type_name
 
+MAX_MADE_CONSTANT_BYTES = 2 << 30
+
 # These take an empty input as it is. Any other node has to have an empty result for one.
 _TAKE_EMPTY_INPUTS = frozenset({"CastLike", "Concat", "Identity", "Pad", "Shape", "Size", "Split", "ScatterND"})
 
@@ -38,7 +40,7 @@ def translate(file: OnnxFile, b: Builder, inputs: Mapping[str, Tensor]) -> dict[
     Raises `NeedsValues` if inputs that decide shapes have to be given as known tensors, and `NeedsNumber` or another
     `TypeError` if the named dimensions cannot be followed.
     """
-    translator = _Translator(file, b)
+    translator = _Translator(file, b, any(dims.names_in(size) for t in inputs.values() for size in t.shape))
     scope = _Scope({**file.initializers, **inputs}, file.needed, file.opsets, {}, "", 0)
     try:
         translator.run(file.nodes, scope)
@@ -58,11 +60,12 @@ def translate(file: OnnxFile, b: Builder, inputs: Mapping[str, Tensor]) -> dict[
 
 
 class _Translator:
-    def __init__(self, file: OnnxFile, b: Builder) -> None:
+    def __init__(self, file: OnnxFile, b: Builder, has_names: bool) -> None:
         self.obstacles: dict[str, list[str]] = {}
         self.deciding_inputs: set[str] = set()
         self._file = file
         self._b = b
+        self._has_names = has_names
         self._folder = Folder()
         self._constants: dict[Value, Value] = {}
 
@@ -83,6 +86,10 @@ class _Translator:
                 self.obstacles.setdefault(f"{_qualified(proto)} {detail}".strip(), []).append(label)
             except dims.NeedsNumber as error:
                 raise (error if scope.depth else dims.NeedsNumber(f"{proto.op_type} [{label}]: {error}")) from None
+            except MemoryError:
+                raise OperationError(
+                    f"{self._file.path}: the {proto.op_type} node {label!r} needs more memory than there is"
+                ) from None
             except (Invalid, onnx.checker.ValidationError, ArithmeticError, LookupError, ValueError) as error:
                 cause = str(error).partition("\n")[0]
                 raise OperationError(
@@ -122,12 +129,27 @@ class _Translator:
             empty = _empty_results(n, proto, schema)
             if empty is not None:
                 return empty
-        results = self._lower(n, op)
+        try:
+            results = self._lower(n, op)
+        except (Unsupported, Inexpressible):
+            if self._may_fold_given_numbers(n):
+                raise dims.NeedsNumber("it works on shapes in a way that cannot be followed") from None
+            raise
         for index, name in enumerate(proto.output):
             # Exporters name optional outputs that nothing reads, so only one that is read is in the way.
             if name in scope.needed and not any(results[index : index + 1]):
                 raise Unsupported(f"with its output {index}")
         return results
+
+    def _may_fold_given_numbers(self, n: OnnxNode) -> bool:
+        """Shape arithmetic that the graph cannot do, such as in float64, is done at import for each shape."""
+        tensors = [tensor for tensor in n.inputs if tensor is not None]
+        return (
+            self._has_names
+            and n.op in host.EVALUATORS
+            and all(tensor.decided_by == frozenset() for tensor in tensors)
+            and any((values := tensor.values()) is None or values.dtype == object for tensor in tensors)
+        )
 
     def _lower(self, n: OnnxNode, op: str) -> list[Tensor | None]:
         start = len(self._b._nodes)
@@ -151,6 +173,8 @@ class _Translator:
         sources = [tensor.decided_by for tensor in n.inputs if tensor is not None]
         follows = None not in sources and (n.op in host.EVALUATORS or n.op in ("Clip", "Split") or not any(sources))
         value = self._constants.get(result.operand._value, result.operand._value)
+        if follows and not any(sources):
+            _check_constant_size(n, value)
         return replace(
             result, weight=value.weight, decided_by=frozenset().union(*filter(None, sources)) if follows else None
         )
@@ -194,9 +218,18 @@ def _check_against_schema(proto: onnx.NodeProto, opset: int) -> None:
     # The checker would look for a tensor's data file in the working directory, and refuses the deprecated Upsample.
     if proto.domain or proto.op_type in ("Constant", "ConstantOfShape", "Scatter", "Upsample"):
         return
-    context = onnx.checker.C.CheckerContext()  # type: ignore[attr-defined]
+    context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     onnx.checker.check_node(proto, context)
+
+
+def _check_constant_size(n: OnnxNode, result: Value) -> None:
+    """A few bytes of a file can ask for any amount of memory. What only converts a weight is as large as it is."""
+    count = dims.product(result.shape)
+    if isinstance(count, int) and result.nbytes > MAX_MADE_CONSTANT_BYTES:
+        read = sum(dims.product(tensor.shape) for tensor in n.inputs if tensor is not None)
+        if dims.exceeds(count, read):
+            raise Unsupported(f"that makes a constant of over {MAX_MADE_CONSTANT_BYTES >> 30} GiB")
 
 
 def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:

@@ -50,7 +50,7 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]
         else:
             end = position + (8 if kind == _FIXED_64 else 4)
         if end > len(message):
-            raise ValueError("it is cut short")
+            raise ValueError("it is cut short, or is not an ONNX model")
         yield key, message[start:end], message[position:end]
 
 
@@ -60,7 +60,7 @@ def _varint(message: memoryview, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, position + index + 1
-    raise ValueError("it is cut short or damaged")
+    raise ValueError("it is cut short, or is not an ONNX model")
 
 
 def _encoded(value: int) -> bytes:

@@ -14,6 +14,7 @@ from ..node import OnnxNode, Unsupported, lowers
 from .elementwise import converted
 from .indexing import coordinates, positions_along
 from .matrix import swapped
+from .quantization import integer_product
 
 
 def _split_heads(b: Builder, x: MLOperand, heads: int) -> MLOperand:
@@ -47,7 +48,9 @@ def _visible(n: OnnxNode, mask: MLOperand, batch: Dim, total: Dim) -> MLOperand:
         shape = [mask.shape[0], 1, mask.shape[1] if len(mask.shape) == 3 else 1, mask.shape[-1]]
         return b.reshape(b.greater(mask, scalar(b, 0, mask)), shape)
     if mask.shape not in ((batch,), (2 * batch,)):
-        raise Unsupported(f"with a mask of the shape {list(mask.shape)}")
+        raise Unsupported(
+            f"with a mask of the shape {list(dims.numbers(mask.shape))}, in a batch of {dims.number(batch)}"
+        )
     keys = b.cast(b._arange(total), mask.data_type)
     ends, *starts = (b.reshape(bound, [batch, 1, 1, 1]) for bound in b.split(mask, 1 if mask.shape == (batch,) else 2))
     return b.logical_and(b.lesser(keys, ends), b.greater_or_equal(keys, starts[0])) if starts else b.lesser(keys, ends)
@@ -72,14 +75,27 @@ def _masked_attention(
 @lowers("com.microsoft.Attention")
 def _attention(n: OnnxNode) -> list[MLOperand]:
     n.refuse(do_rotary=0, past_present_share_buffer=0)
-    b, projected = n.b, n[0] @ n[1]
-    if n.has(2):
-        projected += n[2]
+    projected = n[0] @ n[1]
+    return _self_attention(n, projected + n[2] if n.has(2) else projected, n.optional(3), n.optional(4), n.optional(5))
+
+
+@lowers("com.microsoft.QAttention")
+def _quantized_attention(n: OnnxNode) -> list[MLOperand]:
+    n.refuse(do_rotary=0, past_present_share_buffer=0)
+    total = integer_product(n, n[0], n[1], n.optional(6), n.optional(7))
+    projected = n.b.cast(total, "float32") * converted(n.b, n[3] * n[4], "float32")
+    return _self_attention(n, converted(n.b, projected, n[2].data_type) + n[2], n.optional(5), n.optional(8), None)
+
+
+def _self_attention(
+    n: OnnxNode, projected: MLOperand, mask: MLOperand | None, past: MLOperand | None, bias: MLOperand | None
+) -> list[MLOperand]:
+    b = n.b
     parts = b.split(projected, n.attribute("qkv_hidden_sizes", None) or 3, axis=2)
     q, k, v = (_split_heads(b, x, n.attribute("num_heads")) for x in parts)
-    if (past := n.optional(4)) is not None:
+    if past is not None:
         k, v = (b.concat([b.reshape(old, past.shape[1:]), new], 2) for old, new in zip(b.split(past, 2), (k, v)))
-    y = _masked_attention(n, q, k, v, n.optional(3), n.optional(5))
+    y = _masked_attention(n, q, k, v, mask, bias)
     return [y, b.concat([b.reshape(x, [1, *x.shape]) for x in (k, v)], 0)] if n.wants(1) else [y]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ....ir import data_types
 from ....ir.data_types import FLOATS
@@ -36,7 +36,9 @@ def _log1p(b: Builder, x: MLOperand) -> MLOperand:
 
 def _expm1(b: Builder, x: MLOperand) -> MLOperand:
     series = x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24)))
-    return b.where(b.lesser(b.abs(x), scalar(b, 0.05, x)), series, b.exp(x) - 1)
+    return b.where(
+        b.greater(b.abs(x), scalar(b, 0.05, x)), b.exp(x) - 1, series
+    )  # Only the series is sure to keep NaN.
 
 
 def _asinh(b: Builder, x: MLOperand) -> MLOperand:
@@ -44,13 +46,28 @@ def _asinh(b: Builder, x: MLOperand) -> MLOperand:
     return b.sign(x) * _log1p(b, size + size / (b.sqrt(1 + 1 / (size * size)) + 1 / size))
 
 
+def _atan(b: Builder, x: MLOperand) -> MLOperand:
+    # The angle is brought under pi / 4 and then halved twice, where five terms of the series fill a float32.
+    size, one = b.abs(x), scalar(b, 1, x)
+    steep = b.greater(size, one)
+    t = b.where(steep, 1 / size, size)
+    for _ in range(2):
+        t = t / (1 + b.sqrt(1 + t * t))
+    square = t * t
+    angle = 4 * t * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square / 9))))
+    return b.sign(x) * b.where(steep, math.pi / 2 - angle, angle)
+
+
 def tanh_gelu(b: Builder, x: MLOperand) -> MLOperand:
     return x * 0.5 * (b.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
 _FORMULAS: dict[str, Callable[[Builder, MLOperand], MLOperand]] = {
+    "Acos": lambda b, x: 2 * _atan(b, b.sqrt(1 - x) / b.sqrt(1 + x)),
     "Acosh": lambda b, x: b.log(x + b.sqrt(x - 1) * b.sqrt(x + 1)),
+    "Asin": lambda b, x: _atan(b, x / b.sqrt((1 - x) * (1 + x))),
     "Asinh": _asinh,
+    "Atan": _atan,
     "Atanh": lambda b, x: (_log1p(b, x) - _log1p(b, -x)) * 0.5,
     "Cosh": lambda b, x: (b.exp(x) + b.exp(-x)) * 0.5,
     "Expm1": _expm1,
@@ -154,6 +171,21 @@ def _gelu(n: OnnxNode) -> MLOperand:
     if n.op == "FastGelu" or n.choice("approximate", "none", "tanh") == "tanh":
         return in_float32(n, x, functools.partial(tanh_gelu, n.b))
     return n.b.gelu(x)
+
+
+def fused_activation(n: OnnxNode, x: MLOperand, parameters: Sequence[float]) -> MLOperand:
+    """The activation that ONNX Runtime's optimiser has folded into a convolution or a product."""
+    name = n.attribute("activation", "")
+    if name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"):
+        return getattr(n.b, _SAME_OPERANDS[name])(x)
+    if name == "Clip":
+        return n.b.clamp(x, min_value=parameters[0], max_value=parameters[1])
+    if name == "HardSigmoid":
+        return n.b.hard_sigmoid(x, alpha=parameters[0], beta=parameters[1])
+    if name in ("Elu", "LeakyRelu"):
+        return (n.b.elu if name == "Elu" else n.b.leaky_relu)(x, alpha=parameters[0])
+    n.refuse(activation="")
+    return x
 
 
 LOWERINGS.update(

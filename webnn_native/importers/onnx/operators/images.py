@@ -1,17 +1,22 @@
-"""Convolution and pooling, in one or two dimensions."""
+"""Convolution and pooling, in up to three dimensions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ....ir import dims, windows
 from ....ir.dims import Dim
 from ....ops import MLOperand
+from ....ops.movement import with_size
 from ..node import Invalid, OnnxNode, Unsupported, lowers
-from .elementwise import converted
+from .elementwise import converted, fused_activation
+
+MAX_SLICES_READ = 1 << 20
 
 
 class _Sliding(NamedTuple):
-    """A node's options for two dimensions. One dimension is taken as an image that is one row high."""
+    """A node's options for two or three dimensions. One dimension is taken as an image that is one row high."""
 
     image: list[Dim]
     window: list[Dim]
@@ -21,6 +26,20 @@ class _Sliding(NamedTuple):
 
     def reach(self, axis: int) -> Dim:
         return windows.reach(self.window[axis], self.dilations[axis])
+
+    def plane(self) -> "_Sliding":
+        """The last two of three dimensions."""
+        return _Sliding(self.image[1:], self.window[1:], self.strides[1:], self.dilations[1:], self.padding[2:])
+
+    def depth(self, width: Dim) -> "_Sliding":
+        """The first of three dimensions, as the rows of an image."""
+        return _Sliding(
+            [self.image[0], width],
+            [self.window[0], 1],
+            [self.strides[0], 1],
+            [self.dilations[0], 1],
+            [*self.padding[:2], 0, 0],
+        )
 
     def options(self) -> dict[str, Any]:
         return {"strides": self.strides, "dilations": self.dilations, "padding": self.padding}
@@ -35,7 +54,7 @@ def _two(n: OnnxNode, name: str, count: int, default: int) -> list[int]:
 
 def _sliding(n: OnnxNode, x: MLOperand, window: Sequence[Dim]) -> _Sliding:
     count = len(x.shape) - 2
-    if count not in (1, 2):
+    if count not in ((1, 2) if n.op == "ConvTranspose" else (1, 2, 3)):
         raise Unsupported(f"in {count} dimensions")
     lead: list[Dim] = [1] * (2 - count)
     pads = n.attribute("pads", [0] * 2 * count)
@@ -64,7 +83,8 @@ def _with_auto_padding(n: OnnxNode, s: _Sliding) -> _Sliding:
     if not _auto_pad(n).startswith("SAME"):
         return s
     totals = [
-        (dims.ceil_divide(s.image[i], s.strides[i]) - 1) * s.strides[i] + s.reach(i) - s.image[i] for i in range(2)
+        (dims.ceil_divide(s.image[i], s.strides[i]) - 1) * s.strides[i] + s.reach(i) - s.image[i]
+        for i in range(len(s.image))
     ]
     return s._replace(padding=[pad for total in totals for pad in _halves(n, max(dims.number(total), 0))])
 
@@ -82,10 +102,37 @@ def _conv(n: OnnxNode) -> MLOperand:
     return convolve(n, n[0], n[1], n.optional(2))
 
 
+@lowers("com.microsoft.FusedConv")
+def _fused_conv(n: OnnxNode) -> MLOperand:
+    y = _conv(n)
+    return fused_activation(n, y + n[3] if n.has(3) else y, n.attribute("activation_params", []))
+
+
 def convolve(n: OnnxNode, x: MLOperand, kernel: MLOperand, bias: MLOperand | None) -> MLOperand:
     s = _with_auto_padding(n, _sliding(n, x, kernel.shape[2:]))
+    if len(x.shape) == 5:
+        return _convolve_volume(n, s, x, kernel, bias)
     y = n.b.conv2d(_as_image(n, x), _as_image(n, kernel), bias=bias, groups=n.attribute("group", 1), **s.options())
     return _as_given(n, y, x)
+
+
+def _convolve_volume(n: OnnxNode, s: _Sliding, x: MLOperand, kernel: MLOperand, bias: MLOperand | None) -> MLOperand:
+    """Each slice of the result is one image of a batch, whose channels hold all the slices that it reads."""
+    b, (batch, channels, _, height, width) = n.b, x.shape
+    x = b.pad(x, [0, 0, s.padding[0], 0, 0], [0, 0, s.padding[1], 0, 0]) if any(s.padding[:2]) else x
+    count, window = dims.numbers([(x.shape[2] - s.reach(0)) // s.strides[0] + 1, s.window[0]])
+    if count * window > MAX_SLICES_READ:
+        raise Unsupported(f"that reads over {MAX_SLICES_READ:,} slices of a volume")
+    read = np.arange(count)[:, None] * s.strides[0] + np.arange(window) * s.dilations[0]
+    slices = b.transpose(b.gather(x, b.constant(read, "int32"), axis=2), permutation=[0, 2, 1, 3, 4, 5])
+    y = b.conv2d(
+        b.reshape(slices, [batch * count, channels * window, height, width]),
+        b.reshape(kernel, with_size(kernel.shape[:1] + kernel.shape[2:], 1, kernel.shape[1] * window)),
+        bias=bias,
+        groups=n.attribute("group", 1),
+        **s.plane().options(),
+    )
+    return b.transpose(b.reshape(y, [batch, count, *y.shape[1:]]), permutation=[0, 2, 1, 3, 4])
 
 
 @lowers("ConvTranspose")
@@ -124,23 +171,40 @@ def _pool(n: OnnxNode) -> MLOperand:
 
 def pool(n: OnnxNode, x: MLOperand, op: str) -> MLOperand:
     b, s = n.b, _with_auto_padding(n, _sliding(n, x, n.attribute("kernel_shape")))
-    image, declared, padding = _as_image(n, x), s.padding, list(s.padding)
+    if len(x.shape) < 5:
+        return _as_given(n, _pool_image(n, _as_image(n, x), s, op), x)
+    # Every kind of pool can be taken over the planes first, and then over the depth.
+    batch, channels, depth, *plane = x.shape
+    planes = _pool_image(n, b.reshape(x, [batch, channels * depth, *plane]), s.plane(), op)
+    area = dims.product(planes.shape[2:])
+    y = _pool_image(n, b.reshape(planes, [batch, channels, depth, area]), s.depth(area), op)
+    return b.reshape(y, y.shape[:3] + planes.shape[2:])
+
+
+def _pool_image(n: OnnxNode, image: MLOperand, s: _Sliding, op: str) -> MLOperand:
+    b, declared, padding = n.b, s.padding, list(s.padding)
     for i in range(2) if n.attribute("ceil_mode", 0) and _auto_pad(n) in ("NOTSET", "") else ():
         free = s.image[i] + declared[2 * i] + declared[2 * i + 1] - s.reach(i)
         overhang = dims.number(-free % s.strides[i])
         # A last, partial window counts only if it starts before the padding at the end.
         if overhang and dims.exceeds(s.image[i] + declared[2 * i], free + overhang):
             padding[2 * i + 1] += overhang
-    if op == "AveragePool" and n.attribute("count_include_pad", 0) and any(declared):
+    counts_padding = op == "AveragePool" and n.attribute("count_include_pad", 0)
+    # For images, real models settle it: PyTorch and ONNX Runtime do not count what ceil_mode adds. For volumes,
+    # ONNX's own tests do count it, so either answer would be wrong for someone.
+    if counts_padding and padding != declared and len(n.shape()) == 5:
+        raise Unsupported("in 3 dimensions with count_include_pad and a partial window")
+    if counts_padding and any(declared):
         image = b.pad(image, [0, 0, *declared[0::2]], [0, 0, *declared[1::2]])
         padding = [total - part for total, part in zip(padding, declared)]
-    options = s._replace(padding=padding).options() | {"window_dimensions": s.window}
+    options: dict[str, Any] = {**s._replace(padding=padding).options(), "window_dimensions": s.window}
     if op == "LpPool" and (p := n.attribute("p", 2)) != 2:
         powers = b.pad(_power(n, b.abs(image), p), [0, 0, *padding[0::2]], [0, 0, *padding[1::2]])
-        mean = b.average_pool2d(powers, **options | {"padding": None})
-        return _as_given(n, _power(n, mean * dims.number(dims.product(s.window)), 1 / p), x)
+        options["padding"] = None
+        mean = b.average_pool2d(powers, **options)
+        return _power(n, mean * dims.number(dims.product(s.window)), 1 / p)
     method = {"MaxPool": b.max_pool2d, "AveragePool": b.average_pool2d, "LpPool": b.l2_pool2d}[op]
-    return _as_given(n, method(image, **options), x)
+    return method(image, **options)
 
 
 def _power(n: OnnxNode, x: MLOperand, exponent: float) -> MLOperand:

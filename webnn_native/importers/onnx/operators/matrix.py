@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ....ir.data_types import FLOATS
 from ....ops import Builder, MLOperand
 from ..node import OnnxNode, Unsupported, lowers
+from .elementwise import fused_activation
 
 
 def swapped(b: Builder, x: MLOperand) -> MLOperand:
@@ -48,6 +49,12 @@ def _fused_matmul(n: OnnxNode) -> MLOperand:
 @lowers("Gemm")
 def _gemm(n: OnnxNode) -> MLOperand:
     return gemm(n, n[0], n[1], n.optional(2))
+
+
+@lowers("com.microsoft.FusedGemm")
+def _fused_gemm(n: OnnxNode) -> MLOperand:
+    given = [n.attribute(f"activation_{name}", None) for name in ("alpha", "beta")]
+    return fused_activation(n, _gemm(n), [value for value in given if value is not None])
 
 
 def gemm(n: OnnxNode, a: MLOperand, b: MLOperand, c: MLOperand | None) -> MLOperand:

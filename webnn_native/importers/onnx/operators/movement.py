@@ -14,6 +14,8 @@ from ..node import Invalid, OnnxNode, Result, Unsupported, as_operand, empty_ten
 from ..tensors import Tensor, inner_type, type_name
 from .elementwise import converted
 
+MAX_COUNTED = 1 << 26  # The longest run of indices that is written out.
+
 
 @lowers("Constant")
 def _constant(n: OnnxNode) -> Tensor:
@@ -78,6 +80,8 @@ def _range(n: OnnxNode) -> Result:
     length, start, delta = geometry.range_length(n), n[0], n[2]
     if length == 0:
         return n.empty([0])
+    if dims.exceeds(length, MAX_COUNTED):
+        raise Unsupported(f"of over {MAX_COUNTED:,} elements")
     steps = converted(n.b, n.b._arange(length), start.data_type)
     scaled = steps if n.values(2).item() == 1 else steps * delta
     return scaled if n.values(0).item() == 0 else scaled + start
@@ -145,12 +149,18 @@ def _slice(n: OnnxNode) -> Result:
 @lowers("Pad")
 def _pad(n: OnnxNode) -> Result:
     b, shape, mode = n.b, n.shape(), n.choice("mode", "constant", "reflect", "edge", "wrap")
-    axes, amounts = n.axes(n.integers(3, default=list(range(len(shape))))), n.integers(1, "pads")
+    axes, amounts = n.axes(n.integers(3, default=list(range(len(shape))))), n.dims(1, "pads")
     if len(amounts) != 2 * len(axes):
         raise Invalid(f"pads must have {2 * len(axes)} items; got {amounts}")
-    before, after = (
+    starts, ends = (
         [dict(zip(axes, half)).get(axis, 0) for axis in range(len(shape))] for half in (amounts, amounts[len(axes) :])
     )
+    named = any(isinstance(amount, dims.Expression) for amount in amounts)
+    fill = n.tensor(2).values() if n.optional(2) else np.array(n.attribute("value", 0))
+    joins = mode == "constant" and (named or fill is None or fill.dtype == object) and not n.tensor(0).is_empty
+    if joins and all(n.assume_at_most(0, amount) for amount in amounts):
+        return _joined_to_padding(n, starts, ends)
+    before, after = dims.numbers(starts), dims.numbers(ends)
     value = n.numbers(2).item() if n.optional(2) else n.attribute("value", 0)
     padded = [size + first + last for size, first, last in zip(shape, before, after)]
     if 0 in padded:
@@ -158,20 +168,31 @@ def _pad(n: OnnxNode) -> Result:
     kept = [size + min(first, 0) + min(last, 0) for size, first, last in zip(shape, before, after)]
     if any(dims.exceeds(1, size) for size in kept):
         return b.expand(b.constant(value, inner_type(n.tensor(0).type)), padded)
-    x = b.slice(n[0], [max(-first, 0) for first in before], kept) if min(amounts, default=0) < 0 else n[0]
-    before, after = [max(first, 0) for first in before], [max(last, 0) for last in after]
+    x = b.slice(n[0], [max(-first, 0) for first in before], kept) if min(before + after, default=0) < 0 else n[0]
+    before, after = tuple(max(first, 0) for first in before), tuple(max(last, 0) for last in after)
     if mode in ("constant", "edge"):
         return b.pad(x, before, after, mode="edge" if mode == "edge" else "constant", value=value)
     if mode == "reflect" and all(
         n.assume_at_most(max(pair) + 1, size) for size, *pair in zip(kept, before, after) if any(pair)
     ):
         return b.pad(x, before, after, mode="reflection")
-    b._call("pad", "").check_shape(tuple(padded))
+    if any(dims.exceeds(new, MAX_COUNTED) for old, new in zip(kept, padded) if new != old):
+        raise Unsupported(f"in the mode {mode!r}, to over {MAX_COUNTED:,} elements")
     for axis, widths in enumerate(zip(before, after)):
         if any(widths):
             x = take(
                 b, x, axis, np.pad(np.arange(dims.number(kept[axis])), widths, "wrap" if mode == "wrap" else "reflect")
             )
+    return x
+
+
+def _joined_to_padding(n: OnnxNode, before: Sequence[Dim], after: Sequence[Dim]) -> MLOperand:
+    """For amounts that are named, or a value that is computed. WebNN's `pad` takes neither."""
+    b, x = n.b, n[0]
+    fill = b.reshape(n.optional(2) or b.constant(0, x.data_type), [])
+    for axis, pair in enumerate(zip(before, after)):
+        first, last = ([b.expand(fill, with_size(x.shape, axis, size))] if size != 0 else [] for size in pair)
+        x = b.concat([*first, x, *last], axis) if first or last else x
     return x
 
 

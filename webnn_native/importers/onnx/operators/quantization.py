@@ -10,7 +10,7 @@ from ....ops import MLOperand
 from ....ops.movement import with_size
 from ....passes.decompositions.movement import take
 from ..node import OnnxNode, Unsupported, lowers, refuse_type
-from ..tensors import type_name
+from ..tensors import Tensor, type_name
 from .elementwise import converted
 from .images import convolve, pool
 from .matrix import gemm, product
@@ -97,7 +97,7 @@ def _dynamic_quantize_linear(n: OnnxNode) -> list[MLOperand]:
     return n.b._dynamic_quantize(converted(n.b, n[0], "float32"))
 
 
-def _integer_product(
+def integer_product(
     n: OnnxNode, a: MLOperand, b: MLOperand, a_zero: MLOperand | None, b_zero: MLOperand | None
 ) -> MLOperand:
     a_zero, b_zero = a_zero or n.b.constant(0, a.data_type), b_zero or n.b.constant(0, b.data_type)
@@ -109,16 +109,16 @@ def _integer_product(
 
 @lowers("MatMulInteger")
 def _matmul_integer(n: OnnxNode) -> MLOperand:
-    return _integer_product(n, n[0], n[1], n.optional(2), n.optional(3))
+    return integer_product(n, n[0], n[1], n.optional(2), n.optional(3))
 
 
 @lowers("com.microsoft.DynamicQuantizeMatMul", "com.microsoft.MatMulIntegerToFloat")
 def _matmul_integer_to_float(n: OnnxNode) -> MLOperand:
     if n.op == "DynamicQuantizeMatMul":
         a, a_scale, a_zero = n.b._dynamic_quantize(n[0])
-        total, scale, bias = _integer_product(n, a, n[1], a_zero, n.optional(3)), a_scale * n[2], n.optional(4)
+        total, scale, bias = integer_product(n, a, n[1], a_zero, n.optional(3)), a_scale * n[2], n.optional(4)
     else:
-        total, scale, bias = _integer_product(n, n[0], n[1], n.optional(4), n.optional(5)), n[2] * n[3], n.optional(6)
+        total, scale, bias = integer_product(n, n[0], n[1], n.optional(4), n.optional(5)), n[2] * n[3], n.optional(6)
     y = converted(n.b, n.b.cast(total, "float32") * converted(n.b, scale, "float32"), scale.data_type)
     return y if bias is None else y + bias
 
@@ -179,6 +179,12 @@ def _qlinear_concat(n: OnnxNode) -> MLOperand:
     return _quantized(n, n.b.concat(parts, n.axis(rank=len(parts[0].shape))), 0, n[2].data_type)
 
 
+@lowers("com.microsoft.QLinearWhere")
+def _qlinear_where(n: OnnxNode) -> Tensor:
+    y = _quantized(n, n.b.where(n[0], _dequantized(n, 1), _dequantized(n, 4)), 7, n[1].data_type)
+    return Tensor(y.data_type, y.shape, operand=y)
+
+
 _QLINEAR_UNARY: dict[str, Callable[[OnnxNode, MLOperand], MLOperand]] = {
     "QLinearAveragePool": lambda n, x: pool(n, x, "AveragePool"),
     "QLinearGlobalAveragePool": lambda n, x: n.b.reduce_mean(x, axes=range(2, len(x.shape)), keep_dimensions=True),
@@ -207,3 +213,31 @@ def _matmul_nbits(n: OnnxNode) -> MLOperand:
     packed, scales = _reshaped(n, n[1], (columns, blocks, block * bits // 8)), _reshaped(n, n[2], (columns, blocks))
     y = n.b._matmul_packed(n[0], packed, scales, bits, n.attribute("accuracy_level", 0), zero_points)
     return y + n[5] if n.has(5) else y
+
+
+@lowers("com.microsoft.GatherBlockQuantized")
+def _gather_block_quantized(n: OnnxNode) -> MLOperand:
+    """An embedding table. Only the rows that are gathered are unpacked."""
+    b, rank, block = n.b, len(n.shape()), n.attribute("block_size", 128)
+    if (*n.axes([n.attribute("gather_axis", 0)]), *n.axes([n.attribute("quantize_axis", 1)]), rank) != (0, 1, 2):
+        raise Unsupported("on anything but the rows of a matrix")
+    type = n.tensor(0).type
+    bits = 4 if type in data_types.NIBBLES else n.attribute("bits", 4)
+
+    def rows(index: int) -> MLOperand:
+        """As int32, one value an element."""
+        table, (count, width) = n[index], n.shape(index)
+        if type in data_types.NIBBLES:
+            if table._value.weight is None or width % 2:
+                return b.gather(b.cast(table, "int32"), n[1])
+            table = b.constant(table._value.weight.stored_bytes().reshape(dims.number(count), -1), copy=False)
+        read = b.cast(b.gather(table, n[1]), "int32")
+        shifted = b.reshape(read, [*read.shape, 1]) / [1 << shift for shift in range(0, 8, bits)]
+        values = shifted - shifted / (1 << bits) * (1 << bits)
+        signed = values - values / 8 * 16 if type == "int4" else values
+        return b.reshape(signed, [*read.shape[:-1], read.shape[-1] * (8 // bits)])
+
+    values, scales = rows(0), b.gather(n[2], n[1])
+    last, blocks = len(values.shape) - 1, np.arange(dims.number(values.shape[-1])) // block
+    centred = values - (take(b, rows(3), last, blocks) if n.has(3) else 1 << bits - 1 if type == "uint8" else 0)
+    return b.cast(centred, scales.data_type) * take(b, scales, last, blocks)

@@ -70,7 +70,7 @@ def _resize(n: OnnxNode) -> Result:
     native = [
         index
         for index, axis in changed.items()
-        if y.data_type in (*FLOATS, "int8", "uint8") and _is_resample2d(axis, method)
+        if y.data_type in (*FLOATS, "int8", "uint8") and _is_resample2d(n, axis, method)
     ]
     for start in range(0, len(native), 2):
         y = _resample(n, y, {index: changed[index].new for index in native[start : start + 2]}, blends)
@@ -145,25 +145,32 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return size * int(scale) if scale.is_integer() else int(np.float32(dims.number(size)) * np.float32(scale))
 
 
-def _is_resample2d(axis: _Axis, method: _Method) -> bool:
+def _is_resample2d(n: OnnxNode, axis: _Axis, method: _Method) -> bool:
     """Found by comparing the weights, so it holds for every combination of modes that happens to agree."""
     if method.mode == "cubic":
         return False
     own = _Method(method.mode, "half_pixel", "round_prefer_floor", 0, False, False)
     if not (isinstance(axis.old, int) and isinstance(axis.new, int)):
-        factor = axis.new // axis.old
-        if (
-            not isinstance(factor, int)
-            or factor * axis.old != axis.new
-            or "corners" in method.transform
-            or "crop" in method.transform
-        ):
-            return axis.scale is None and method._replace(cubic_a=0) == own
+        factor = _whole_factor(axis)
+        if factor is None or method.transform in ("align_corners", "tf_crop_and_resize"):
+            centred = method.transform == "half_pixel" or (
+                method.transform == "pytorch_half_pixel" and n.assume_at_most(2, axis.new)
+            )
+            same_weights = not method.antialias if method.mode == "linear" else method.rounding == own.rounding
+            return axis.scale is None and centred and same_weights
         axis = axis._replace(old=4, new=4 * factor)  # A whole magnification treats every size alike.
     theirs, ours = _taps(axis, method), _taps(_Axis(axis.old, axis.new, None, (0, 1)), own)
     if theirs.indices.shape != ours.indices.shape or not theirs.inside.all():
         return False
-    return np.allclose(*((taps.indices * taps.weights).sum(1) for taps in (theirs, ours)), rtol=0, atol=1e-6)
+    centres = [(taps.indices * taps.weights).sum(1) for taps in (theirs, ours)]
+    return np.allclose(centres[0], centres[1], rtol=0, atol=1e-6)
+
+
+def _whole_factor(axis: _Axis) -> int | None:
+    """The number that a named size is multiplied by, if there is one. Any large size for the names shows which."""
+    sizes = dict.fromkeys(dims.names_in(axis.old) | dims.names_in(axis.new), 1 << 20)
+    factor = dims.evaluate(axis.new, sizes) // max(dims.evaluate(axis.old, sizes), 1)
+    return factor if factor * axis.old == axis.new else None
 
 
 def _resample(n: OnnxNode, x: MLOperand, sizes: dict[int, Dim], blends: bool) -> MLOperand:
