@@ -22,3 +22,25 @@ def staged(path: Path) -> Iterator[Path]:
                 written.replace(path.with_name(written.name))
     except OSError as error:
         raise OperationError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path, marker: str) -> Iterator[Path]:
+    """The same for a format that is a folder. One that is there is replaced only if it is empty or has `marker`."""
+    try:
+        if path.is_dir() and not (path / marker).is_file() and any(path.iterdir()):
+            raise IsADirectoryError(0, f"it is a folder with other files, and no {marker}")
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".webnn-") as folder:
+            new, old = Path(folder, "new"), Path(folder, "old")
+            yield new
+            # A folder cannot be renamed over another, so the old one steps aside, and comes back on failure.
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(old)
+            try:
+                new.rename(path)
+            except BaseException:
+                with contextlib.suppress(FileNotFoundError):
+                    old.rename(path)
+                raise
+    except OSError as error:
+        raise OperationError(f"cannot write {path}: {error.strerror}") from error

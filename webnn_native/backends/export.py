@@ -3,15 +3,19 @@
 from pathlib import Path
 
 from ..errors import NotSupportedError
-from ..files import staged
+from ..files import staged, staged_folder
 from ..ir.graph import Graph
 from ..passes.support import Table
 from .base import Settings
-from .program import describe_refusals, lower
+from .coreml import package
+from .coreml.library import why_unusable
+from .coreml.table import TABLE as CORE_ML_TABLE
+from .program import describe_refusals, lower, unheld_outputs
 from .tflite.runtime import TfliteBackend
 
 
-def export(graph: Graph, path: Path) -> None:
+def export(graph: Graph, path: Path, half: bool = False) -> None:
+    """With `half`, a format that fixes the precision in its file computes float32 in float16."""
     suffix = path.suffix.lower()
     if suffix == ".onnx":
         from .onnx import cpu_table, export
@@ -20,16 +24,20 @@ def export(graph: Graph, path: Path) -> None:
     elif suffix == ".tflite":
         if reason := TfliteBackend.missing("cpu", Settings()):
             raise NotSupportedError(f"writing .tflite needs LiteRT: {reason}")
-        if names := graph.dimension_names():
-            raise NotSupportedError(
-                f".tflite needs numbers for the dimensions {sorted(names)}; give dims, or --dim NAME=N"
-            )
+        _require_numbers(graph, suffix)
         from .tflite import flatbuffer, tables
 
         with staged(path) as target:
             flatbuffer.write(_lowered(graph, tables.CPU_TABLE, suffix), target)
     elif suffix == ".mlpackage":
-        raise NotSupportedError(f"this release does not write {suffix} files")
+        _require_numbers(graph, suffix)
+        if empty := [name for name, value in {**graph.inputs, **graph.outputs}.items() if 0 in value.shape]:
+            raise NotSupportedError(f"{suffix} cannot hold the empty inputs and outputs {empty}")
+        lowered = _lowered(graph, CORE_ML_TABLE, suffix)
+        if reason := why_unusable():
+            raise NotSupportedError(f"writing .mlpackage needs coremltools: {reason}")
+        with staged_folder(path, package.MANIFEST) as target:
+            package.write(lowered, target, half=half, declared=graph)
     else:
         raise TypeError(f"export: the path must end in .onnx, .tflite or .mlpackage; got {path.name!r}")
 
@@ -38,4 +46,14 @@ def _lowered(graph: Graph, table: Table, suffix: str) -> Graph:
     lowered = lower(graph, table)
     if lowered.refused:
         raise NotSupportedError(f"{suffix} has {describe_refusals(lowered.refused)}")
+    for name in unheld_outputs(lowered.graph, table):
+        data_type = lowered.graph.outputs[name].data_type
+        raise NotSupportedError(f"{suffix} has no {data_type}, and the output {name!r} may not fit int32")
     return lowered.graph
+
+
+def _require_numbers(graph: Graph, suffix: str) -> None:
+    if names := graph.dimension_names():
+        raise NotSupportedError(
+            f"{suffix} needs numbers for the dimensions {sorted(names)}; give dims, or --dim NAME=N"
+        )

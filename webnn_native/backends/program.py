@@ -1,7 +1,7 @@
 """From a user's graph to something that runs: the passes, the fallback, and the record of what went where."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import NotSupportedError
@@ -11,10 +11,12 @@ from ..passes.fuse import fuse
 from ..passes.integer_kernels import use_integer_kernels
 from ..passes.layout import channels_last
 from ..passes.legalize import legalize
+from ..passes.narrowing import narrow, types_to_narrow
 from ..passes.partition import Piece, partition
 from ..passes.simplify import simplify
 from ..passes.support import Table
 from .base import Backend, Executable
+from .boundary import converting
 
 
 class Site(NamedTuple):
@@ -24,6 +26,13 @@ class Site(NamedTuple):
     device: str | None
     data_type: str | None
     reason: str
+
+
+class Planned(Executable):
+    """For a runtime that chooses a device for each operator by itself."""
+
+    devices: Mapping[Origin, str]  # Those that it tells.
+    in_float16: Container[Origin]  # Operators whose float32 is computed in float16.
 
 
 class Program(NamedTuple):
@@ -38,23 +47,31 @@ class Lowered(NamedTuple):
     merged: dict[Origin, Origin]
     idle: set[Origin]
     fused: dict[Origin, tuple[str, Origin]]
+    saturating: frozenset[str]
 
 
 def lower(graph: Graph, table: Table) -> Lowered:
-    """Run the passes that every backend with a table needs. The result keeps all of the graph's inputs."""
+    """Run the passes that every backend with a table needs. The result keeps all of the graph's inputs.
+
+    If the table has no int64, inputs and outputs may have become int32; see `boundary`.
+    """
     before = simplify(graph)
     fused = fuse(before.graph, table)
-    legal, refused = legalize(channels_last(fused.graph) if table.layout == "nhwc" else fused.graph, table)
+    narrowed = narrow(Graph(graph.inputs, fused.graph.nodes, fused.graph.outputs), table)
+    laid_out = channels_last(narrowed.graph) if table.layout == "nhwc" else narrowed.graph
+    legal, refused = legalize(laid_out, narrowed.table)
+    refused |= narrowed.refused
     # Rewrites repeat one another's casts and constants.
     after = simplify(legal)
     integer = use_integer_kernels(after.graph, table, refused)
     remaining = {node.origin for node in integer.graph.nodes}
     return Lowered(
-        Graph(graph.inputs, integer.graph.nodes, integer.graph.outputs),
+        Graph(narrowed.graph.inputs, integer.graph.nodes, integer.graph.outputs),
         {origin: reason for origin, reason in refused.items() if origin in remaining},
         before.merged | after.merged,
-        before.idle,
+        before.idle | narrowed.idle,
         fused.parts | integer.parts,
+        narrowed.saturating,
     )
 
 
@@ -91,14 +108,14 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
                     raise NotSupportedError(f"{where} has {describe_refusals(turned_down)}") from error
                 refused.update(turned_down)
             else:
-                sites.update(_sites(piece.graph.nodes, backend))
+                sites.update(_sites(piece.graph.nodes, backend, executable))
                 return executable
         program = compile_graph(piece.graph, fallbacks)
         for origin, site in program.sites.items():
             sites[origin] = site._replace(reason=f"fallback: {where} has {refused[origin]}")
         return program.executable
 
-    if lowered.refused:
+    if lowered.refused or _hands_on_outputs_itself(lowered.graph, backend, backend.table):
         executable: Executable = _Pipeline(
             lowered.graph, [(p.graph, compile_piece(p)) for p in partition(lowered.graph, lowered.refused)]
         )
@@ -111,10 +128,27 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
             sites[origin] = sites[last]
     for origin in (node.origin for node in graph.nodes if node.origin not in sites):
         sites[origin] = _site_of_removed(origin, lowered, sites)
-    return Program(executable, sites, refused)
+    return Program(converting(executable, graph, lowered.graph, lowered.saturating), sites, refused)
 
 
-def _sites(nodes: Sequence[Node], backend: Backend) -> dict[Origin, Site]:
+def _hands_on_outputs_itself(graph: Graph, backend: Backend, table: Table) -> bool:
+    """An output that is a constant, an input or another output is no work for a device, which may not even take it."""
+    unheld = unheld_outputs(graph, table)
+    if graph.dimension_names():  # A piece may lack the input that tells a dimension's size.
+        if unheld:
+            raise NotSupportedError(f"{backend.name} cannot hold the outputs {unheld}")
+        return False
+    made = {value for node in graph.nodes for value in node.outputs}
+    return bool(unheld) or (backend.device != "cpu" and len(made & {*graph.outputs.values()}) < len(graph.outputs))
+
+
+def unheld_outputs(graph: Graph, table: Table) -> list[str]:
+    """The outputs of a lowered graph that are still of a type that its table has to narrow."""
+    lacking = types_to_narrow(table)
+    return [name for name, value in graph.outputs.items() if value.data_type in lacking]
+
+
+def _sites(nodes: Sequence[Node], backend: Backend, executable: Executable | None = None) -> dict[Origin, Site]:
     by_origin: dict[Origin, list[Node]] = {}
     for node in nodes:
         by_origin.setdefault(node.origin, []).append(node)
@@ -130,7 +164,13 @@ def _sites(nodes: Sequence[Node], backend: Backend) -> dict[Origin, Site]:
                 working[-1].data_type,
                 "decomposed into " + ", ".join(dict.fromkeys(n.op for n in working)),
             )
-        sites[origin] = Site(backend.name, backend.device, backend.computes_in(data_type), reason)
+        if isinstance(executable, Planned):
+            device = executable.devices.get(origin)
+            data_type = "float16" if data_type == "float32" and origin in executable.in_float16 else data_type
+            moved = f"; {backend.name} chose the {device.upper()}" if device and device != backend.device else ""
+            sites[origin] = Site(backend.name, device, data_type, reason + moved)
+        else:
+            sites[origin] = Site(backend.name, backend.device, backend.computes_in(data_type), reason)
     return sites
 
 

@@ -68,6 +68,15 @@ def convert(
     return np.require(array, storage, "CA")
 
 
+def saturate(array: Array) -> Array:
+    """Integers as int32, with each that does not fit at the nearer end of its range."""
+    narrowed = np.empty(array.shape, np.int32)
+    if array.dtype != np.int64 or _native.narrow(np.require(array, np.int64, "CA"), narrowed) is not None:
+        lowest, highest = INTEGER_RANGE["int32"]
+        narrowed[...] = array.clip(lowest if array.dtype.kind == "i" else 0, highest)
+    return narrowed
+
+
 def _overflow(array: Array, flat_index: int, data_type: str, what: str) -> OverflowError:
     index = [int(position) for position in np.unravel_index(flat_index, array.shape)]
     return OverflowError(f"{what} has the value {array[tuple(index)]} at index {index}, which does not fit {data_type}")

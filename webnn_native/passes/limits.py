@@ -10,6 +10,7 @@ from ..ops import OPERATORS
 from ..ops.call import MAX_DIMENSION, MAX_RANK
 from ..ops.samples import sample_graphs, second_types
 from .legalize import legalize
+from .narrowing import narrow
 from .support import Table
 
 
@@ -43,9 +44,7 @@ def supported_samples(op: str, table: Table | None) -> list[Graph]:
         for key in itertools.product(ALL, second_types(op), range(MAX_RANK + 1))
         if (graphs := sample_graphs(op, *key))
     }
-    working = [
-        key for key, graphs in samples.items() if table is None or not any(legalize(g, table).refused for g in graphs)
-    ]
+    working = [key for key, graphs in samples.items() if table is None or all(_runs(graph, table) for graph in graphs)]
     if not working:
         return []
     works = set(working)
@@ -54,6 +53,11 @@ def supported_samples(op: str, table: Table | None) -> list[Graph]:
     seconds = [second for second in second_types(op) if works >= set(itertools.product([first_type], [second], ranks))]
     types = [data_type for data_type in ALL if works >= set(itertools.product([data_type], seconds, ranks))]
     return [graph for key in itertools.product(types, seconds, ranks) for graph in samples[key]]
+
+
+def _runs(graph: Graph, table: Table) -> bool:
+    narrowed = narrow(graph, table)
+    return not narrowed.refused and not legalize(narrowed.graph, narrowed.table).refused
 
 
 def _samples(op: str) -> Iterator[Graph]:

@@ -1,0 +1,113 @@
+"""Adds MIL operators to the program under construction, as the lowerings ask for them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...ir.data_types import FLOATS, STORAGE, Array
+from ...ir.graph import Graph, Value
+from .features import held_shape, held_type
+from .library import coremltools
+
+Var: TypeAlias = Any  # A variable of MIL.
+
+_MIL_NAMES = {"float32": "fp32", "float16": "fp16"}
+_HALF = np.finfo(np.float16)
+
+
+def mil_type(data_type: str) -> Any:
+    return coremltools().converters.mil.mil.types.string_to_builtin(_MIL_NAMES.get(data_type, data_type))
+
+
+class Emitter:
+    """Holds each value in the type that it was made in, and converts it only when another is asked for.
+
+    So a mask stays bool from one operator to the next, and bytes stay bytes between `quantize` and `dequantize`.
+    Everything else computes on integers as int32.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.in_float16 = False  # Whether the node being lowered computes float32 in float16.
+        self.transposed_from: dict[Value, Value] = {}  # By swapping the last two axes.
+        self._builder = coremltools().converters.mil.Builder
+        self._forms: dict[Value, dict[Any, Var]] = {}
+        self._readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
+        self._views: dict[Value, Array] = {}
+        self.name_after("")
+
+    def name_after(self, stem: str) -> None:
+        self._names = (f"{stem}_{count}" for count in itertools.count())
+
+    def op(self, op: str, /, **inputs: Any) -> Var:
+        """A `Value` among the inputs is passed in its plain form."""
+        given = {role: self.plain(x) if isinstance(x, Value) else x for role, x in inputs.items()}
+        return getattr(self._builder, op)(**given, name=next(self._names))
+
+    def bind(self, value: Value, result: Var | Array) -> None:
+        """An array makes the value a constant."""
+        if isinstance(result, np.ndarray):
+            self._views[value] = result
+        else:
+            self._forms[value] = {result.dtype: self.reshape(result, held_shape(value))}
+
+    def known(self, value: Value) -> Array | None:
+        """The elements of a constant."""
+        return self._views.get(value) if value.weight is None else value.weight.array()
+
+    def is_constant(self, value: Value) -> bool:
+        return value.weight is not None or value in self._views
+
+    def has_one_reader(self, value: Value) -> bool:
+        return self._readers[value] == 1
+
+    def type_of(self, value: Value) -> str:
+        return "float16" if self.in_float16 and value.data_type == "float32" else held_type(value.data_type)
+
+    def plain(self, value: Value) -> Var:
+        return self.held_as(value, self.type_of(value))
+
+    def held_as(self, value: Value, data_type: str) -> Var:
+        """`data_type` holds every element, or is bool, or is a float type for a float."""
+        forms, wanted = self._forms.setdefault(value, {}), mil_type(data_type)
+        if wanted not in forms:
+            if (array := self.known(value)) is not None:
+                forms[wanted] = self._constant(array.reshape(held_shape(value)), data_type)
+            elif data_type == "bool":
+                forms[wanted] = self.op("not_equal", x=value, y=0)
+            else:
+                forms[wanted] = self.cast(next(iter(forms.values())), data_type)
+        return forms[wanted]
+
+    def is_boolean(self, value: Value) -> bool:
+        return next(iter(self._forms.get(value, ())), None) is mil_type("bool")
+
+    def number(self, number: float | Array, like: Value) -> Any:
+        """A parameter, in the type that `like` is computed in."""
+        return _converted(np.asarray(number, STORAGE[held_type(like.data_type)]), self.type_of(like))[()]
+
+    def cast(self, x: Var, data_type: str) -> Var:
+        return x if x.dtype is mil_type(data_type) else self.op("cast", x=x, dtype=_MIL_NAMES.get(data_type, data_type))
+
+    def reshape(self, x: Var | Value, shape: Sequence[int]) -> Var:
+        x = self.plain(x) if isinstance(x, Value) else x
+        return x if tuple(x.shape) == tuple(shape) else self.op("reshape", x=x, shape=list(shape))
+
+    def _constant(self, array: Array, data_type: str) -> Var:
+        # Bytes go to the weight file as they are. int32 cannot go there, and a float would be four times the size.
+        if array.itemsize == 1 and array.size > 1 and data_type != "bool":
+            return self.cast(self.op("const", val=array), data_type)
+        return self.op("const", val=_converted(array, data_type))
+
+
+def _converted(array: Array, data_type: str) -> Array:
+    if data_type == "float16" and array.dtype == np.float32:
+        # A mask of -3e38 must not become infinite, or 0 times it is NaN. Nor may a lone epsilon become 0.
+        least = _HALF.smallest_subnormal if array.size == 1 else 0
+        limited = np.copysign(np.abs(array).clip(least, _HALF.max), array)
+        array = np.where(np.isfinite(array) & (array != 0), limited, array)
+    elif data_type not in (*FLOATS, "bool") and not np.can_cast(array.dtype, data_type):
+        raise TypeError(f"a constant of {array.dtype} was not narrowed")  # coremltools would change it silently.
+    return array.astype(data_type, copy=False)
