@@ -123,6 +123,8 @@ def _collect(terms: Iterable[tuple[_Factors, int]]) -> Dim:
 def _divide(dividend: Dim, divisor: Dim) -> Dim:
     if dividend == divisor:
         return 1
+    if len(_terms(divisor)) > 1 and (exact := _exact_quotient(dividend, divisor)) is not None:
+        return exact
     whole, rest = [], dict(_terms(dividend))
     if len(_terms(divisor)) == 1:
         ((by_factors, by),) = _terms(divisor).items()
@@ -136,6 +138,19 @@ def _divide(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(remainder, int) and isinstance(divisor, int):
         return _collect(whole) + remainder // divisor
     return _collect([*whole, ((_Quotient(remainder, divisor),), 1)])
+
+
+def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Long division, if it leaves nothing over. An expression keeps its leading term first."""
+    by_factors, by = next(iter(_terms(divisor).items()))
+    quotient: Dim = 0
+    while dividend != 0:
+        factors, coefficient = next(iter(_terms(dividend).items()))
+        if coefficient % by or not Counter(by_factors) <= Counter(factors):
+            return None
+        term = _collect([(tuple((Counter(factors) - Counter(by_factors)).elements()), coefficient // by)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
 
 
 def named(name: str) -> Expression:

@@ -10,7 +10,9 @@ from .rewriter import Results, Rewriter
 
 _ALONG_ONE_AXIS = frozenset({"arg_max", "arg_min", "concat", "cumulative_sum", "softmax", "split"})
 _AXIS_BY_AXIS = frozenset({"reduce_max", "reduce_mean", "reduce_min", "reduce_product", "reduce_sum"})
-ELEMENTWISE = frozenset({*vars(ActivationOps), *vars(ArithmeticOps), *vars(LogicalOps), "_swish"}) - _ALONG_ONE_AXIS
+ELEMENTWISE = (
+    frozenset({*vars(ActivationOps), *vars(ArithmeticOps), *vars(LogicalOps), "_gelu_tanh", "_swish"}) - _ALONG_ONE_AXIS
+)
 
 
 def at_other_rank(b: Rewriter, node: Node) -> Results | None:

@@ -15,6 +15,7 @@ from ...ir.graph import Node
 from ...passes import guards
 from ...passes.decompositions.elementwise import simple_exponent
 from ...passes.integer_kernels import Quantization, quantization_of
+from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, pads_within_windows, resamples_without_ties
 from .lowerings import same_padding
 
@@ -23,6 +24,14 @@ _TO_INT32 = ("float32", "int32")
 _SIGNED = ("float32", "int32", "int64")
 _MOVED = (*_SIGNED, *BYTES)
 _MAX_XNNPACK_CONCAT = 5
+
+
+def _outside_xnnpack(b: Rewriter, node: Node) -> Results | None:
+    """XNNPACK's sine and cosine drift from a million on, and end in NaN. TFLite's own, which rank 7 gets, do not."""
+    x = b._operand(node.inputs[0])
+    if node.rank > 6:
+        return None
+    return b.reshape(b.call(node.op, input=b.reshape(x, (1,) * (7 - node.rank) + x.shape))[0], x.shape)
 
 
 def _on_last_axis(node: Node) -> bool:
@@ -104,7 +113,7 @@ def _has_integer_kernel(node: Node) -> bool:
             weights.weight is not None
             and symmetric
             and laid_out
-            and ratios_within(first.scales * found.scales, 2**-31, 1)
+            and ratios_within(first.scales * found.scales, 2**-32, 1)
         )
     if op in ("add", "sub", "mul"):
         scales = first.scales * others[0].scales if op == "mul" else np.concatenate([first.scales, others[0].scales])
@@ -118,9 +127,9 @@ def _has_integer_kernel(node: Node) -> bool:
 CPU_TABLE = Table(
     "nhwc",
     {
-        **each(
-            "ceil cos exp floor gelu leaky_relu log relu round_even sigmoid sin sqrt tanh", Support(_FLOAT, max_rank=6)
-        ),
+        **each("ceil floor gelu leaky_relu relu round_even tanh", Support(_FLOAT, max_rank=6)),
+        **each("exp log sqrt", Support(_FLOAT, max_rank=6, guard=guards.away_from_overflow)),
+        **each("cos sin", Support(_FLOAT, guard=_outside_xnnpack)),
         **each("add sub mul", Support(_SIGNED, max_rank=6)),
         **each("max min neg", Support(_SIGNED, max_rank=5)),
         **each("equal not_equal greater greater_or_equal lesser lesser_or_equal", Support(_SIGNED, max_rank=4)),
@@ -159,6 +168,7 @@ CPU_TABLE = Table(
         "quantize_linear": Support(_FLOAT, max_rank=6, when=_quantizes_whole_tensor),
         "resample2d": Support(_FLOAT, when=resamples_without_ties([1, 2])),
         "reverse": Support(_SIGNED, when=has_axes),
+        "sigmoid": Support(_FLOAT, max_rank=6, guard=guards.bounded_sigmoid),
         "slice": Support(_MOVED, min_rank=1, max_rank=5),
         "softmax": Support(_FLOAT, max_rank=6, when=_on_last_axis),
         "split": Support(_MOVED, max_rank=6),

@@ -4,7 +4,7 @@ A decomposition takes a builder and then the arguments of the operator's method.
 apply. Where an operator has several, they are tried in order.
 """
 
-from . import elementwise, images, indexing, movement, normalization, quantization, recurrent, reduction
+from . import elementwise, images, indexing, movement, normalization, quantization, recurrent, reduction, transformer
 from .registry import DECOMPOSITIONS
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "quantization",
     "recurrent",
     "reduction",
+    "transformer",
 ]

@@ -1,0 +1,166 @@
+"""Runs a random case on a context, and describes the least of it that goes wrong."""
+
+import contextlib
+import copy
+import random
+
+import numpy as np
+
+import webnn_native as webnn
+from webnn_native.ir import dims
+from webnn_native.ir.data_types import STORAGE
+from webnn_native.ir.graph import Graph
+from webnn_native.passes.dead_code import prune
+from webnn_native.passes.legalize import legalize
+from webnn_native.tools.parity.replay import rebuild
+
+from .oracle import Estimate, Unspecified, estimate_graph
+
+
+def listing(graph):
+    names = {value: name for name, value in graph.inputs.items()}
+
+    def shown(value):
+        if value.weight is None:
+            return names[value]
+        data = value.weight.array()
+        return f"const({value.data_type}{list(value.shape)}{data.ravel().tolist() if data.size < 5 else ''})"
+
+    lines = [f"{name}: {value.data_type}{list(value.shape)}" for name, value in graph.inputs.items()]
+    for node in graph.nodes:
+        names |= {value: f"v{len(names) + index}" for index, value in enumerate(node.outputs)}
+        arguments = ", ".join(f"{name}={argument}" for name, argument in node.arguments(shown).items())
+        lines.append(f"{', '.join(names[value] for value in node.outputs)} = {node.op}({arguments})")
+    return "\n".join([*lines, f"outputs: {[names[value] for value in graph.outputs.values()]}"])
+
+
+def fault_in(results, expected, feeds):
+    if results.keys() != expected.keys():
+        return f"the outputs are {list(results)}"
+    for name, actual in results.items():
+        wanted = expected[name]
+        if not wanted.admits(actual):
+            if (actual.shape, actual.dtype) != (wanted.array.shape, wanted.array.dtype):
+                return f"{name} is {actual.dtype}{actual.shape}, not {wanted.array.dtype}{wanted.array.shape}"
+            with np.errstate(all="ignore"):
+                excess = np.abs(actual.astype(np.float64) - wanted.array) - wanted.error
+            at = np.argmax(np.where(actual == wanted.array, -np.inf, excess))
+            return f"{name}[{at}] is {actual.flat[at]}, not {wanted.array.flat[at]} ± {wanted.error.flat[at]:.3g}"
+        others = [*feeds.values(), *(array for other, array in results.items() if other != name)]
+        if not actual.flags.writeable or any(np.shares_memory(actual, other) for other in others):
+            return f"{name} does not have memory of its own"
+    return None
+
+
+def fault_on(context, graph, feeds, expected):
+    try:
+        with rebuild(context, graph) as built:
+            given = {name: feeds[name] for name in built.inputs}
+            for result in context.compute(built, given).values():
+                result.fill(1)  # If it is a view of something that the graph keeps, the next run shows it.
+            results = context.compute(built, given)
+            if [record.op for record in built.placement] != [node.op for node in graph.nodes]:
+                return f"the placement is\n{built.placement}"
+    except webnn.WebNNError as error:
+        return f"{type(error).__name__}: {error}"
+    return fault_in(results, expected, feeds)
+
+
+def check(context, case):
+    graph, expected = case.with_number(case.size)
+    feeds = case.feeds(case.size)
+    if fault := fault_on(context, graph, feeds, expected):
+        graph, fault = _smallest(context, graph, feeds, fault)
+        raise AssertionError(f"{fault}\n{listing(graph)}")
+
+
+def check_without_passes(context, case):
+    """Only the legaliser, without which nothing could run: no fusion, no layout, no merging, no integer kernels."""
+    graph, expected = case.with_number(case.size)
+    backend, feeds = context._selection.backends[0], case.feeds(case.size)
+    legal, refused = legalize(graph, backend.table)
+    if not refused:
+        fault = fault_in(backend.compile(legal).run(feeds), expected, feeds)
+        assert not fault, f"{fault}\n{listing(graph)}"
+
+
+def check_with_kernels_missing(context, case):
+    """The graph is then cut into pieces, or reaches decompositions that this backend never needs."""
+    backend = context._selection.backends[0]
+    whole, chooser = backend.table, random.Random(listing(case.graph))
+    backend.table = copy.copy(whole)
+    for op in sorted({node.op for node in case.graph.nodes} & whole.keys()):
+        if chooser.random() < 0.4:
+            del backend.table[op]
+    try:
+        check(context, case)
+    except AssertionError as error:
+        raise AssertionError(f"without {sorted(whole.keys() - backend.table.keys())}: {error}") from None
+    finally:
+        backend.table = whole
+
+
+def check_named(context, case):
+    """One build serves each size as the graph written for that size does."""
+    values = [*case.graph.inputs.values(), *(value for node in case.graph.nodes for value in node.outputs)]
+    with rebuild(context, case.graph) as built:
+        for size in (case.size, 1, 0, case.size + 4):
+            if min(min(_sizes(value, size), default=1) for value in values) < 0:
+                continue
+            feeds, has_empty = case.feeds(size), any(0 in _sizes(value, size) for value in values)
+            try:
+                expected = case.with_number(size)[1] | _empty_outputs(case.graph, size)
+            except Unspecified:
+                continue
+            except TypeError:
+                expected = None
+            try:
+                results = context.compute(built, {name: feeds[name] for name in built.inputs})
+            except TypeError as error:
+                # An operator may refuse to make nothing, as a window that is larger than its image does.
+                refused = expected is None or (has_empty and " needs " in str(error))
+                assert refused, f"n={size}: {error}\n{listing(case.graph)}"
+            else:
+                fault = "it ran" if expected is None else fault_in(results, expected, feeds)
+                assert not fault, f"n={size}: {fault}\n{listing(case.graph)}"
+
+
+def _sizes(value, size):
+    return [dims.evaluate(dim, {"n": size}) for dim in value.shape]
+
+
+def _empty_outputs(graph, size):
+    """No graph can be written with a size of 0, so the one for a number leaves these out."""
+    return {
+        name: Estimate.exactly(np.zeros(_sizes(value, size), STORAGE[value.data_type]))
+        for name, value in graph.outputs.items()
+        if 0 in _sizes(value, size)
+    }
+
+
+def _smallest(context, graph, feeds, fault):
+    """Drop outputs, and turn inner values into inputs, for as long as the fault stays."""
+    known = estimate_graph(graph, feeds)
+    feeds = dict(feeds)
+
+    def candidates():
+        made = [value for node in graph.nodes for value in node.outputs]
+        for value in made:
+            yield prune(Graph(graph.inputs, graph.nodes, {"y": value}))
+        for node in reversed(graph.nodes):
+            if set(node.outputs).isdisjoint(graph.outputs.values()):
+                cut = {f"c{len(feeds) + index}": value for index, value in enumerate(node.outputs)}
+                feeds.update({name: np.array(known[value].array, order="C") for name, value in cut.items()})
+                yield prune(Graph({**graph.inputs, **cut}, [n for n in graph.nodes if n is not node], graph.outputs))
+
+    while True:
+        for smaller in candidates():
+            if len(smaller.nodes) + len(smaller.outputs) < len(graph.nodes) + len(graph.outputs):
+                with contextlib.suppress(Unspecified):
+                    estimates = estimate_graph(smaller, feeds)
+                    expected = {name: estimates[value] for name, value in smaller.outputs.items()}
+                    if found := fault_on(context, smaller, feeds, expected):
+                        graph, fault = smaller, found
+                        break
+        else:
+            return graph, fault

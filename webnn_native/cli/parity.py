@@ -1,0 +1,75 @@
+"""Compare each backend with the reference, and name the first operator that goes wrong.
+
+Without a model, it runs a built-in suite over every operator and type that each backend claims.
+"""
+
+import argparse
+from pathlib import Path
+
+from ..text import printable
+from ..tools.parity import parity
+from ..tools.parity.suite import run_suite
+from . import options
+
+_FOR_A_MODEL = ("inputs", "dim", "expected", "rtol", "atol", "reproduction")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser, required=False)
+    parser.add_argument(
+        "--expected", type=Path, metavar="FILE.npz", help="outputs from elsewhere, in place of stock ONNX Runtime's"
+    )
+    parser.add_argument("--rtol", type=float, help="relative tolerance; by default it follows the type and precision")
+    parser.add_argument("--atol", type=float, help="absolute tolerance; by default it follows the values' size too")
+    parser.add_argument(
+        "--reproduction",
+        type=_script_path,
+        metavar="FILE.py",
+        help="save the faulty operator, and its inputs beside it",
+    )
+    parser.add_argument("--operator", action="append", metavar="NAME", help="limit the built-in suite; repeatable")
+    parser.add_argument("--json", type=options.output_path, metavar="FILE", help="save the results")
+    options.add_context_options(parser, several_backends=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    return _run_suite(args) if args.model is None else _run_model(args)
+
+
+def _run_model(args: argparse.Namespace) -> int:
+    if args.operator:
+        raise options.UsageError("--operator is for the built-in suite, which takes no model")
+    model = options.load_model(args)
+    expected = None if args.expected is None else options.read_arrays(args.expected)
+    inputs = options.load_inputs(args, model)
+    given = {"backends": args.backend, "expected": expected, "rtol": args.rtol, "atol": args.atol}
+    report = parity(model, inputs, **given, **options.context_options(args))
+    report._settings |= {"model": args.model.name, "inputs_made_up": args.inputs is None}
+    print(report)
+    with options.blaming_the_file():
+        if args.json:
+            report.save(args.json)
+        faulty = next((c.mismatch for c in report._comparisons if c.mismatch and c.mismatch._operator), None)
+        if args.reproduction and faulty:
+            faulty.save_reproduction(args.reproduction)
+            print(printable(f"To check that operator alone, run: python {args.reproduction}"))
+        elif args.reproduction:
+            print("No operator of a backend is at fault, so no reproduction was saved.")
+    return int(not report.ok)
+
+
+def _run_suite(args: argparse.Namespace) -> int:
+    if given := [f"--{name}" for name in _FOR_A_MODEL if getattr(args, name) not in (None, [])]:
+        raise options.UsageError(f"{', '.join(given)} can be used only with a model")
+    report = run_suite(args.backend, options.context_options(args), args.operator)
+    print(report)
+    if args.json:
+        with options.blaming_the_file():
+            report.save(args.json)
+    return int(not report.ok)
+
+
+def _script_path(text: str) -> Path:
+    if not text.endswith(".py"):
+        raise argparse.ArgumentTypeError(f"a reproduction is a script, so its name must end in .py; got {text!r}")
+    return options.output_path(text)
