@@ -1,27 +1,35 @@
 """The `onnxruntime` backend."""
 
 import functools
-import os
-from typing import Any
+from dataclasses import replace
+
+import numpy as np
 
 from ...errors import NotSupportedError, OperationError, WebNNError
 from ...ir.graph import Graph
+from ...ops import Builder
+from ...passes.support import Table
 from ..base import Backend, Executable, Settings, trial_graph
-from ..gpu import why_no_gpu
+from . import providers
 from .cpu import compile_for_cpu
-from .cpu_table import CPU_TABLE
-from .session import Session, import_runtime, prepare
-from .webgpu_table import WEBGPU_TABLE
+from .directml_table import DIRECTML_TABLE
+from .session import import_runtime
+from .trial_table import trial_table
+from .tuned_table import TUNED_CPU_TABLE
+from .webgpu_table import webgpu_table
 
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
+    option_names = providers.OPTION_NAMES
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
-        self.table = CPU_TABLE if device == "cpu" else WEBGPU_TABLE
-        # On a GPU the runtime would need its CPU provider for the arithmetic on shapes.
-        self.takes_named_dimensions = device == "cpu"
+        self._provider = _provider_beyond_the_cpu(device, settings)
+        self.table = TUNED_CPU_TABLE if self._provider is None else _table_of(self._provider, settings)
+        # Any other provider would need the CPU's for the arithmetic on shapes.
+        self.takes_named_dimensions = self._provider is None
+        self.proven = self._provider is None or self._provider.name == providers.WEBGPU
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -29,48 +37,48 @@ class OnnxRuntimeBackend(Backend):
             import_runtime()
         except ImportError as error:
             return f'{error}; install it with: pip install "onnxruntime>=1.23"'
-        if device != "gpu":
-            return None if device == "cpu" else "it has no provider for an NPU"
-        if reason := why_no_gpu():
-            return reason
         try:
-            cls(device, settings).compile(trial_graph())
-        except ImportError as error:
-            return f"{error}; install it with: pip install onnxruntime-ep-webgpu"
+            provider = _provider_beyond_the_cpu(device, settings)
+        except NotSupportedError as error:
+            return str(error)
+        try:
+            if provider is not None:
+                provider.compile(trial_graph(), settings)
         except WebNNError as error:
-            return f"a trial on the GPU failed: {error}"
+            return f"a trial on the {device.upper()} failed: {error}"
         return None
 
+    def computes_in(self, data_type: str) -> str:
+        in_half = self.device == "npu" and self.settings.precision != "exact"
+        return "float16" if in_half and data_type == "float32" else data_type
+
     def compile(self, graph: Graph) -> Executable:
-        if self.device == "cpu":
+        if self._provider is None:
             return compile_for_cpu(graph, self.settings)
-        prepared = prepare(graph, self.settings)
-        _use_webgpu(prepared.options, self.settings.power_preference)
-        try:
-            return Session(prepared, None)
-        except OperationError as error:
-            if "fallback to CPU EP has been explicitly disabled" in str(error):
-                raise NotSupportedError("the WebGPU provider does not take all of these operators") from error
-            raise
+        return self._provider.compile(graph, self.settings)
 
 
-def _use_webgpu(options: Any, power_preference: str) -> None:
-    # Left to itself, the runtime puts on the CPU whatever the provider lacks, or everything if that fails to start.
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    options.add_provider_for_devices(
-        [_webgpu_device()], {} if power_preference == "default" else {"powerPreference": power_preference}
-    )
+def _provider_beyond_the_cpu(device: str, settings: Settings) -> providers.Provider | None:
+    if device == "cpu" and not settings.options:
+        return None
+    provider = providers.find_provider(device, settings)
+    return None if provider.name == providers.CPU else provider
 
 
-@functools.cache
-def _webgpu_device() -> Any:
-    import onnxruntime_ep_webgpu as plugin
+def _table_of(provider: providers.Provider, settings: Settings) -> Table:
+    if provider.name == providers.DIRECTML:
+        return DIRECTML_TABLE
+    if provider.name == providers.WEBGPU:
+        return webgpu_table(_has_float16(provider, settings))
+    return trial_table(functools.partial(provider.compile, settings=replace(settings, threads=1)))
 
-    runtime = import_runtime()
-    # The plug-in looks for a GPU on the PCI bus, which containers often hide. `why_no_gpu` has already made sure.
-    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+
+def _has_float16(provider: providers.Provider, settings: Settings) -> bool:
+    """A shader is compiled when it first runs, so only a run tells."""
+    b = Builder()
+    y = b.cast(b.input("x", [4]), "float16")
     try:
-        runtime.register_execution_provider_library("webnn_native.webgpu", plugin.get_library_path())
-        return next(device for device in runtime.get_ep_devices() if device.ep_name == plugin.get_ep_name())
-    except Exception as error:
-        raise NotSupportedError(f"the WebGPU provider did not start: {error}") from error
+        provider.compile(Graph(b._inputs, b._nodes, {"y": y._value}), settings).run({"x": np.zeros(4, np.float32)})
+    except (NotSupportedError, OperationError):
+        return False
+    return True

@@ -1,44 +1,68 @@
-"""What ONNX Runtime's WebGPU plug-in computes exactly: the CPU's conditions, at the types that it has kernels for."""
+"""What ONNX Runtime's WebGPU plug-in computes exactly: the CPU's conditions, at the types that it has kernels for.
 
+float16 is only moved and cast. The shaders would add up their products in it, so arithmetic goes through float32.
+"""
+
+import functools
 from dataclasses import replace
 
+from ...ir.data_types import Types
+from ...ir.graph import Node
 from ...passes import guards
+from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each
 from .cpu_table import CPU_TABLE
 
 _FLOAT = ("float32",)
-_WORDS = ("float32", "int32")
+_WORDS = ("float32", "int32", "uint32")
 
 
-def _as_on_cpu(ops: str, types: tuple[str, ...]) -> dict[str, Support]:
+def _as_on_cpu(ops: str, types: Types) -> dict[str, Support]:
     return {op: replace(CPU_TABLE[op], types=types) for op in ops.split()}
 
 
-WEBGPU_TABLE = Table(
-    "nchw",
-    {
-        **_as_on_cpu(
-            "abs ceil cos elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow reciprocal relu sin sqrt tan tanh _swish",
-            _FLOAT,
-        ),
-        **_as_on_cpu(
-            "average_pool2d max_pool2d conv2d conv_transpose2d gemm matmul softmax resample2d clamp pad", _FLOAT
-        ),
-        **_as_on_cpu("instance_normalization layer_normalization cumulative_sum max min", _FLOAT),
-        **_as_on_cpu(
-            "reduce_l1 reduce_l2 reduce_log_sum reduce_max reduce_mean reduce_min reduce_product reduce_sum reduce_sum_square",
-            _FLOAT,
-        ),
-        **_as_on_cpu("add sub mul div equal greater greater_or_equal lesser lesser_or_equal where", _WORDS),
-        **_as_on_cpu("concat expand identity reshape reverse slice split tile transpose", _WORDS),
-        **each(
-            "gather gather_elements scatter_elements",
-            Support(
-                _WORDS,
-                when=lambda node: node.input("indices").data_type == "int32",
-                guard=guards.clamped_indices(("int32",)),
-            ),
-        ),
-        "cast": Support(_WORDS, when=lambda node: node.outputs[0].data_type in _WORDS),
-    },
-)
+def _indexing(types: Types, index_type: str) -> Support:
+    clamped = guards.clamped_indices((index_type,))
+
+    def guard(b: Rewriter, node: Node) -> Results | None:
+        """The shared guard would widen unsigned indices to int64, which cannot be compared here."""
+        indices = b._operand(node.input("indices"))
+        if indices.data_type == "uint32":
+            signed = b.cast(b.clamp(indices, max_value=2**31 - 1), "int32")
+            node = node.with_inputs((node.inputs[0], signed._value, *node.inputs[2:]))
+        return clamped(b, node)
+
+    return Support(types, guard=guard)
+
+
+@functools.cache
+def webgpu_table(has_float16: bool) -> Table:
+    """Shaders have float16 only on some devices."""
+    half = ("float16",) if has_float16 else ()
+    moved, cast = (*_WORDS, *half), (*_WORDS, *half, "uint8")
+
+    def casts(node: Node) -> bool:
+        target = node.outputs[0].data_type
+        return target in cast or (node.data_type, target) == ("int32", "int64")
+
+    kernels = {
+        **_as_on_cpu("abs ceil cos elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
+        **_as_on_cpu("reciprocal relu sin sqrt tan tanh _swish", _FLOAT),
+        **_as_on_cpu("average_pool2d max_pool2d conv2d conv_transpose2d gemm matmul softmax resample2d", _FLOAT),
+        **_as_on_cpu("batch_normalization instance_normalization layer_normalization", _FLOAT),
+        **_as_on_cpu("reduce_l1 reduce_l2 reduce_log_sum reduce_mean reduce_sum_square", _FLOAT),
+        **_as_on_cpu("arg_max arg_min reduce_max reduce_min reduce_product reduce_sum", _FLOAT),
+        **_as_on_cpu("add sub mul div max min clamp cumulative_sum", _WORDS),
+        **_as_on_cpu("equal greater greater_or_equal lesser lesser_or_equal", _WORDS),
+        **_as_on_cpu("logical_and logical_not", ("uint8",)),
+        **_as_on_cpu("concat identity pad split tile transpose triangular where", moved),
+        **_as_on_cpu("expand reshape", cast),
+        **_as_on_cpu("reverse slice", (*_FLOAT, *half)),
+        **each("gather scatter_elements", _indexing(moved, "int32")),
+        **each("gather_nd scatter_nd", _indexing(moved, "int64")),
+        **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
+        "cast": Support(cast, when=casts),
+        "gather_elements": _indexing((*_FLOAT, *half), "int32"),
+        "sigmoid": Support(_FLOAT),
+    }
+    return Table("nchw", kernels)

@@ -16,6 +16,9 @@ from .emitter import SIGNATURE
 
 NPU_LIBRARIES = ("dispatch_library_path", "compiler_plugin_path")
 
+# The models of an environment share its queue.
+_LOCK = threading.Lock()
+
 
 class Accelerated(Executable):
     """`CompiledModel`, which reaches the GPU and the NPU, and holds the GIL."""
@@ -23,7 +26,7 @@ class Accelerated(Executable):
     def __init__(self, path: Path, graph: Graph, device: str, half: bool, given: Mapping[str, Any]) -> None:
         from ai_edge_litert.compiled_model import CompiledModel, GpuOptions, HardwareAccelerator, Options
 
-        environment = _environment(*(os.fspath(given.get(key, "")) for key in NPU_LIBRARIES))
+        environment = _environment(device, *(os.fspath(given.get(key, "")) for key in NPU_LIBRARIES))
         options = Options(getattr(HardwareAccelerator, device.upper()), gpu_options=GpuOptions(enforce_f32=not half))
         # `options` leaves out the CPU, so compiling fails unless the device takes every operator. With the CPU
         # allowed it would succeed, and report full acceleration, even where there is no such device.
@@ -36,13 +39,13 @@ class Accelerated(Executable):
         self._graph = graph
         self._inputs = {name: self._model.create_input_buffer_by_name(SIGNATURE, name) for name in graph.inputs}
         self._outputs = {name: self._model.create_output_buffer_by_name(SIGNATURE, name) for name in graph.outputs}
-        self._lock = threading.Lock()
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         try:
-            with self._lock:
+            with _LOCK:
                 for name, buffer in self._inputs.items():
-                    buffer.write(inputs[name])
+                    # LiteRT does not know NumPy's second name for a type, such as `longlong` for int64.
+                    buffer.write(inputs[name].view(inputs[name].dtype.name))
                 self._model.run_by_name(SIGNATURE, self._inputs, self._outputs)
                 return {
                     name: self._outputs[name]
@@ -55,11 +58,13 @@ class Accelerated(Executable):
 
 
 @functools.cache
-def _environment(dispatch_library_path: str, compiler_plugin_path: str) -> Any:
+def _environment(device: str, dispatch_library_path: str, compiler_plugin_path: str) -> Any:
     """Shared, because each one opens the device anew."""
     from ai_edge_litert import environment
 
     home = str(Path(environment.__file__).parent)
+    if device == "gpu":  # Given no folder, it finds an NPU vendor's compiler, and tries to load that at each build.
+        compiler_plugin_path = dispatch_library_path = str(Path(__file__).parent)
     return environment.Environment.create(
         options=environment.EnvironmentOptions(home, compiler_plugin_path, dispatch_library_path)
     )

@@ -1,20 +1,40 @@
-"""What LiteRT's GPU accelerator computes exactly."""
+"""What LiteRT's GPU accelerator computes exactly.
 
+It holds every tensor as batch, height, width and channels, and places a lower rank among those in one way for a
+constant and in another for a result. So whatever broadcasts is brought to rank 4 first.
+
+POW is left out because it is NaN for a negative base. So is padding with a constant: the accelerator merges it into a
+pool or convolution that follows, and loses the constant.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import replace
 
-from ...ir.graph import Node
-from ...passes.support import Support, Table
+from ...ir.graph import Node, Value
+from ...ops import MLOperand
+from ...passes.rewriter import Results, Rewrite, Rewriter
+from ...passes.support import Support, Table, having
 from .tables import CPU_TABLE
 
-_FLOAT = ("float32",)
+# What WebGPU promises for one buffer. With a larger one than the device takes, a run gives zeros and no error.
+_MAX_BYTES = 128 << 20
 
 
-def _on_gpu(ops: str, when: Callable[[Node], bool] = lambda node: True) -> dict[str, Support]:
+def _fits(value: Value) -> bool:
+    *outer, channels = value.sizes if value.rank > 1 else (*value.sizes, 1)
+    return math.prod(outer) * -(-channels // 4) * 16 <= _MAX_BYTES
+
+
+def _on_gpu(
+    ops: str, when: Callable[[Node], bool] = lambda node: True, guard: Rewrite | None = None
+) -> dict[str, Support]:
     def narrowed(cpu: Support) -> Support:
-        return replace(
-            cpu, types=_FLOAT, max_rank=4, when=lambda node: (cpu.when is None or cpu.when(node)) and when(node)
-        )
+        def covers(node: Node) -> bool:
+            fed = any(value.weight is None for value in node.inputs)
+            fits = all(map(_fits, (*node.inputs, *node.outputs)))
+            return fed and fits and (cpu.when is None or cpu.when(node)) and when(node)
+
+        return Support(("float32",), min_rank=cpu.min_rank, max_rank=4, when=covers, guard=guard)
 
     return {op: narrowed(CPU_TABLE[op]) for op in ops.split()}
 
@@ -23,14 +43,61 @@ def _constant_weights(node: Node) -> bool:
     return all(value.weight is not None for value in node.inputs[1:])
 
 
+def _lifted(b: Rewriter, value: Value) -> MLOperand:
+    x = b._operand(value)
+    return x if value.rank == 4 else b.reshape(x, (1,) * (4 - value.rank) + value.shape)
+
+
+def _broadcast_at_rank_4(b: Rewriter, node: Node) -> Results | None:
+    shape = node.outputs[0].shape
+    plain = (value.shape == shape if value.weight is None else value.rank == 0 for value in node.inputs)
+    if all(plain) or all(value.rank == 4 for value in node.inputs):
+        return None
+    return b.reshape(b.call(node.op, **node.arguments(lambda value: _lifted(b, value)))[0], shape)
+
+
+def _expand_by_tiling(b: Rewriter, node: Node) -> Results:
+    x, shape = _lifted(b, node.inputs[0]), node.outputs[0].sizes
+    repetitions = [new // old for new, old in zip((1,) * (4 - len(shape)) + shape, x._value.sizes)]
+    return b.reshape(b.tile(x, repetitions), shape)
+
+
+def _matmul_of_equal_batches(b: Rewriter, node: Node) -> Results | None:
+    """Unless the second operand is a constant matrix, the kernel needs the same batch on both, and has to have one."""
+    first, second = node.inputs
+    shape = node.outputs[0].shape
+    batch = shape[:-2] or (1,)
+    if (second.weight is not None and second.rank == 2) or first.shape[:-2] == second.shape[:-2] == batch:
+        return None
+    pair = (b.expand(b._operand(value), batch + value.shape[-2:]) for value in node.inputs)
+    return b.reshape(b.matmul(*pair), shape)
+
+
+def _pad_at_rank_4(b: Rewriter, node: Node) -> Results | None:
+    if node.rank == 4:
+        return None
+    before, after = ((0,) * (4 - node.rank) + node.options[end] for end in ("beginning_padding", "ending_padding"))
+    return b.reshape(b.pad(_lifted(b, node.inputs[0]), before, after, mode=node.options["mode"]), node.outputs[0].shape)
+
+
+def _any_slope(b: Rewriter, node: Node) -> Results | None:
+    """The kernel takes the larger of x and alpha * x, which is right only for an alpha from 0 to 1."""
+    x, alpha = b._operand(node.inputs[0]), node.options["alpha"]
+    return None if 0 <= alpha <= 1 else b.relu(x) + b.clamp(x, max_value=0) * alpha
+
+
 GPU_TABLE = Table(
     "nhwc",
     {
-        **_on_gpu("abs ceil cos exp floor gelu hard_swish leaky_relu log neg relu sigmoid sin sqrt tanh"),
-        **_on_gpu("add sub mul div max min pow"),
-        **_on_gpu("average_pool2d max_pool2d resample2d softmax matmul"),
-        **_on_gpu("concat expand identity pad reshape slice split tile transpose"),
+        **_on_gpu("abs ceil cos exp floor gelu hard_swish log neg relu sigmoid sin sqrt tanh"),
+        **_on_gpu("add sub mul div max min", guard=_broadcast_at_rank_4),
+        **_on_gpu("average_pool2d max_pool2d resample2d softmax"),
+        **_on_gpu("concat identity reshape slice split tile transpose"),
         **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
         **_on_gpu("conv2d conv_transpose2d gemm", _constant_weights),
+        **_on_gpu("expand", guard=_expand_by_tiling),
+        **_on_gpu("leaky_relu", guard=_any_slope),
+        **_on_gpu("matmul", guard=_matmul_of_equal_batches),
+        **_on_gpu("pad", having(mode="reflection"), _pad_at_rank_4),
     },
 )

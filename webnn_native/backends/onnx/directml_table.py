@@ -1,0 +1,77 @@
+"""What DirectML computes exactly, as `onnxruntime-directml` 1.24 reaches it.
+
+The types are those of the wheel's kernel registry, less the integer powers and averages, which pass through floats.
+Softplus and ReduceLogSumExp are left out because their decompositions cannot overflow.
+"""
+
+import numpy as np
+
+from ...ir.data_types import ALL, BYTES, FLOATS, NIBBLES, STANDARD
+from ...ir.graph import Node
+from ...passes import guards
+from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
+from . import conditions
+from .lowerings import quantization_attributes
+
+_SIGNED = (*FLOATS, "int8", "int32", "int64")
+_SUMMED = (*FLOATS, "int32", "uint32", "int64", "uint64")
+
+
+def _pads_with_a_float(node: Node) -> bool:
+    """The kernel holds its filler as a float32, whatever the tensor's type."""
+    return node.data_type in FLOATS or abs(node.options["value"]) <= 2 ** (np.finfo(np.float32).nmant + 1)
+
+
+def _has_bounds_that_fit(node: Node) -> bool:
+    """In float16 an infinite bound becomes the largest finite value."""
+    return node.data_type != "float16" or all(np.isfinite(node.options[end]) for end in ("min_value", "max_value"))
+
+
+def _shares_scales_as_onnx_does(node: Node) -> bool:
+    return quantization_attributes(*node.inputs[:2]) is not None
+
+
+DIRECTML_TABLE = Table(
+    "nchw",
+    {
+        **each("ceil cos elu erf exp floor gelu gemm hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
+        **each("reciprocal relu round_even sigmoid sin softmax softsign sqrt tan tanh _swish", Support(FLOATS)),
+        **each("add sub mul max min equal greater greater_or_equal lesser lesser_or_equal", Support(STANDARD)),
+        **each("arg_max arg_min sign triangular where", Support(STANDARD)),
+        **each("concat expand identity reshape slice split", Support(STANDARD)),
+        **each("abs neg", Support(_SIGNED)),
+        **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
+        **each(
+            "gather gather_elements scatter_elements",
+            Support(STANDARD, guard=guards.clamped_indices(("int64", "int32"))),
+        ),
+        **each("gather_nd scatter_nd", Support(STANDARD, guard=guards.clamped_indices(("int64",)))),
+        **each("reduce_l2 reduce_log_sum reduce_mean", Support(FLOATS, when=has_axes)),
+        **each("reduce_l1 reduce_product reduce_sum reduce_sum_square", Support(_SUMMED, when=has_axes)),
+        **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
+        **each("average_pool2d l2_pool2d max_pool2d", Support(FLOATS, when=conditions.pools_channels_first)),
+        **each("tile transpose", Support(STANDARD, min_rank=1)),
+        "_dynamic_quantize": Support(("float32",)),
+        "_matmul_integer": Support(BYTES, max_rank=4),
+        "_matmul_packed": Support(FLOATS, max_rank=4),
+        "_top_k": Support(STANDARD),
+        "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
+        "cast": Support(ALL, guard=guards.saturated_nibbles),
+        "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), when=_has_bounds_that_fit),
+        "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
+        "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
+        "cumulative_sum": Support(_SUMMED),
+        "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_onnx_does),
+        "div": Support(STANDARD, guard=guards.safe_divisor),
+        "gru": Support(FLOATS, when=having(layout="zrn")),
+        "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
+        "is_infinite": Support(("float32",)),
+        "layer_normalization": Support(FLOATS, when=conditions.normalizes_last_axes),
+        "lstm": Support(FLOATS, when=conditions.plain_lstm),
+        "matmul": Support(FLOATS, max_rank=4),
+        "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
+        "prelu": Support(FLOATS, when=conditions.keeps_input_shape),
+        "quantize_linear": Support(FLOATS, when=conditions.quantizes_to_bytes),
+        "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),
+    },
+)
