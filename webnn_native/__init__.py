@@ -13,6 +13,8 @@ from .ir.external_data import ExternalData
 from .model import Model, load_onnx
 from .ops import MLOperand
 from .tensor import MLTensor
+from .tools.bench import bench
+from .tools.parity import parity
 
 __all__ = [
     "ExternalData",
@@ -28,7 +30,9 @@ __all__ = [
     "OperationError",
     "WebNNError",
     "available_backends",
+    "bench",
     "create_context",
     "load_onnx",
     "load_weights",
+    "parity",
 ]

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .backends.base import Settings
+from .backends.base import DeviceLost, Settings
 from .backends.selection import DEVICES, Selection, select
 from .errors import InvalidStateError
 from .graph import MLGraph
@@ -49,7 +49,8 @@ def create_context(
     """Choose where graphs will run.
 
     Args:
-        backend: A name from `available_backends()`, or `"auto"` for the best one that is installed.
+        backend: A name from `available_backends()`, `"auto"` for the best one that is installed, or `"fastest"` to
+            time them all on each graph and keep the winner.
         device: The processor to run on. None leaves it to `accelerated` and `power_preference`.
         power_preference: `"low-power"` prefers an NPU to a GPU.
         accelerated: False keeps to the CPU, unless `device` says otherwise.
@@ -66,28 +67,40 @@ def create_context(
         call.fail(f"backend must be a string; got {backend!r}")
     if not isinstance(backend_options, Mapping | None):
         call.fail(f"backend_options must be a dict; got {backend_options!r}")
+    if not isinstance(cache_dir, str | os.PathLike | None):
+        call.fail(f"cache_dir must be the path of a folder; got {cache_dir!r}")
     settings = Settings(
         precision=None if precision is None else call.check_choice("precision", precision, ("exact", "float16")),
         power_preference=call.check_choice(
             "power_preference", power_preference, ("default", "high-performance", "low-power")
         ),
         threads=None if threads is None else call.check_integer("threads", threads, 1, MAX_THREADS),
-        cache_dir=None if cache_dir is None else Path(cache_dir).absolute(),
+        cache_dir=None if cache_dir is None else Path(cache_dir).expanduser().absolute(),
         options=dict(backend_options or {}),
     )
     accelerators = ("npu", "gpu") if power_preference == "low-power" else ("gpu",)
     preferred = (*accelerators, "cpu") if call.flag("accelerated", accelerated) else ("cpu",)
     demanded = None if device is None else call.check_choice("device", device, DEVICES)
-    return MLContext(select(backend, demanded, preferred, call.flag("fallback", fallback), settings))
+    selection = select(backend, demanded, preferred, call.flag("fallback", fallback), settings)
+    arguments = {
+        "backend": backend,
+        "device": demanded,
+        "accelerated": accelerated,
+        "fallback": fallback,
+        **vars(settings),
+    }
+    arguments["backend_options"] = arguments.pop("options")
+    return MLContext(selection, arguments)
 
 
 class MLContext:
     """Runs graphs, and owns them and their tensors. `create_context` makes one. It may be used from any thread."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, arguments: Mapping[str, Any] | None = None) -> None:
         if not isinstance(selection, Selection):
             raise TypeError("an MLContext comes from create_context()")
         self._selection = selection
+        self._arguments = dict(arguments or {})  # Those of `create_context`, for making its like in another process.
         self._lost: str | None = None
         self._resources: weakref.WeakSet[MLGraph | MLTensor] = weakref.WeakSet()
         self._resources_lock = threading.Lock()
@@ -110,7 +123,11 @@ class MLContext:
         """
         self._check_graph(graph)
         feeds, sizes = graph._signature.read(inputs)
-        return graph._executable(sizes).run(feeds)
+        try:
+            return graph._executable(sizes).run(feeds)
+        except DeviceLost as error:
+            self._lose(str(error))
+            raise
 
     async def compute_async(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """`compute`, on a worker thread."""
@@ -132,11 +149,15 @@ class MLContext:
         tensors = {*inputs.values(), *outputs.values()}
         if len(tensors) < len(inputs) + len(outputs):
             raise TypeError("dispatch: a tensor may be only one of the inputs and outputs")
-        executable = graph._executable(sizes)
-        with contextlib.ExitStack() as held:
-            for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
-                held.enter_context(tensor._lock)
-            executable.run_into(feeds, results)
+        try:
+            executable = graph._executable(sizes)
+            with contextlib.ExitStack() as held:
+                for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
+                    held.enter_context(tensor._lock)
+                executable.run_into(feeds, results)
+        except DeviceLost as error:
+            self._lose(str(error))
+            raise
 
     def create_tensor(
         self, shape: Sequence[int], data_type: DataTypeLike, *, readable: bool = False, writable: bool = False
@@ -207,10 +228,7 @@ class MLContext:
 
     def destroy(self) -> None:
         """Destroy the context with all its graphs and tensors. Using any of them then raises `InvalidStateError`."""
-        with self._resources_lock:
-            self._lost = self._lost or "the context has been destroyed"
-            for resource in list(self._resources):
-                resource.destroy()
+        self._lose("the context has been destroyed")
 
     def __enter__(self) -> Self:
         return self
@@ -225,6 +243,12 @@ class MLContext:
     @functools.cached_property
     def _limits(self) -> dict[str, Any]:
         return support_limits(self._selection.backends[0].table)
+
+    def _lose(self, why: str) -> None:
+        with self._resources_lock:
+            self._lost = self._lost or why
+            for resource in list(self._resources):
+                resource.destroy()
 
     def _check_alive(self) -> None:
         if self._lost is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import traceback
@@ -10,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from .backends.base import Executable
+from .backends.base import DeviceLost, Executable
 from .backends.export import export
 from .backends.program import Program, Site, describe_refusals
 from .backends.shapes import MAX_BUILDS_KEPT, Builds
@@ -38,7 +39,7 @@ class MLGraph:
         warnings: set[type[Warning]] | None = None,
     ) -> None:
         self._context = context
-        self._written = written
+        self._written, self._conditions = written, conditions
         self._live_origins = {node.origin for node in source.nodes}
         self._inputs, self._outputs = describe(source.inputs), describe(source.outputs)
         self._signature = Signature(source.inputs, conditions)
@@ -47,7 +48,12 @@ class MLGraph:
         self._warnings = set() if warnings is None else warnings  # Those already given; a model's graphs share them.
         for weight in source.weights():
             weight.stored_bytes()  # Maps its file, so that a missing or short one fails now and not at a run.
-        self._builds: Builds | None = Builds(source, context._selection.backends)
+        warn = functools.partial(warn_once, self._warnings, FallbackWarning)
+        try:
+            self._builds: Builds | None = Builds(source, context._selection, warn)
+        except DeviceLost as error:
+            context._lose(str(error))
+            raise
         if self._builds.general is not None:
             self._report(self._builds, self._builds.general)
 
@@ -69,10 +75,12 @@ class MLGraph:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the graph for a stock runtime, in the format that the path's suffix names.
 
-        `x.onnx` keeps its weights of 128 bytes or more in `x.onnx.data` beside it. Files that are already there are
-        replaced only once the new ones are whole.
+        That is `.onnx`, `.tflite` or `.mlpackage`, whichever backend runs the graph. `x.onnx` keeps its weights of 128
+        bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.
         """
-        export(self._live().graph, Path(path))
+        export(
+            self._live().graph, Path(path), half=self._context._selection.backends[0].settings.precision == "float16"
+        )
 
     def destroy(self) -> None:
         """Let go of the compiled graph and its weights. A run that is under way finishes first."""

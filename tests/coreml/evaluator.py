@@ -2,7 +2,6 @@
 
 import re
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -15,15 +14,18 @@ from .kernels import KERNELS
 class Package:
     """Raises `RuntimeError` for a program that breaks one of Core ML's documented rules."""
 
-    def __init__(self, path):
-        ct = coremltools()
+    @classmethod
+    def open(cls, path):
+        model = coremltools().models.MLModel(str(path), skip_model_load=True)
+        return cls(model.get_spec(), model.weights_dir)
+
+    def __init__(self, spec, weights_dir):
         from coremltools.converters.mil.frontend.milproto.load import load
 
-        model = ct.models.MLModel(str(Path(path)), skip_model_load=True)
-        self.spec = model.get_spec()
+        self.spec = spec
         # Loading builds a program too, with the same global state.
         with _BUILDING, np.errstate(all="ignore"):
-            program = load(self.spec, self.spec.specificationVersion, model.weights_dir)
+            program = load(self.spec, spec.specificationVersion, weights_dir)
         self.function = program.functions["main"]
         self.operations = [op for op in self.function.operations if op.op_type != "const"]
         self.metadata = dict(self.spec.description.metadata.userDefined)

@@ -95,7 +95,8 @@ def _model_proxy(mac):
             if not path.endswith(".mlmodelc") or not Path(path).is_dir():
                 raise RuntimeError(f"{path} is not a compiled model")
             self._path = Path(path)
-            self._package = mac.last = loaded[path] = Package(self._path / "source.mlpackage")
+            spec = coremltools().models.utils.load_spec(str(self._path / "model.mlmodel"))
+            self._package = mac.last = loaded[path] = Package(spec, str(self._path / "weights"))
             mac.compute_units.append(compute_units)
 
         @staticmethod
@@ -103,7 +104,9 @@ def _model_proxy(mac):
             mac.step("compile")
             mac.compilations += 1
             compiled = tempfile.mkdtemp(suffix=".mlmodelc")
-            shutil.copytree(path, Path(compiled, "source.mlpackage"))
+            model = coremltools().models.MLModel(path, skip_model_load=True)
+            shutil.copytree(model.weights_dir, Path(compiled, "weights"))
+            Path(compiled, "model.mlmodel").write_bytes(model.get_spec().SerializeToString())
             return compiled
 
         @staticmethod

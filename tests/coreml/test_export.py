@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,7 +28,7 @@ def path(tmp_path):
 
 def exported(b, outputs, path):
     b.build(outputs).export(path)
-    return Package(path)
+    return Package.open(path)
 
 
 def recorded(package):
@@ -119,6 +120,16 @@ def test_quantised_weights_stay_bytes(b, path):
     assert np.array_equal(package.evaluate({"x": np.eye(64)})["y"], steps / 2)
 
 
+def test_a_large_result_of_constants_is_left_to_core_ml(b, path):
+    graph = b.build({"y": b.expand(b.constant([1.0, 2.0]), [2**25, 2]) + b.input("x", [1])})
+    tracemalloc.start()
+    try:
+        graph.export(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
 def test_what_cannot_be_exact_is_refused_by_name(b, path):
     x = b.input("x", [2], "int64")
     graph = b.build({"y": b.mul(x, x, label="square"), "z": b.max(x, b.constant(2**31, "int64"), label="floor")})
@@ -159,7 +170,7 @@ def test_exports_from_several_threads(b, tmp_path):
     graph, paths = b.build({"y": x}), [tmp_path / f"{index}.mlpackage" for index in range(4)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(graph.export, paths))
-    assert [Package(path).evaluate({"x": [0, 1]})["y"].tolist() for path in paths] == [[30, 31]] * 4
+    assert [Package.open(path).evaluate({"x": [0, 1]})["y"].tolist() for path in paths] == [[30, 31]] * 4
 
 
 def test_coremltools_is_imported_late_and_quietly(path):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,6 +65,10 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """Compile a graph of nodes that the table covers. Raises `NotSupportedError` if the device still refuses it."""
+
+    def for_many_shapes(self) -> Self:
+        """The backend for one graph's builds at many shapes, which may share what does not depend on the shape."""
+        return self
 
     def computes_in(self, data_type: str) -> str:
         return data_type

@@ -1,8 +1,8 @@
 """Runs a graph at every size of its named dimensions: in one build if the backend can, else in one for each shape."""
 
 import collections
+import functools
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph
 from ..passes.ranks import ELEMENTWISE
 from ..passes.specialize import specialize
-from .base import Backend, Executable
-from .program import Program, compile_graph
+from .base import Executable
+from .choice import Warn, compile_for_all_shapes, compile_for_one_shape
+from .program import Program
+from .selection import Selection
 
 MAX_BUILDS_KEPT = 8
 
@@ -24,12 +26,15 @@ _SAFE_WHEN_EMPTY = ELEMENTWISE | {"concat", "expand", "reshape", "slice", "split
 class Builds:
     """The compiled forms of one graph. It keeps the `MAX_BUILDS_KEPT` shapes that were used last."""
 
-    def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
+    def __init__(self, graph: Graph, selection: Selection, warn: Warn) -> None:
         self.graph = graph
         self.general: Program | None = None  # Serves every shape.
-        self.why_for_each_shape = f"{backends[0].name} needs numbers for dimensions"
+        self.why_for_each_shape = f"{selection.backends[0].name} needs numbers for dimensions"
         self.count = 0
-        self._backends = backends
+        if graph.dimension_names():
+            chains = [[backend.for_many_shapes() for backend in chain] for chain in selection.candidates]
+            selection = selection._replace(candidates=chains)
+        self._compile = functools.partial(compile_for_one_shape, selection=selection, warn=warn)
         self._by_sizes: collections.OrderedDict[tuple[int, ...], Program] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._never_empty = {
@@ -42,10 +47,10 @@ class Builds:
         }
         has_empty_ends = any(0 in value.shape for value in (*graph.inputs.values(), *graph.outputs.values()))
         if not graph.dimension_names():
-            self.general = self._compile_for({}) if has_empty_ends else compile_graph(graph, backends)
-        elif backends[0].takes_named_dimensions and not any(0 in value.shape for value in graph.outputs.values()):
+            self.general = self._compile_for({}) if has_empty_ends else self._compile(graph)
+        elif not any(0 in value.shape for value in graph.outputs.values()):
             try:
-                self.general = compile_graph(graph, backends[:1])
+                self.general = compile_for_all_shapes(graph, selection)
             except (NotSupportedError, dims.NeedsNumber) as error:
                 self.why_for_each_shape = f"with named dimensions, {error}"
 
@@ -64,7 +69,7 @@ class Builds:
 
     def _compile_for(self, sizes: dict[str, int]) -> Program:
         fixed = specialize(self.graph, sizes)
-        program = compile_graph(fixed, self._backends) if fixed.outputs else Program(_Nothing(), {}, {})
+        program = self._compile(fixed) if fixed.outputs else Program(_Nothing(), {}, {})
         if len(fixed.inputs) + len(fixed.outputs) == len(self.graph.inputs) + len(self.graph.outputs):
             return program
         return program._replace(executable=_AroundEmpty(self.graph, sizes, fixed, program.executable))

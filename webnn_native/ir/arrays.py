@@ -48,30 +48,30 @@ def convert(
     storage = STORAGE[data_type]
     if data_type in FLOATS:
         with np.errstate(over="ignore"):
-            return np.require(array, storage, "CA")
+            return np.require(array, storage, ("C", "A"))
     if array.dtype.kind == "f":
         raise TypeError(f"{what} must be {data_type}; got {array.dtype.name}, and floats are not rounded for you")
     if array.dtype == np.int64 and data_type == "int32":
         narrowed = allocate(array.shape, data_type)
-        index = _native.narrow(np.require(array, np.int64, "CA"), narrowed)
+        index = _native.narrow(np.require(array, np.int64, ("C", "A")), narrowed)
         if index is not None:
             raise _overflow(array, index, data_type, what)
         return narrowed
     if array.dtype == np.int32 and data_type == "int64":
         widened = allocate(array.shape, data_type)
-        _native.widen(np.require(array, np.int32, "CA"), widened)
+        _native.widen(np.require(array, np.int32, ("C", "A")), widened)
         return widened
     if array.size and (data_type in NIBBLES or not np.can_cast(array.dtype, storage)):
         lowest, highest = INTEGER_RANGE[data_type]
         if int(array.min()) < lowest or int(array.max()) > highest:
             raise _overflow(array, int(np.argmax((array < lowest) | (array > highest))), data_type, what)
-    return np.require(array, storage, "CA")
+    return np.require(array, storage, ("C", "A"))
 
 
 def saturate(array: Array) -> Array:
     """Integers as int32, with each that does not fit at the nearer end of its range."""
     narrowed = np.empty(array.shape, np.int32)
-    if array.dtype != np.int64 or _native.narrow(np.require(array, np.int64, "CA"), narrowed) is not None:
+    if array.dtype != np.int64 or _native.narrow(np.require(array, np.int64, ("C", "A")), narrowed) is not None:
         lowest, highest = INTEGER_RANGE["int32"]
         narrowed[...] = array.clip(lowest if array.dtype.kind == "i" else 0, highest)
     return narrowed

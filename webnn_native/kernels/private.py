@@ -43,6 +43,27 @@ def _matmul_packed(
     return a @ weights[:, : a.shape[-1]].T
 
 
+def _attention(query: Array, key: Array, value: Array, heads: int, scale: float, mask: Array | int = 0) -> Array:
+    q, k, v = (x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (query, key, value))
+    scores = q @ k.swapaxes(2, 3) * scale + mask
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    return (weights / weights.sum(axis=3, keepdims=True) @ v).swapaxes(1, 2).reshape(*query.shape[:2], -1)
+
+
+def _gelu_tanh(input: Array) -> Array:
+    return input / (1 + np.exp(-np.sqrt(8 / np.pi) * (input + 0.044715 * input**3)))
+
+
+def _rms_norm(input: Array, scale: Array, epsilon: float) -> Array:
+    return input * scale / np.sqrt(np.square(input).mean(axis=-1, keepdims=True) + epsilon)
+
+
+def _rotary(input: Array, positions: Array, cos: Array, sin: Array) -> Array:
+    real, imaginary = np.split(input, 2, axis=3)
+    turned = (real + 1j * imaginary) * (cos + 1j * sin)[positions][:, None]
+    return np.concatenate([turned.real, turned.imag], axis=3)
+
+
 KERNELS = KernelTable()
 KERNELS.exact(
     _arange=lambda count: np.arange(count),
@@ -52,4 +73,11 @@ KERNELS.exact(
     _matmul_integer=_matmul_integer,
     _top_k=_top_k,
 )
-KERNELS.computing(_matmul_packed=_matmul_packed, _swish=lambda input: input / (1 + np.exp(-input)))
+KERNELS.computing(
+    _attention=_attention,
+    _gelu_tanh=_gelu_tanh,
+    _rms_norm=_rms_norm,
+    _rotary=_rotary,
+    _matmul_packed=_matmul_packed,
+    _swish=lambda input: input / (1 + np.exp(-input)),
+)

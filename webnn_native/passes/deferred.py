@@ -3,9 +3,10 @@
 Each is computed when its bytes are asked for and is not kept, so only one of them is in memory at a time.
 """
 
-import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+import xxhash
 
 from .. import kernels
 from ..ir.data_types import FLOATS, Array
@@ -13,7 +14,33 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.weights import Weight
 
 _REARRANGING = frozenset({"concat", "reshape", "reverse", "slice", "split", "transpose"})
+_STRIP = 64
 _MAX_CHAIN = 8  # Reading the result runs the whole chain again, by recursion.
+
+
+class Derived(Weight):
+    """A weight that is computed from `sources` each time it is read. Equal text in `how` means an equal computation."""
+
+    __slots__ = ("how", "sources")
+
+    def __init__(
+        self, compute: Callable[..., Array], how: str, sources: Sequence[Weight], shape: tuple[int, ...], data_type: str
+    ) -> None:
+        def load() -> Array:
+            return _contiguous(compute(*(source.array() for source in sources))).reshape(-1).view(np.uint8)
+
+        super().__init__(load, shape, data_type)
+        self.how, self.sources = how, sources
+
+    def identity(self) -> Hashable:
+        return self
+
+
+def content_key(weight: Weight) -> str:
+    """Equal for weights that hold the same values, and found without computing a derived one."""
+    if isinstance(weight, Derived):
+        return repr((weight.how, weight.shape, weight.data_type, [content_key(source) for source in weight.sources]))
+    return f"{weight.data_type}{weight.shape}{xxhash.xxh3_128_hexdigest(weight.stored_bytes().data)}"
 
 
 def fold_when_read(graph: Graph) -> Graph:
@@ -30,11 +57,22 @@ def fold_when_read(graph: Graph) -> Graph:
             nodes.append(node)
             continue
         for index, value in enumerate(node.outputs):
-            constants[value] = Value.of(Weight(functools.partial(_bytes, node, index), value.sizes, value.data_type))
+            constants[value] = Value.of(_deferred(node, index))
             depths[value] = depth
     return Graph(graph.inputs, nodes, {name: constants.get(value, value) for name, value in graph.outputs.items()})
 
 
-def _bytes(node: Node, index: int) -> Array:
-    result = kernels.evaluate(node, [value.weight.array() for value in node.inputs if value.weight is not None])[index]
-    return np.ascontiguousarray(result).reshape(-1).view(np.uint8)
+def _deferred(node: Node, index: int) -> Derived:
+    result, sources = node.outputs[index], [value.weight for value in node.inputs if value.weight is not None]
+    how = repr((node.op, node.options, index))
+    return Derived(lambda *arrays: kernels.evaluate(node, arrays)[index], how, sources, result.sizes, result.data_type)
+
+
+def _contiguous(array: Array) -> Array:
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return np.ascontiguousarray(array)
+    # A transposed matrix is copied in strips, which stay in the processor's cache.
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+    return copy

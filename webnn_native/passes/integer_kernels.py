@@ -14,6 +14,7 @@ from ..ir.data_types import BYTES, INTEGER_RANGE, Array
 from ..ir.graph import Graph, Node, Origin, Value
 from ..ir.weights import Weight
 from .dead_code import prune
+from .deferred import fold_when_read
 from .fuse import Fused
 from .support import Table
 
@@ -48,6 +49,8 @@ def use_integer_kernels(graph: Graph, table: Table, refused: Container[Origin]) 
     support = table.get("_quantized")
     if support is None or not any(node.op == "quantize_linear" for node in graph.nodes):
         return Fused(graph, {})
+    if table.layout == "nhwc":  # A filter that is too large to fold still counts as a constant once it is transposed.
+        graph = fold_when_read(graph)
     producers = {value: node for node in graph.nodes if node.origin not in refused for value in node.outputs}
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
     nodes = []
@@ -113,7 +116,9 @@ def _integer_bias(
     unit = factors[0].scales * factors[1].scales
     with np.errstate(all="ignore"):
         steps = np.rint(values / unit)
-    if not (np.abs(steps) < 2**30).all():
+    # Quantisers give a nearly dead channel a bias that nearly fills int32. A model that has one asks for that sum.
+    limit = 2**31 - 2**16 if source is not None and source.data_type == "int32" else 2**30
+    if not (np.abs(steps) < limit).all():
         return None
     return Value.of(Weight.copying(steps.astype(np.int32), "int32")), Quantization(
         unit, np.zeros(unit.size, np.int64), 0

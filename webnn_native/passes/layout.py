@@ -7,7 +7,7 @@ from ..ir import windows
 from ..ir.data_types import NIBBLES
 from ..ir.graph import Graph, Node, Value
 from ..ops import MLOperand
-from .dead_code import prune
+from .movement import cancel_movement
 from .ranks import ELEMENTWISE
 from .rewriter import Rewriter
 
@@ -22,7 +22,7 @@ def channels_last(graph: Graph) -> Graph:
     for node in graph.nodes:
         mover.visit(node)
     outputs = {name: mover.as_written(value)._value for name, value in graph.outputs.items()}
-    return prune(Graph(graph.inputs, mover._nodes, outputs))
+    return cancel_movement(Graph(graph.inputs, mover._nodes, outputs))
 
 
 class _Mover(Rewriter):
@@ -72,7 +72,11 @@ class _Mover(Rewriter):
             return arguments | {layout_option: "nhwc"}
         if not any(value in self._last and value not in self._written for value in node.inputs):
             return None
-        if op in _BROADCASTING and node.rank == 4 and not any(value.data_type in NIBBLES for value in node.inputs):
+        if (
+            op in _BROADCASTING
+            and node.rank == 4
+            and not any(value.data_type in NIBBLES for value in (*node.inputs, *node.outputs))
+        ):
             return node.arguments(self._as_last)
         if op in ("concat", "cumulative_sum", "softmax", "split"):
             return node.arguments(self._as_last) | {"axis": _TO_FIRST[options["axis"]]}
@@ -99,8 +103,22 @@ class _Mover(Rewriter):
                 if value.rank == 0
                 else self._permuted(self.reshape(x, (1,) * (4 - value.rank) + value.shape), _TO_LAST)
             )
-        self._written[value], self._last[value] = x, self._permuted(x, _TO_LAST)
+        self._written[value], self._last[value] = x, self._quantized_as_last(value) or self._permuted(x, _TO_LAST)
         return self._last[value]
+
+    def _quantized_as_last(self, value: Value) -> MLOperand | None:
+        """An image is transposed before it is quantised, so that nothing comes between that and its convolution."""
+        second = self._producers.get(value)
+        first = second and second.op == "dequantize_linear" and self._producers.get(second.inputs[0])
+        if not second or not first or first.op != "quantize_linear":
+            return None
+        user, x = self.origin, self._permuted(self.as_written(first.inputs[0]), _TO_LAST)
+        for node in (first, second):
+            self.origin = node.origin
+            parameters = (self._permuted(self.as_written(operand), _TO_LAST) for operand in node.inputs[1:])
+            (x,) = self.call(node.op, **dict(zip(node.roles, (x, *parameters))))
+        self.origin = user
+        return x
 
     def _filter(self, value: Value, order: tuple[int, ...]) -> MLOperand:
         """A quantised filter is transposed before it is dequantised, so that the two stay next to their convolution."""

@@ -96,7 +96,8 @@ class _Narrower:
 
     def _demands(self) -> tuple[set[Value], set[Value]]:
         """The values that are more than indices, and those whose bounds matter."""
-        exact, bounded = set(self._graph.outputs.values()), set()
+        exact = set(self._graph.outputs.values())
+        bounded: set[Value] = set()
         for node in reversed(self._graph.nodes):
             keeps_values = node.op in MOVING or (
                 node.op == "cast" and (node.data_type, node.outputs[0].data_type) == ("uint32", "int64")

@@ -31,6 +31,7 @@ class Emitter:
 
     def __init__(self, graph: Graph) -> None:
         self.in_float16 = False  # Whether the node being lowered computes float32 in float16.
+        self.grows = False  # Whether its result is large, and larger than its operands.
         self.transposed_from: dict[Value, Value] = {}  # By swapping the last two axes.
         self._builder = coremltools().converters.mil.Builder
         self._forms: dict[Value, dict[Any, Var]] = {}
@@ -44,7 +45,16 @@ class Emitter:
     def op(self, op: str, /, **inputs: Any) -> Var:
         """A `Value` among the inputs is passed in its plain form."""
         given = {role: self.plain(x) if isinstance(x, Value) else x for role, x in inputs.items()}
-        return getattr(self._builder, op)(**given, name=next(self._names))
+        # The builder computes and keeps the result of an operator on constants, unless it cannot see their values.
+        data = [x for role, x in given.items() if self.grows and role in ("x", "y", "a", "b", "cond")]
+        hidden = {var: var._sym_val for var in data if hasattr(var, "_sym_val")}
+        try:
+            for var in hidden:
+                var._sym_val = None
+            return getattr(self._builder, op)(**given, name=next(self._names))
+        finally:
+            for var, value in hidden.items():
+                var._sym_val = value
 
     def bind(self, value: Value, result: Var | Array) -> None:
         """An array makes the value a constant."""

@@ -41,7 +41,7 @@ class Predictor(Planned):
         # `predict` asks for writable memory, though it only reads, and takes float16 as float32.
         feeds = {
             feature.name: np.require(
-                inputs[name], "int32" if feature.data_type == "int32" else "float32", "CAW"
+                inputs[name], "int32" if feature.data_type == "int32" else "float32", ("C", "A", "W")
             ).reshape(feature.shape)
             for name, feature in self._features.inputs.items()
         }

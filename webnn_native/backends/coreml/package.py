@@ -16,6 +16,7 @@ import numpy as np
 from ... import kernels
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph, Node, Origin
+from ...passes.folding import MAX_FOLDED_BYTES
 from .emitter import Emitter, Var, mil_type
 from .features import Features, changes, features_of
 from .library import coremltools
@@ -91,6 +92,7 @@ def _program(graph: Graph, features: Features, in_float16: set[Origin]) -> Any:
 
 
 def _lower(e: Emitter, node: Node) -> None:
+    e.grows = node.outputs[0].nbytes > max(MAX_FOLDED_BYTES, sum(value.nbytes for value in node.inputs))
     if (node.op.startswith("reduce_") or "pool" in node.op) and (known := e.plain(node.inputs[0]).val) is not None:
         # Too large for folding. With a recent NumPy, coremltools cannot load a program that reduces a constant.
         results = kernels.evaluate(node, [known.reshape(node.inputs[0].sizes).astype(STORAGE[node.data_type])])

@@ -61,5 +61,8 @@ class CoreMLBackend(Backend):
         def load(folder: Path) -> Predictor:
             return Predictor(folder / "model.mlmodelc", graph, units, self._half)
 
-        key = (self.name, ct.__version__, platform.mac_ver()[0], self.computes_in("float32"))
+        # Precision goes by the user's operators, which the graph's own digest knows nothing of.
+        halved = package.computed_in_float16(graph) if self._half else set()
+        precisions = "".join("h" if node.origin in halved else "f" for node in graph.nodes)
+        key = (self.name, ct.__version__, platform.mac_ver()[0], precisions)
         return cache.compiled(graph, self.settings, key, write, load, needs_files=True)

@@ -20,6 +20,8 @@ from ...passes.support import Support, Table, each, has_axes, having, pads_withi
 from .features import MAX_RANK
 
 _kernel = functools.partial(Support, max_rank=MAX_RANK)
+# The GPU fuses a normalisation, even a written-out one, into a kernel that aborts the process on a fifth axis.
+_summing = functools.partial(Support, max_rank=4)
 
 _FLOAT = ("float32",)
 _NUMERIC = (*FLOATS, "int32")
@@ -107,8 +109,8 @@ TABLE = Table(
         **each("expand identity reshape", Support(_HELD)),
         **each("gather_elements scatter_elements scatter_nd", _INDEXING),
         **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
-        **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _kernel(_FLOAT, when=has_axes)),
-        **each("reduce_product reduce_sum", _kernel(_WORDS, when=has_axes)),
+        **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _summing(_FLOAT, when=has_axes)),
+        **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
         **each("average_pool2d max_pool2d", Support(FLOATS, when=_pools_plainly)),
         "_matmul_integer": _kernel(("int8",), when=_without_zero_points),
         "batch_normalization": Support(
@@ -126,7 +128,7 @@ TABLE = Table(
         "instance_normalization": Support(
             _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
         ),
-        "layer_normalization": _kernel(_FLOAT, when=_normalizes_last_axes),
+        "layer_normalization": _summing(_FLOAT, when=_normalizes_last_axes),
         "pad": _kernel(FLOATS, min_rank=1, when=_pads_natively),
         # A GPU's power goes through a logarithm, which has no value for a negative base.
         "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),

@@ -74,12 +74,8 @@ def choose_adapter(adapters: Sequence[Adapter], power_preference: str, wanted: o
     if wanted is not None:
         text = str(wanted).lower()
         numbered = [adapter for adapter in adapters if str(adapter.number) == text]
-        # "4090" is a name, but "1" must not find an "RTX 3100".
-        named = [
-            adapter
-            for adapter in adapters
-            if isinstance(wanted, str) and len(text) > 1 and text in adapter.name.lower()
-        ]
+        # 4090 is a part of a name, but 1 must not find an RTX 3100.
+        named = [adapter for adapter in adapters if len(text) > 2 and text in adapter.name.lower()]
         if not numbered and not named:
             raise NotSupportedError(f"there is no adapter {wanted!r}; there are: {', '.join(map(str, adapters))}")
         adapters = numbered or named

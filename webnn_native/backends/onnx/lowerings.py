@@ -142,7 +142,9 @@ def _pool(op: str) -> Lowering:
         pads = windows.whole_window_padding(
             input.shape[2:], padding, output_sizes, window_dimensions, strides, dilations
         )
-        return e.op(op, input, kernel_shape=window_dimensions, pads=_pads(pads), strides=strides, dilations=dilations)
+        # The runtime copies the attributes to its quantised average pool, which has no dilations.
+        dilated = {} if tuple(dilations) == (1, 1) else {"dilations": dilations}
+        return e.op(op, input, kernel_shape=window_dimensions, pads=_pads(pads), strides=strides, **dilated)
 
     return lower
 
@@ -287,6 +289,12 @@ LOWERINGS: dict[str, Lowering] = {
     "_arange": lambda e, count: e.op(
         "Range", e.filled([], 0, "int64"), e.op("Squeeze", [count]), e.filled([], 1, "int64")
     ),
+    "_attention": lambda e, query, key, value, heads, scale, mask=None: e.op(
+        "com.microsoft.MultiHeadAttention", query, key, value, None, None, mask, num_heads=heads, scale=scale
+    ),
+    "_gelu_tanh": lambda e, input: e.op("Gelu", input, approximate="tanh"),
+    "_rms_norm": _direct("SimplifiedLayerNormalization"),
+    "_rotary": _direct("com.microsoft.RotaryEmbedding"),
     "_dimensions": lambda e, values: e.name(values),
     "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
     "_matmul_integer": _direct("MatMulInteger"),

@@ -12,6 +12,10 @@ from ..base import Executable, Settings
 
 _DISABLED_OPTIMIZERS = [
     "SkipLayerNormFusion",  # The fused kernel is slower than the two that it replaces.
+    "DoubleQDQPairsRemover",  # It merges two quantisations into one that rounds differently.
+    "QDQPropagationTransformer",  # It adds quantise nodes that the graph lacks, some of a type that does not compile.
+    "WeightBiasQuantization",  # It quantises float weights and biases that the user left in float.
+    "Pad_Fusion",  # In some releases a pool then ignores the zeros that the pad put in.
 ]
 # ONNX Runtime folds constants too. It may transpose or widen a weight, but not blow a small constant up.
 _LEAST_FOLDING_LIMIT = 16 << 20

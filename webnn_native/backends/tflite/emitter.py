@@ -11,6 +11,7 @@ import numpy as np
 from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Value
 from ...ir.weights import Weight
+from ...passes.deferred import Derived
 from ...passes.integer_kernels import Quantization
 
 SIGNATURE = "serving_default"
@@ -74,7 +75,7 @@ class Emitter:
         shift = -128 if value.data_type == "uint8" else 0
         if value.weight is not None:
             weight = value.weight
-            stored = Weight(lambda: weight.stored_bytes() ^ 0x80, value.sizes, "int8") if shift else weight
+            stored = Derived(lambda array: array ^ 0x80, "signed", [weight], value.sizes, "int8") if shift else weight
             return Tensor(value.sizes, stored.data_type, stored, quantization=signed)
         held = self._special.get(value)
         if held is not None and held.quantization is not None and all(map(np.array_equal, held.quantization, signed)):

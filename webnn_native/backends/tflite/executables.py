@@ -51,7 +51,9 @@ class Interpreted(Executable):
     def _invoke(self, inputs: dict[str, Array]) -> None:
         try:
             for name, index in self._inputs.items():
-                self._interpreter.set_tensor(index, inputs[name])
+                # NumPy has two names for a 64-bit integer. LiteRT knows one, and ONNX Runtime returns the other.
+                array = inputs[name]
+                self._interpreter.set_tensor(index, array.view(array.dtype.name) if array.itemsize == 8 else array)
             self._interpreter.invoke()
         except (RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT failed: {error}") from error

@@ -1,20 +1,20 @@
 """Writes a legal graph as one `.tflite` file: the flatbuffer, then the weights that it points to by offset."""
 
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...ir.data_types import NIBBLES, STORAGE, Array
+from ...ir.data_types import NIBBLES, Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
-from ...passes.deferred import fold_when_read
 from ..storage import goes_inline
-from .emitter import SIGNATURE, Emitter, Operator, Tensor
-from .lowerings import lower_node
+from .emitter import SIGNATURE, Operator, Tensor
+from .subgraph import Subgraph, emit
 
 _ALIGNMENT = 64
 _TRAILING_BYTES = 128  # XNNPACK's kernels may read a little past the end of a tensor.
@@ -31,43 +31,45 @@ _OPTIONS_TABLES = {
 _VERSIONS = {"BROADCAST_TO": 2}  # It has no version 1.
 
 
-def write(graph: Graph, path: Path) -> None:
-    """The subgraph's inputs and outputs are in the graph's order, and its one signature has their names."""
-    graph, e = fold_when_read(graph), Emitter()
-    inputs = {name: Tensor(value.sizes, STORAGE[value.data_type].name) for name, value in graph.inputs.items()}
-    for name, value in graph.inputs.items():
-        e.bind(value, inputs[name])
-    for node in graph.nodes:
-        for value, tensor in zip(node.outputs, lower_node(e, node), strict=True):
-            e.bind(value, tensor)
-    outputs: dict[str, Tensor] = {}
-    taken = set(inputs.values())
-    for name, value in graph.outputs.items():
-        tensor = e.cast(e.plain(value), value.data_type)
-        outputs[name] = e.reshape(tensor, tensor.shape) if tensor in taken or tensor.weight is not None else tensor
-        taken.add(outputs[name])
+def write(self) -> None:
+    with self.path.open("wb") as file:
+        _write_weights(file, self.weights)
 
-    model = _Model(inputs, _live(e.operators, outputs), outputs)
-    model.record_types(graph)
+
+def write(graph: Graph, path: Path) -> None:
+    write_subgraph(emit(graph), path)
+
+
+def write_subgraph(subgraph: Subgraph, path: Path, first: Sequence[Weight] = ()) -> None:
+    """The file's inputs and outputs are in the graph's order, and its one signature has their names.
+
+    The weights in `first` get the first buffers, in that order.
+    """
+    model = _Model(subgraph, first)
+    model.record_types(subgraph.graph)
     # Offsets count from the start of the file, so the flatbuffer is packed once to learn its length.
     model.place_weights(start=_ALIGNMENT)
-    model.place_weights(start=len(model.packed()))
+    packed = model.packed()
+    if model.outside:
+        model.place_weights(start=len(packed))
+        packed = model.packed()
     with path.open("wb") as file:
-        file.write(model.packed())
-        for buffer, weight in model.outside:
-            file.write(bytes(buffer.offset - file.tell()))
-            file.write(weight.stored_bytes().data)
-        file.write(bytes(_TRAILING_BYTES))
+        file.write(packed)
+        _write_weights(file, [weight for _, weight in model.outside])
 
 
-def _live(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:
-    needed: set[Tensor | None] = set(outputs.values())
-    live = []
-    for operator in reversed(operators):
-        if not needed.isdisjoint(operator.outputs):
-            live.append(operator)
-            needed.update(operator.inputs)
-    return live[::-1]
+def _offsets(weights: Sequence[Weight], start: int) -> Iterator[int]:
+    for weight in weights:
+        start += -start % _ALIGNMENT
+        yield start
+        start += weight.nbytes
+
+
+def _write_weights(file: BinaryIO, weights: Sequence[Weight]) -> None:
+    for offset, weight in zip(_offsets(weights, file.tell()), weights):
+        file.write(bytes(offset - file.tell()))
+        file.write(weight.stored_bytes().data)
+    file.write(bytes(_TRAILING_BYTES))
 
 
 def _make(table: str, **fields: Any) -> Any:
@@ -92,7 +94,8 @@ class _AlignedBuffer:
 
 
 class _Model:
-    def __init__(self, inputs: dict[str, Tensor], operators: list[Operator], outputs: dict[str, Tensor]) -> None:
+    def __init__(self, source: Subgraph, first: Sequence[Weight]) -> None:
+        _, inputs, operators, outputs = source
         self.outside: list[tuple[Any, Weight]] = []
         self._names = {tensor: name for name, tensor in (*inputs.items(), *outputs.items())}
         self._indices: dict[Tensor, int] = {}
@@ -100,6 +103,8 @@ class _Model:
         self._buffers = [_make("Buffer")]  # By convention the first is empty, for tensors that have no data.
         self._buffer_of: dict[Weight, int] = {}
         self._codes: dict[str, int] = {}
+        for weight in first:
+            self._buffer(weight, shapes_depend_on_it=False)
         ends = [
             [_make("TensorMap", name=name, tensorIndex=self._index(t)) for name, t in side.items()]
             for side in (inputs, outputs)
@@ -130,9 +135,8 @@ class _Model:
                 self._buffers.append(_make("Buffer", data=np.frombuffer(json.dumps(changed).encode(), np.uint8)))
 
     def place_weights(self, start: int) -> None:
-        for buffer, weight in self.outside:
-            buffer.offset, buffer.size = start + -start % _ALIGNMENT, weight.nbytes
-            start = buffer.offset + buffer.size
+        for (buffer, weight), offset in zip(self.outside, _offsets([weight for _, weight in self.outside], start)):
+            buffer.offset, buffer.size = offset, weight.nbytes
 
     def packed(self) -> bytearray:
         builder = flatbuffers.Builder()

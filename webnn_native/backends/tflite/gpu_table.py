@@ -80,6 +80,15 @@ def _pad_at_rank_4(b: Rewriter, node: Node) -> Results | None:
     return b.reshape(b.pad(_lifted(b, node.inputs[0]), before, after, mode=node.options["mode"]), node.outputs[0].shape)
 
 
+def _unlike_padding(b: Rewriter, node: Node) -> Results | None:
+    """Zeros joined to one other operand are taken for padding, and lost in a pool. Joined at both ends they are not."""
+    zeros = [value for value in node.inputs if value.weight is not None and not value.weight.array().any()]
+    if len(node.inputs) != 2 or not zeros:
+        return None
+    operands, axis = [b._operand(value) for value in (*node.inputs, zeros[0])], node.options["axis"]
+    return b.slice(b.concat(operands, axis), [0] * node.rank, node.outputs[0].shape)
+
+
 def _any_slope(b: Rewriter, node: Node) -> Results | None:
     """The kernel takes the larger of x and alpha * x, which is right only for an alpha from 0 to 1."""
     x, alpha = b._operand(node.inputs[0]), node.options["alpha"]
@@ -92,9 +101,10 @@ GPU_TABLE = Table(
         **_on_gpu("abs ceil cos exp floor gelu hard_swish log neg relu sigmoid sin sqrt tanh"),
         **_on_gpu("add sub mul div max min", guard=_broadcast_at_rank_4),
         **_on_gpu("average_pool2d max_pool2d resample2d softmax"),
-        **_on_gpu("concat identity reshape slice split tile transpose"),
+        **_on_gpu("identity reshape slice split tile transpose"),
         **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
         **_on_gpu("conv2d conv_transpose2d gemm", _constant_weights),
+        **_on_gpu("concat", guard=_unlike_padding),
         **_on_gpu("expand", guard=_expand_by_tiling),
         **_on_gpu("leaky_relu", guard=_any_slope),
         **_on_gpu("matmul", guard=_matmul_of_equal_batches),

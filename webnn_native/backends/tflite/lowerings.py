@@ -14,7 +14,7 @@ import numpy as np
 from ...ir import windows
 from ...ir.data_types import STORAGE
 from ...ir.graph import Node
-from ...ir.weights import Weight
+from ...passes.deferred import Derived
 from ...passes.integer_kernels import Quantization, quantization_of
 from .emitter import Emitter, Tensor, as_signed, like
 
@@ -75,9 +75,7 @@ def _permuted(e: Emitter, x: Tensor, order: Sizes) -> Tensor:
     shape = tuple(x.shape[axis] for axis in order)
     if (weight := x.weight) is None:
         return e.op("TRANSPOSE", [x, order], like(x, shape))
-    moved = Weight(
-        lambda: np.ascontiguousarray(weight.array().transpose(order)).reshape(-1).view(np.uint8), shape, x.type
-    )
+    moved = Derived(lambda array: array.transpose(order), f"transposed {list(order)}", [weight], shape, x.type)
     parameters = x.quantization and x.quantization._replace(axis=list(order).index(x.quantization.axis))
     return Tensor(shape, x.type, moved, quantization=parameters)
 
@@ -267,6 +265,7 @@ _BOOLEAN = {
 _LOWERINGS: dict[str, _Lowering] = {
     **{op: _direct(code) for op, code in _DIRECT.items()},
     **{op: _direct(code, "bool") for op, code in _BOOLEAN.items()},
+    "_gelu_tanh": _direct("GELU", approximate=True),
     "_last_positions": _last_positions,
     "_matmul_integer": _matmul_integer,
     "_top_k": _top_k,

@@ -1,0 +1,117 @@
+"""Graphs on each GPU, with no fallback. Most are of a kind that some GPU runtime gets wrong when left to itself."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+
+from .graphs import assert_as_reference, built, noise, small_network
+
+
+def test_convolution_pooling_and_matmul_run_on_the_gpu(gpu, gpu_backend):
+    graph = assert_as_reference(gpu, small_network, x=noise(1, 3, 8, 8))
+    assert gpu.accelerated
+    assert {(record.backend, record.device) for record in graph.placement} == {(gpu_backend, "gpu")}
+
+
+def _attention(b, x):
+    heads = b.transpose(b.reshape(x, [1, 5, 3, 3]), permutation=[0, 2, 1, 3])
+    scores = b.matmul(heads, b.transpose(heads, permutation=[0, 1, 3, 2]))
+    mask = b.constant(np.triu(np.full((5, 5), -np.inf, np.float32), 1))
+    mixed = b.matmul(b.softmax(scores + mask, 3), heads)
+    return b.layer_normalization(b.gelu(b.reshape(mixed, [1, 5, 9])), axes=[2])
+
+
+_WINDOW = {"window_dimensions": [3, 3], "strides": [2, 2]}
+_CASES = {
+    "attention with an infinite mask": ((1, 5, 9), _attention),
+    "constant matrix added": ((3, 5), lambda b, x: x + b.constant(noise(3, 5, seed=1))),
+    "column broadcast": ((3, 3, 5), lambda b, x: x * b.constant(noise(3, 1, seed=1))),
+    "expand to a higher rank": ((3, 1), lambda b, x: b.expand(x, [2, 3, 5])),
+    "square of negatives": ((7,), lambda b, x: b.pow(x, b.constant(2.0))),
+    "slope above 1": ((7,), lambda b, x: b.leaky_relu(x, alpha=3)),
+    "slope below 0": ((7,), lambda b, x: b.leaky_relu(x, alpha=-2)),
+    "pad at rank 3": ((2, 3, 5), lambda b, x: b.pad(x, [1, 0, 2], [0, 1, 1], value=4)),
+    "padded average": ((1, 3, 7, 7), lambda b, x: b.average_pool2d(x, padding=[1, 0, 0, 1], **_WINDOW)),
+    "zeros before an average": ((1, 3, 7, 7), lambda b, x: b.average_pool2d(_framed(b, x, 0), **_WINDOW)),
+    "zeros before a maximum": ((1, 3, 7, 7), lambda b, x: b.max_pool2d(_framed(b, -b.abs(x), 0), **_WINDOW)),
+    "twos before a convolution": ((1, 3, 7, 7), lambda b, x: b.conv2d(_framed(b, x, 2), b.constant(noise(1, 3, 3, 3)))),
+    "product of two results": ((3, 5), lambda b, x: b.matmul(x, b.transpose(b.relu(x)))),
+    "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
+}
+
+
+def _framed(b, x, value):
+    return b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1], value=value)
+
+
+@pytest.mark.parametrize("case", _CASES)
+def test_agrees_with_the_reference(gpu, case):
+    shape, write = _CASES[case]
+    assert_as_reference(gpu, write, x=noise(*shape))
+
+
+@pytest.mark.parametrize("index_type", ["int32", "uint32", "int64"])
+def test_embeddings_are_looked_up_on_the_gpu(gpu, gpu_backend, index_type):
+    if gpu_backend == "tflite":
+        pytest.skip("LiteRT's GPU has no gather")
+    ids = np.array([[0, 8, 3, np.iinfo(index_type).max, np.iinfo(index_type).min]], index_type)
+    assert_as_reference(gpu, lambda b, ids: b.gather(b.constant(noise(9, 5)), ids), ids=ids)
+
+
+def test_what_the_gpu_lacks_falls_back_and_says_so(gpu_backend):
+    if gpu_backend == "directml":
+        pytest.skip("DirectML has every operator")
+
+    def write(b, x, counts):
+        return b.relu(x) + b.cast(b.mul(counts, counts), "float32")
+
+    feeds = {"x": noise(3), "counts": np.array([1, 2**20, 3], np.int64)}
+    with pytest.warns(webnn.FallbackWarning, match="mul"):
+        graph = assert_as_reference(webnn.create_context(backend=gpu_backend, device="gpu"), write, **feeds)
+    assert {record.op: record.device for record in graph.placement}.items() >= {("relu", "gpu"), ("mul", "cpu")}
+    with pytest.raises(webnn.NotSupportedError, match="mul"):
+        built(webnn.create_context(backend=gpu_backend, device="gpu", fallback=False), write, **feeds)
+
+
+def test_dispatch_writes_into_tensors(gpu):
+    graph = built(gpu, lambda b, x: b.neg(x), x=noise(7))
+    x, y = gpu.create_tensor([7], "float32", writable=True), gpu.create_tensor([7], "float32", readable=True)
+    gpu.write_tensor(x, noise(7))
+    gpu.dispatch(graph, {"x": x}, {"y": y})
+    np.testing.assert_array_equal(gpu.read_tensor(y), -noise(7))
+
+
+def test_threads_build_run_and_drop_graphs_at_once(gpu):
+    shared = built(gpu, lambda b, x: b.neg(x), x=noise(33))
+
+    def work(seed):
+        x = noise(33, seed=seed)
+        own = built(gpu, lambda b, x: b.abs(x), x=x)
+        for _ in range(10):
+            np.testing.assert_array_equal(gpu.compute(shared, {"x": x})["y"], -x)
+            np.testing.assert_array_equal(gpu.compute(own, {"x": x})["y"], abs(x))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(9)))
+
+
+def test_a_software_gpu_needs_permission(gpu_backend, monkeypatch):
+    monkeypatch.delenv("WEBNN_NATIVE_ALLOW_SOFTWARE_GPU", raising=False)
+    try:
+        webnn.create_context(backend=gpu_backend, device="gpu", fallback=False)
+    except webnn.NotSupportedError as error:
+        assert "WEBNN_NATIVE_ALLOW_SOFTWARE_GPU=1" in str(error)
+        assert not webnn.create_context().accelerated
+    else:
+        pytest.skip("this GPU is a real one")
+
+
+def test_auto_takes_the_gpu(gpu_backend):
+    context = webnn.create_context()
+    graph = assert_as_reference(context, small_network, x=noise(1, 3, 8, 8))
+    assert context.accelerated
+    if graph.placement[0].backend != "coreml":
+        assert {record.device for record in graph.placement} == {"gpu"}

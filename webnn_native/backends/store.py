@@ -1,0 +1,130 @@
+"""The cache folder: entries that appear whole or not at all, are checked before use, and give way to newer ones.
+
+It needs no lock. An entry is written under a private name and renamed, and a process that loses that race takes the
+winner's. It is removed by renaming it first, so nobody sees half of one.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from .. import _native
+
+FORMAT_VERSION = 1
+LIMIT_VARIABLE = "WEBNN_NATIVE_CACHE_LIMIT_MB"
+
+_DEFAULT_LIMIT_MB = 10_240
+_MANIFEST = "manifest.json"
+_UNFINISHED = "unfinished-"
+_ABANDONED_AFTER_SECONDS = 6 * 3600
+
+
+class Entry(NamedTuple):
+    folder: Path
+    size: int
+    last_used: float
+
+    @property
+    def kind(self) -> str:
+        return self.folder.name.rpartition("-")[0]
+
+
+def size_limit() -> int:
+    given = os.environ.get(LIMIT_VARIABLE, str(_DEFAULT_LIMIT_MB))
+    if not given.isdecimal():
+        raise TypeError(f"{LIMIT_VARIABLE} must be a whole number of megabytes; got {given!r}")
+    return int(given) << 20
+
+
+class Store:
+    def __init__(self, cache_dir: Path) -> None:
+        # A folder of its own, so that clearing it never touches what else the user keeps in `cache_dir`.
+        self.root = cache_dir / f"webnn-native-{FORMAT_VERSION}"
+
+    def find(self, name: str) -> Path | None:
+        """The entry's folder, if it is there and intact. A damaged one is removed."""
+        folder = self.root / name
+        if not folder.exists():
+            return None
+        manifest = folder / _MANIFEST
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(manifest.read_bytes()) == _manifest(folder):
+                with contextlib.suppress(OSError):  # The cache may be read-only.
+                    os.utime(manifest, ns=(time.time_ns(), manifest.stat().st_mtime_ns))
+                return folder
+        self.remove(folder)
+        return None
+
+    def add(self, name: str, write: Callable[[Path], None]) -> Path:
+        """Have `write` fill a new entry. It is kept even if it alone passes the size limit, until the next comes."""
+        limit = size_limit()
+        self.root.mkdir(parents=True, exist_ok=True)
+        unfinished, folder = self.root / f"{_UNFINISHED}{uuid.uuid4().hex}", self.root / name
+        try:
+            unfinished.mkdir()
+            write(unfinished)
+            (unfinished / _MANIFEST).write_text(json.dumps(_manifest(unfinished)))
+            try:
+                unfinished.rename(folder)
+            except OSError:
+                if self.find(name) is None:
+                    raise
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        # Trimming reads the whole cache, so a stream of tiny entries pays for it only now and then.
+        if _size(folder) > limit // 10_000 or name.endswith("0"):
+            self._trim(limit, keep=folder)
+        return folder
+
+    def entries(self) -> list[Entry]:
+        """From the one that was used last. Those still being written are among them."""
+        found = []
+        for folder in self.root.glob("*-*"):
+            with contextlib.suppress(OSError):  # Another process may be removing it.
+                manifest = folder / _MANIFEST
+                used = manifest.stat().st_atime if manifest.exists() else folder.stat().st_mtime
+                found.append(Entry(folder, _size(folder), used))
+        return sorted(found, key=lambda entry: -entry.last_used)
+
+    def remove(self, folder: Path) -> None:
+        """Windows refuses while a process has the entry mapped, and then it stays."""
+        with (
+            contextlib.suppress(OSError),
+            tempfile.TemporaryDirectory(dir=self.root, prefix=_UNFINISHED, ignore_cleanup_errors=True) as bin,
+        ):
+            folder.rename(Path(bin, "entry"))
+
+    def _trim(self, limit: int, keep: Path) -> None:
+        total = 0
+        for entry in sorted(self.entries(), key=lambda entry: entry.folder != keep):
+            if entry.folder.name.startswith(_UNFINISHED):
+                if entry.last_used < time.time() - _ABANDONED_AFTER_SECONDS:
+                    self.remove(entry.folder)
+            elif total + entry.size > limit and entry.folder != keep:
+                self.remove(entry.folder)
+            else:
+                total += entry.size
+
+
+def _size(folder: Path) -> int:
+    return sum(Path(parent, name).stat().st_size for parent, _, names in os.walk(folder) for name in names)
+
+
+def _manifest(folder: Path) -> dict[str, object]:
+    """Runtimes do not notice damaged weights, so every byte is checked."""
+    files = [file for file in folder.rglob("*") if file.is_file() and file != folder / _MANIFEST]
+    return {"format_version": FORMAT_VERSION, "files": {f.relative_to(folder).as_posix(): _digest(f) for f in files}}
+
+
+def _digest(file: Path) -> str:
+    size = file.stat().st_size
+    return xxhash.xxh3_128_hexdigest(memoryview(_native.map_file(file, 0, size)) if size else b"")

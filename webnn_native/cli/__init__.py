@@ -1,0 +1,72 @@
+"""The `webnn-native` command. Each subcommand is a module with `configure` and `run`, and its docstring is its help."""
+
+import argparse
+import faulthandler
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import WebNNError
+from ..machine import package_versions
+from ..text import printable
+from . import bench, cache, demo, export, info, parity, run
+from .options import UsageError
+
+_COMMANDS = (demo, info, run, export, bench, parity, cache)
+_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A console's encoding may lack a label's characters.
+            stream.reconfigure(errors="backslashreplace")
+    args = _parser().parse_args(argv)
+    if argv is None and not args.verbose:
+        _silence_native_logs()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            return args.command.run(args)
+    except (UsageError, TypeError, OverflowError) as error:
+        _say("error", error)
+        return _BAD_USAGE
+    except (WebNNError, MemoryError) as error:
+        _say("error", str(error) or "out of memory")
+        return _FAILED
+    except BrokenPipeError:  # As when the output goes to `head`.
+        sys.stdout = io.StringIO()
+        return _FAILED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="webnn-native",
+        description="Run, export, measure and compare ONNX models through WebNN.",
+        epilog="Exit status: 0 fine, 1 a mismatch or a failed run, 2 bad usage or a bad file.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {package_versions().get('webnn-native')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        text = command.__doc__ or ""
+        subparser = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=text.partition("\n")[0], description=text
+        )
+        subparser.set_defaults(command=command)
+        command.configure(subparser)
+        subparser.add_argument("--verbose", action="store_true", help="show the runtimes' own logs")
+    return parser
+
+
+def _silence_native_logs() -> None:
+    """LiteRT logs to standard error from C++, with no switch. Python's messages move to a copy of that stream."""
+    sys.stderr = open(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")  # noqa: SIM115
+    faulthandler.enable(sys.stderr)  # A runtime that crashes must not do so unseen.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"webnn-native: {kind}: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,80 @@
+"""Rank sentences against a question with MiniLM, which is downloaded (90 MB) the first time."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import NotSupportedError, OperationError
+from ..model import load_onnx
+from ..text import printable, table
+from . import options
+from .run import where_it_ran
+
+_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+_MAX_TOKENS = 256  # The length that the model was trained for.
+_QUESTION = "How do I make my bread rise?"
+_SENTENCES = (
+    "The night train to Vienna leaves at half past eight.",
+    "Leave the dough somewhere warm, so that the yeast can work.",
+    "A spare key is under the blue flowerpot.",
+    "Sourdough loaves keep for a week in a linen bag.",
+    "Interest rates went up again this spring.",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("question", nargs="?", default=_QUESTION, help="your own question")
+    parser.add_argument("sentences", nargs="*", default=_SENTENCES, metavar="sentence", help="your own sentences")
+    options.add_context_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with options.chosen_context(args) as context:
+        try:
+            from tokenizers import Tokenizer
+
+            model_path, tokenizer_path = _download("onnx/model.onnx"), _download("tokenizer.json")
+        except ImportError as error:
+            raise NotSupportedError(f"the demo needs more: pip install huggingface-hub tokenizers ({error})") from error
+        tokenizer = Tokenizer.from_file(str(tokenizer_path)).compile()
+        # An argument that was not valid in the terminal's encoding has surrogates, which the tokenizer refuses.
+        texts = [text.encode(errors="replace").decode() for text in (args.question, *args.sentences)]
+        tokens = [
+            [i for i, real in zip(found.ids, found.attention_mask) if real][:_MAX_TOKENS]
+            for found in map(tokenizer.encode, texts)
+        ]
+        mask = np.arange(max(map(len, tokens))) < np.array([[len(row)] for row in tokens])
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = np.concatenate(tokens)
+        inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+        start = time.perf_counter()
+        model = load_onnx(model_path, context)
+        model.run(inputs)
+        ready = time.perf_counter()
+        states = model.run(inputs)["last_hidden_state"]
+        done = time.perf_counter()
+
+    embeddings = (states * mask[..., None]).sum(axis=1)
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    scores = embeddings[1:] @ embeddings[0]
+    print(printable(args.question), end="\n\n")
+    print(
+        table(("score", "sentence"), [(f"{scores[i]:.3f}", args.sentences[i]) for i in np.argsort(-scores)]), end="\n\n"
+    )
+    print(where_it_ran(model.placement))
+    print(
+        f"Loading and the first run took {1000 * (ready - start):.0f} ms; a run takes {1000 * (done - ready):.1f} ms."
+    )
+    return 0
+
+
+def _download(file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(_REPOSITORY, file))
+    except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
+        raise OperationError(f"cannot download {file} of {_REPOSITORY}: {error}") from error

@@ -1,0 +1,34 @@
+"""Write a model as .onnx, .tflite or .mlpackage, for a stock runtime.
+
+The last two need a number for every dimension, from --dim or from the shapes of --inputs.
+"""
+
+import argparse
+
+from ..context import create_context
+from ..errors import NotSupportedError, OperationError
+from ..text import printable
+from . import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    parser.add_argument(
+        "out", type=options.output_path, metavar="OUT", help="the file to write; its suffix is the format"
+    )
+    options.add_context_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    # The file is the same whichever backend runs the graph, so it is built on the one that compiles nothing.
+    with create_context(backend="reference", precision=args.precision) as context:
+        graph = options.load_model(args, context).build(inputs=args.inputs and options.read_arrays(args.inputs))
+        named = any(isinstance(size, str) for found in graph.inputs.values() for size in found.shape)
+        try:
+            graph.export(args.out)
+        except (NotSupportedError, OperationError) as error:
+            if isinstance(error, OperationError) or (named and args.out.suffix.lower() != ".onnx"):
+                raise options.UsageError(error) from error
+            raise
+    print(printable(f"Wrote {args.out}"))
+    return 0

@@ -1,0 +1,63 @@
+"""Run a model once, and show its outputs and where it ran."""
+
+import argparse
+import collections
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from ..files import staged
+from ..ir.data_types import Array
+from ..placement import Placement
+from ..text import printable, table
+from . import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    parser.add_argument("--output", type=options.output_path, metavar="FILE.npz", help="save the outputs, by name")
+    parser.add_argument("--placement", action="store_true", help="list where each operator ran, and why")
+    options.add_context_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with options.chosen_context(args) as context:
+        model = options.load_model(args, context)
+        inputs = options.load_inputs(args, model)
+        start = time.perf_counter()
+        outputs = model.run(inputs)
+        seconds = time.perf_counter() - start
+    if args.output:
+        with options.blaming_the_file():
+            _save(outputs, args.output)
+    if args.placement:
+        print(model.placement, end="\n\n")
+    rows = [(name, array.dtype.name, list(array.shape), *_extremes(array)) for name, array in outputs.items()]
+    print(table(("output", "data type", "shape", "min", "max"), rows))
+    print(f"\n{where_it_ran(model.placement)} Building and running took {1000 * seconds:.0f} ms.")
+    if args.output:
+        print(printable(f"Wrote {args.output}"))
+    return 0
+
+
+def where_it_ran(placement: Placement) -> str:
+    counts = collections.Counter((record.backend, record.device) for record in placement if record.backend)
+    parts = [
+        f"{count} on {backend} ({device or 'device unknown'})" for (backend, device), count in counts.most_common()
+    ]
+    return printable(f"Operators: {', '.join(parts) or 'all folded'}.")
+
+
+def _extremes(array: Array) -> tuple[str | None, str | None]:
+    form = ".6g" if array.dtype.kind == "f" else ""
+    return (format(array.min(), form), format(array.max(), form)) if array.size else (None, None)
+
+
+def _save(outputs: dict[str, Array], path: Path) -> None:
+    # `numpy.savez` would take an output named "file" or "allow_pickle" for its own argument.
+    with staged(path) as target, zipfile.ZipFile(target, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

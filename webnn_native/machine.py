@@ -1,0 +1,49 @@
+"""What this machine is, for cache keys and saved reports."""
+
+import contextlib
+import functools
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+ONNX_RUNTIMES = ("onnxruntime", "onnxruntime-directml", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-qnn")
+_PACKAGES = ("webnn-native", "numpy", "onnx", *ONNX_RUNTIMES, "onnxruntime-ep-webgpu", "ai-edge-litert", "coremltools")
+
+
+def describe_machine() -> dict[str, Any]:
+    return {
+        "system": platform.platform(),
+        "processor": _processor().get("model name") or platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "packages": package_versions(),
+    }
+
+
+@functools.cache
+def package_versions() -> dict[str, str]:
+    versions = {}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def processor_identity() -> str:
+    """Differs between processors for which a runtime may pack weights differently."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    # NumPy knows the instruction sets on every system, and Linux knows the newest ones too.
+    features = [name for name, present in __cpu_features__.items() if present]
+    known = [_processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
+    return repr((platform.system(), platform.machine(), platform.processor(), features, known))
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    if platform.system() != "Linux":
+        return {}
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
