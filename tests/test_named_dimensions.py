@@ -110,7 +110,8 @@ def test_dispatch_checks_the_outputs_against_the_names(context):
         context.dispatch(graph, {"x": source}, {"y": context.create_tensor([3], "float32")})
 
 
-DECODER = """g (int64[batch, seq] ids, float[batch, past, 8] cache) => (float[batch, seq, 11] logits, float[batch, total, 8] keys) {
+DECODER = """g (int64[batch, seq] ids, float[batch, past, 8] cache)
+    => (float[batch, seq, 11] logits, float[batch, total, 8] keys) {
     seq = Shape<start=1>(ids) past = Shape<start=1, end=2>(cache) total = Add(past, seq)
     first = Squeeze(past) end = Squeeze(total)
     own = Range(first, end, one) all = Range(zero, end, one)

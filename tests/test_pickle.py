@@ -28,7 +28,8 @@ def test_a_pickle_holds_the_options_and_no_weights(backend, path):
     context = webnn.create_context(backend=backend, device="cpu", threads=1)
     model = webnn.load_onnx(path, context, dims={"batch": 2}, outputs=["h"])
     expected = model.run({"x": floats(2, 256)})["h"]
-    assert len(data := pickle.dumps(model)) < 2000
+    data = pickle.dumps(model)
+    assert len(data) < 2000
     context.destroy()
     copy = pickle.loads(data)
     assert (copy.inputs, copy.outputs) == (model.inputs, model.outputs)

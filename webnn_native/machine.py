@@ -33,7 +33,7 @@ def package_versions() -> dict[str, str]:
 
 def processor_identity() -> str:
     """Differs between processors for which a runtime may pack weights differently."""
-    from numpy._core._multiarray_umath import __cpu_features__
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
     # NumPy knows the instruction sets on every system, and Linux knows the newest ones too.
     features = [name for name, present in __cpu_features__.items() if present]

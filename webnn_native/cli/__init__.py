@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _silence_native_logs() -> None:
     """LiteRT logs to standard error from C++, with no switch. Python's messages move to a copy of that stream."""
-    sys.stderr = open(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")  # noqa: SIM115
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
     faulthandler.enable(sys.stderr)  # A runtime that crashes must not do so unseen.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 

@@ -64,7 +64,7 @@ def _calls(op: str, make: Make, shape: Shape, second: str) -> Iterator[Arguments
     elif "indices" in parameters:
         yield from _indexing_calls(op, make, shape, second) if rank else ()
     elif op.startswith("reduce_") or op == "reverse":
-        yield from ({"input": x, "axes": axes} for axes in (None, [], range(0, rank, 2)))
+        yield from ({"input": x, "axes": axes} for axes in (None, range(0), range(0, rank, 2)))
     elif op.endswith("quantize_linear"):
         scale_type, integer_type = (second, x.data_type) if op == "dequantize_linear" else (x.data_type, second)
         for blocks in ([1] * rank, [1] * (rank - 1) + shape[-1:], [max(size // 2, 1) for size in shape]):

@@ -30,6 +30,9 @@ class Quantization(NamedTuple):
     def per_tensor(self) -> bool:
         return self.scales.size == 1
 
+    def equals(self, other: "Quantization") -> bool:
+        return self.axis == other.axis and all(map(np.array_equal, self[:2], other[:2]))
+
 
 def quantization_of(node: Node) -> Quantization | None:
     """The parameters of a quantise or dequantise node, if they are of the kind that integer kernels take."""

@@ -7,7 +7,7 @@ import logging
 import warnings
 from typing import Any
 
-_INSTALL = 'install it with: pip install "webnn-native[coreml]" (macOS or Linux x86-64, Python 3.13 at most)'
+_INSTALL = "install it with: pip install coremltools (macOS or Linux x86-64, Python 3.13 at most)"
 
 
 @functools.cache

@@ -78,7 +78,7 @@ class Emitter:
             stored = Derived(lambda array: array ^ 0x80, "signed", [weight], value.sizes, "int8") if shift else weight
             return Tensor(value.sizes, stored.data_type, stored, quantization=signed)
         held = self._special.get(value)
-        if held is not None and held.quantization is not None and all(map(np.array_equal, held.quantization, signed)):
+        if held is not None and held.quantization is not None and held.quantization.equals(signed):
             return held
         return self.op(
             "CAST", [self._shifted(self.plain(value), shift)], Tensor(value.sizes, "int8", quantization=signed)

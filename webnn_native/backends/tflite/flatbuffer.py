@@ -31,11 +31,6 @@ _OPTIONS_TABLES = {
 _VERSIONS = {"BROADCAST_TO": 2}  # It has no version 1.
 
 
-def write(self) -> None:
-    with self.path.open("wb") as file:
-        _write_weights(file, self.weights)
-
-
 def write(graph: Graph, path: Path) -> None:
     write_subgraph(emit(graph), path)
 

@@ -30,7 +30,8 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 def names_read(node: onnx.NodeProto) -> set[str]:
     """A node's inputs, and whatever its subgraphs may take from around it."""
-    names, pending = set(), [node]
+    names: set[str] = set()
+    pending = [node]
     while pending:
         current = pending.pop()
         names.update(current.input)

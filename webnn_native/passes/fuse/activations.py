@@ -28,7 +28,7 @@ def gelu_tanh(m: Matcher, node: Node) -> MLOperand | None:
     """The gate is `tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))`."""
     for x, scaled in _gated(m, node, "tanh"):
         total = beside(m.made_by(scaled, "mul"), math.sqrt(2 / math.pi))
-        for linear, cubic in orders(total and m.made_by(total, "add")):
+        for linear, cubic in orders(m.made_by(total, "add") if total else None):
             cube = beside(m.made_by(cubic, "mul"), 0.044715)
             if linear is x and cube is not None and _is_cube(m, cube, x):
                 return m.b._gelu_tanh(m.operand(x))

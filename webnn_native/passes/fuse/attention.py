@@ -91,7 +91,7 @@ def _scores(m: Matcher, value: Value, steps: int = _MAX_STEPS) -> _Scores | None
     """Takes the masks and then the scales off a softmax's input, down to the product."""
     node = m.made_only_for_this_by(value, "add", "div", "matmul", "mul", "where") if steps else None
     if node is None or node.op == "matmul":
-        return node and _Scores(node)
+        return _Scores(node) if node else None
     if node.op == "where":
         condition, *choices = node.inputs
         for kept, filler in (choices, choices[::-1]):

@@ -44,7 +44,7 @@ def _over_root_mean_square(m: Matcher, node: Node | None) -> tuple[Value, float]
     for x, factor in orders(node):
         divisor = factor if node and node.op == "div" else _inverse_of(m, factor)
         root = divisor and m.made_by(divisor, "sqrt")
-        for mean, constant in orders(root and m.made_by(root.inputs[0], "add")):
+        for mean, constant in orders(m.made_by(root.inputs[0], "add") if root else None):
             epsilon, squares = scalar(constant, mean), _mean_of(m, mean)
             if epsilon is not None and math.isfinite(epsilon) and squares is not None:
                 product = m.made_by(squares, "mul")

@@ -60,7 +60,8 @@ def _has_equal_halves(m: Matcher, value: Value) -> bool:
     """Whether the two halves of the last axis are sure to be the same, as they are when both turn by one angle."""
     for _ in range(_MAX_STEPS_BACK):
         if value.weight is not None:
-            return np.array_equal(*np.split(value.weight.array(), 2, axis=-1))
+            first, second = np.split(value.weight.array(), 2, axis=-1)
+            return np.array_equal(first, second)
         if (node := m.producers.get(value)) is None or not node.inputs:
             return False
         source, last = node.inputs[0], value.rank - 1

@@ -19,18 +19,18 @@ _MASK = -1e4  # What exporters add to hide a position is this or lower.
 
 
 class Difference(NamedTuple):
-    """`error`, `actual` and `expected` are those of the element at `index`, which is furthest beyond its tolerance."""
+    """`error`, `actual` and `expected` are those of the element at `place`, which is furthest beyond its tolerance."""
 
     wrong: int
     size: int
     error: float
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     actual: float
     expected: float
 
     def __str__(self) -> str:
         return (
-            f"{self.wrong} of {self.size} elements differ; the worst, at {list(self.index)}, is {self.actual:.9g} "
+            f"{self.wrong} of {self.size} elements differ; the worst, at {list(self.place)}, is {self.actual:.9g} "
             f"for {self.expected:.9g}, an error of {self.error:.3g}"
         )
 

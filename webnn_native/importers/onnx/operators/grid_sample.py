@@ -17,7 +17,7 @@ _CUBIC_A = -0.75
 class _Tap(NamedTuple):
     """One neighbour of each point along one axis."""
 
-    index: MLOperand
+    position: MLOperand
     weight: MLOperand
 
 
@@ -39,7 +39,7 @@ def _grid_sample(n: OnnxNode) -> MLOperand:
     for corner in itertools.product(*(_taps(n, column, size) for column, size in zip(columns, sizes))):
         row = images
         for tap, size in zip(corner, sizes):
-            row = row * size + tap.index
+            row = row * size + tap.position
         weight = functools.reduce(operator.mul, (tap.weight for tap in corner))
         terms.append(b.gather(rows, b.reshape(row, [batch, points])) * weight)
     y = b.transpose(functools.reduce(operator.add, terms), permutation=[0, 2, 1])
