@@ -100,8 +100,8 @@ TABLE = Table(
     "nchw",
     {
         **each("ceil cos erf exp floor leaky_relu log relu round_even sigmoid sin sqrt tan tanh", _kernel(FLOATS)),
-        **each("gelu matmul softmax", _kernel(FLOATS)),
-        **each("elu hard_sigmoid softplus softsign", _kernel(_FLOAT)),
+        **each("gelu matmul", _kernel(FLOATS)),
+        **each("elu hard_sigmoid softmax softplus softsign", _kernel(_FLOAT)),
         **each("abs add mul sign sub", _kernel(_NUMERIC)),
         **each("equal not_equal greater greater_or_equal lesser lesser_or_equal max min where", _kernel(_HELD)),
         **each("logical_and logical_not logical_or logical_xor", _kernel(("uint8",))),

@@ -57,7 +57,9 @@ def samples(op: str, data_type: str, limits: Mapping[str, Any], seed: int = 0) -
         for graph in sample_graphs(op, data_type, second, rank)
         if _is_claimed(graph.nodes[0], limits[op])
     ]
-    found = [Sample(n, {v: _data(n, role, v, random) for role, v in zip(n.roles, n.inputs)}) for n in nodes]
+    # Calls share operands, and an operand has one set of data however many read it.
+    data = {v: _data(node, role, v, random) for node in nodes for role, v in zip(node.roles, node.inputs)}
+    found = [Sample(node, {value: data[value] for value in node.inputs}) for node in nodes]
     # Runtimes have other kernels for constant weights.
     weighted = [sample for sample in found if op.startswith(_WEIGHTED) and 2 <= sample.node.rank <= 4]
     return [*found, *map(_with_constants, weighted)]
