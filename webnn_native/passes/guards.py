@@ -33,6 +33,20 @@ def clamped_indices(index_types: Types) -> Rewrite:
     return guard
 
 
+def clamped_in_int32(index_type: str) -> Rewrite:
+    """The same for a backend that cannot compare int64, to which that guard would widen unsigned indices."""
+    clamped = clamped_indices((index_type,))
+
+    def guard(b: Rewriter, node: Node) -> Results | None:
+        indices = b._operand(node.input("indices"))
+        if indices.data_type == "uint32":
+            signed = b.cast(b.clamp(indices, max_value=2**31 - 1), "int32")
+            node = node.with_inputs((node.inputs[0], signed._value, *node.inputs[2:]))
+        return clamped(b, node)
+
+    return guard
+
+
 def safe_divisor(b: Rewriter, node: Node) -> Results | None:
     """Integer division traps on 0, and on -1 under the lowest integer. For both, the answer is the product."""
     if node.data_type in FLOATS:

@@ -1,14 +1,18 @@
 """The `directml` backend."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...errors import NotSupportedError, WebNNError
 from ...ir.graph import Graph
-from ..base import Backend, Executable, Settings, trial_graph
+from ...ops import Builder
+from ..base import Backend, DeviceLost, Executable, Settings, trial_graph
 from ..gpu import ALLOW_SOFTWARE, software_allowed
-from .directml_table import DIRECTML_TABLE
+from .directml_table import DIRECTML_TABLE, table_without_int64
 from .providers import DIRECTML, Provider
 from .session import import_runtime
 
@@ -31,13 +35,13 @@ class Adapter(NamedTuple):
 
 class DirectMLBackend(Backend):
     name = "directml"
-    table = DIRECTML_TABLE
     proven = False
     option_names = ("adapter",)
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self._adapter = choose_adapter(_adapters(), settings.power_preference, settings.options.get("adapter"))
+        self.table = DIRECTML_TABLE if _compares_int64(self._adapter) else table_without_int64()
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -62,7 +66,25 @@ class DirectMLBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Executable:
-        return Provider(DIRECTML, {"device_id": str(self._adapter.number)}).compile(graph, self.settings)
+        return _provider(self._adapter).compile(graph, self.settings)
+
+
+def _provider(adapter: Adapter) -> Provider:
+    return Provider(DIRECTML, {"device_id": str(adapter.number)})
+
+
+@functools.cache
+def _compares_int64(adapter: Adapter) -> bool:
+    """An adapter without 64-bit shaders gets an emulation, which has been seen to take the low half as signed."""
+    b = Builder()
+    y = b.greater(b.input("a", [1], "int64"), b.input("b", [1], "int64"))
+    try:
+        trial = _provider(adapter).compile(Graph(b._inputs, b._nodes, {"y": y._value}), Settings())
+        return bool(trial.run({"a": np.array([2**31], np.int64), "b": np.array([1], np.int64)})["y"][0])
+    except DeviceLost:
+        raise
+    except WebNNError:
+        return False
 
 
 def choose_adapter(adapters: Sequence[Adapter], power_preference: str, wanted: object) -> Adapter:

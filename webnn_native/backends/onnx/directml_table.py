@@ -4,15 +4,20 @@ The types are those of the wheel's kernel registry, less the integer powers and 
 Softplus and ReduceLogSumExp are left out because their decompositions cannot overflow.
 """
 
+import functools
+from dataclasses import replace
+
 import numpy as np
 
 from ...ir.data_types import ALL, BYTES, FLOATS, NIBBLES, STANDARD
 from ...ir.graph import Node
 from ...passes import guards
+from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from . import conditions
 from .lowerings import quantization_attributes
 
+_LONG = ("int64", "uint64")
 _SIGNED = (*FLOATS, "int8", "int32", "int64")
 _SUMMED = (*FLOATS, "int32", "uint32", "int64", "uint64")
 
@@ -22,13 +27,21 @@ def _pads_with_a_float(node: Node) -> bool:
     return node.data_type in FLOATS or abs(node.options["value"]) <= 2 ** (np.finfo(np.float32).nmant + 1)
 
 
-def _has_bounds_that_fit(node: Node) -> bool:
+def _open_bounds_in_float32(b: Rewriter, node: Node) -> Results | None:
     """In float16 an infinite bound becomes the largest finite value."""
-    return node.data_type != "float16" or all(np.isfinite(node.options[end]) for end in ("min_value", "max_value"))
+    if node.data_type != "float16" or all(np.isfinite(bound) for bound in node.options.values()):
+        return None
+    return b.cast(b.clamp(b.cast(b._operand(node.inputs[0]), "float32"), **node.options), "float16")
 
 
-def _shares_scales_as_onnx_does(node: Node) -> bool:
-    return quantization_attributes(*node.inputs[:2]) is not None
+def _shares_scales_as_the_kernel_does(node: Node) -> bool:
+    """From opset 21 on the kernel ignores `axis`, and lines a vector of scales up with the last one."""
+    found = quantization_attributes(*node.inputs[:2])
+    return found is not None and ("block_size" in found or found.get("axis", node.rank - 1) == node.rank - 1)
+
+
+def _quantizes(node: Node) -> bool:
+    return conditions.quantizes_to_bytes(node) and _shares_scales_as_the_kernel_does(node)
 
 
 DIRECTML_TABLE = Table(
@@ -57,11 +70,11 @@ DIRECTML_TABLE = Table(
         "_top_k": Support(STANDARD),
         "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
         "cast": Support(ALL, guard=guards.saturated_nibbles),
-        "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), when=_has_bounds_that_fit),
+        "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_open_bounds_in_float32),
         "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
         "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
         "cumulative_sum": Support(_SUMMED),
-        "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_onnx_does),
+        "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_the_kernel_does),
         "div": Support(STANDARD, guard=guards.safe_divisor),
         "gru": Support(FLOATS, when=having(layout="zrn")),
         "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
@@ -71,7 +84,24 @@ DIRECTML_TABLE = Table(
         "matmul": Support(FLOATS, max_rank=4),
         "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
         "prelu": Support(FLOATS, when=conditions.keeps_input_shape),
-        "quantize_linear": Support(FLOATS, when=conditions.quantizes_to_bytes),
+        "quantize_linear": Support(FLOATS, when=_quantizes),
         "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),
     },
 )
+
+
+@functools.cache
+def table_without_int64() -> Table:
+    """For an adapter that gets 64-bit integers wrong. They are then narrowed, and only positions are widened again."""
+
+    def casts(node: Node) -> bool:
+        target = node.outputs[0].data_type
+        return target not in _LONG or (node.data_type, target) == ("int32", "int64")
+
+    kernels = {
+        op: replace(support, types=tuple(name for name in support.types if name not in _LONG))
+        for op, support in DIRECTML_TABLE.items()
+    }
+    for op in ("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd"):
+        kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
+    return Table(DIRECTML_TABLE.layout, kernels | {"cast": replace(kernels["cast"], when=casts)})

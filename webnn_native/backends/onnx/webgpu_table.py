@@ -9,7 +9,6 @@ from dataclasses import replace
 from ...ir.data_types import Types
 from ...ir.graph import Node
 from ...passes import guards
-from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each
 from .cpu_table import CPU_TABLE
 
@@ -22,17 +21,7 @@ def _as_on_cpu(ops: str, types: Types) -> dict[str, Support]:
 
 
 def _indexing(types: Types, index_type: str) -> Support:
-    clamped = guards.clamped_indices((index_type,))
-
-    def guard(b: Rewriter, node: Node) -> Results | None:
-        """The shared guard would widen unsigned indices to int64, which cannot be compared here."""
-        indices = b._operand(node.input("indices"))
-        if indices.data_type == "uint32":
-            signed = b.cast(b.clamp(indices, max_value=2**31 - 1), "int32")
-            node = node.with_inputs((node.inputs[0], signed._value, *node.inputs[2:]))
-        return clamped(b, node)
-
-    return Support(types, guard=guard)
+    return Support(types, guard=guards.clamped_in_int32(index_type))
 
 
 @functools.cache
