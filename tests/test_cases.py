@@ -7,7 +7,7 @@ from onnx import helper
 import webnn_native as webnn
 from webnn_native.tools.parity import parity
 
-from .parity.helpers import assert_same, build, floats, run, save_model
+from .helpers import assert_same, build, floats, run, save_model
 
 
 @pytest.mark.parametrize("device", ["gpu", "npu"])

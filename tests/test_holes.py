@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .parity.helpers import assert_same, floats, run
+from .helpers import assert_same, floats, run
 
 INF, NAN, LARGEST = math.inf, math.nan, float(np.finfo(np.float32).max)
 _BINARY = {

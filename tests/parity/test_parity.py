@@ -15,7 +15,7 @@ from webnn_native.testing import assert_parity
 from webnn_native.tools.parity import locate, parity
 from webnn_native.tools.parity.tolerances import Tolerance
 
-from .helpers import build, floats, save_model
+from ..helpers import build, floats, save_model
 
 pytest.importorskip("onnxruntime")
 

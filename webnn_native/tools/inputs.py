@@ -16,7 +16,9 @@ def made_up_inputs(
 ) -> dict[str, Array]:
     """Seeded arrays. A named dimension that `dims` does not fix gets a size that suits its place and its name."""
     sizes = dict(dims or {})
+    # The descriptors hold numbers where `dims` has fixed a name, so those names count as lengths too.
     lengths = {dim for found in descriptors.values() for dim in found.shape[1:] if isinstance(dim, str)}
+    lengths |= {name for name in sizes if "batch" not in name.lower()}
 
     def size(dim: int | str | None, axis: int) -> int:
         if isinstance(dim, int):

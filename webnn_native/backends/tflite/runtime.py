@@ -1,6 +1,7 @@
 """The `tflite` backend."""
 
 import copy
+import ctypes
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -98,6 +99,7 @@ class TfliteBackend(Backend):
             if self.device == "cpu":
                 return Interpreted(path, graph, self._threads)
             if self.device == "npu" and "delegate" in given:
+                ctypes.CDLL(os.fspath(given["delegate"]))  # LiteRT prints a traceback for one that does not load.
                 delegate = load_delegate(os.fspath(given["delegate"]), given.get("delegate_options"))
                 return Interpreted(path, graph, self._threads, [delegate])
             return Accelerated(path, graph, self.device, self._half, given)
