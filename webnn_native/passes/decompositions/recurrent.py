@@ -101,8 +101,9 @@ def _lstm_cell(
     peephole_weight: MLOperand | None = None,
 ) -> list[MLOperand]:
     gate, candidate, squash = (getattr(b, name) for name in activations)
-    total = b.gemm(input, weight, c=bias, b_transpose=True)
-    total += b.gemm(hidden_state, recurrent_weight, c=recurrent_bias, b_transpose=True)
+    total = b.gemm(input, weight, b_transpose=True) + b.gemm(hidden_state, recurrent_weight, b_transpose=True)
+    if biases := [vector for vector in (bias, recurrent_bias) if vector is not None]:
+        total += sum(biases[1:], biases[0])
     gates = dict(zip(layout, b.split(total, 4, axis=1)))
     if peephole_weight is not None:
         for name, peephole in zip("iof", b.split(peephole_weight, 3)):
