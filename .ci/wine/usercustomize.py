@@ -1,4 +1,4 @@
-"""Closes two more gaps in Wine 10's Direct3D 12, at the start of Windows Python under .ci/windows.
+"""Closes three more gaps in Wine 10's Direct3D 12, at the start of Windows Python under .ci/windows.
 
 ONNX Runtime and DirectML.dll stay unmodified.
 """
@@ -9,12 +9,14 @@ from ctypes import POINTER, c_int, c_long, c_uint, c_void_p
 import sitecustomize  # winpy's, which holds a device.
 
 # Places in the tables of methods of IUnknown and ID3D12Device.
-_QUERY_INTERFACE, _CREATE_COMPUTE_PIPELINE, _CHECK_FEATURE_SUPPORT = 0, 11, 13
+_QUERY_INTERFACE, _ADD_REF, _RELEASE = 0, 1, 2
+_CREATE_COMPUTE_PIPELINE, _CHECK_FEATURE_SUPPORT, _CREATE_DESCRIPTOR_HEAP = 11, 13, 14
 _OPTIONS1, _INT64_SHADER_OPS = 8, 5  # D3D12_FEATURE_D3D12_OPTIONS1, and the field of its answer.
 _READ_WRITE_EXECUTE = 0x40
 
 _device = sitecustomize.device.value
 _methods = c_void_p.from_address(_device).value
+_heaps = {}
 
 
 def _overwrite(address, data):
@@ -25,6 +27,11 @@ def _overwrite(address, data):
 
 def _method(index, *argument_types):
     return ctypes.WINFUNCTYPE(c_long, c_void_p, *argument_types)(c_void_p.from_address(_methods + 8 * index).value)
+
+
+def _count(interface, index):
+    method = c_void_p.from_address(c_void_p.from_address(interface).value + 8 * index)
+    return ctypes.WINFUNCTYPE(c_uint, c_void_p)(method.value)(interface)
 
 
 def _replaces(index, *argument_types):
@@ -48,6 +55,22 @@ def _without_int64_shaders(own, device, feature, answer, size):
     return result
 
 
+@_replaces(_CREATE_DESCRIPTOR_HEAP, POINTER(c_uint), c_void_p, POINTER(c_void_p))
+def _recycling_heaps(own, device, description, interface_id, made):
+    """Software Vulkan clears 500 MB for each heap, however small, so one that nobody holds is handed out again."""
+    alike = _heaps.setdefault((device, *description[:4]), [])
+    for heap in alike:
+        if _count(heap, _ADD_REF) == 2:
+            made[0] = heap
+            return 0
+        _count(heap, _RELEASE)
+    result = own(device, description, interface_id, made)
+    if result == 0:
+        _count(made[0], _ADD_REF)
+        alike.append(made[0])
+    return result
+
+
 @_replaces(_CREATE_COMPUTE_PIPELINE, c_void_p, c_void_p, c_void_p)
 def _retiring_the_device_on_failure(own, *arguments):
     """A session that fails half-way leaves work on the device that crashes Wine in the next one."""
@@ -64,6 +87,9 @@ def _one_device(adapter, feature_level, interface_id, made):
     if not made:
         return 1  # S_FALSE: it could be made.
     if _device is None:
+        while _heaps:
+            for heap in _heaps.popitem()[1]:
+                _count(heap, _RELEASE)
         _overwrite(_CREATE, _OWN_START)
         result = type(_one_device)(_CREATE)(adapter, feature_level, interface_id, made)
         _overwrite(_CREATE, _JUMP)
