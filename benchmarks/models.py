@@ -1,12 +1,16 @@
-"""Speed and error of whole models against stock ONNX Runtime on the original file.
+"""Speed and error of whole models, beside stock ONNX Runtime and OpenVINO on the original file.
 
-Each MODEL.onnx needs one set of inputs in MODEL.npz beside it.
+Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as stock ONNX Runtime.
 """
 
 import argparse
 import functools
 import statistics
+import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -15,35 +19,75 @@ from timing import interleave, relative_error, speed, stock_session
 import webnn_native as webnn
 
 
-def measure(path: Path, context: webnn.MLContext, threads: int, rounds: int) -> list[object]:
+def on_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], object]:
+    """At the shapes of the inputs, as ours are built, and in float32, which it would otherwise leave for bfloat16."""
+    sys.modules.setdefault("openvino_telemetry", None)  # Its import reports usage unless this is missing.
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: array.shape for name, array in inputs.items()})
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    return functools.partial(core.compile_model(model, "CPU", config).create_infer_request().infer, inputs)
+
+
+def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
     inputs = dict(np.load(path.with_suffix(".npz")))
-    stock = stock_session(path, threads)
+    stock = stock_session(path, args.threads)
     expected = dict(zip((output.name for output in stock.get_outputs()), stock.run(None, inputs)))
-    model = webnn.load_onnx(path, context)
-    fixed = functools.partial(context.compute, model.build(inputs=inputs), inputs)
-    times = interleave(
-        {"stock": lambda: stock.run(None, inputs), "run": lambda: model.run(inputs), "fixed": fixed}, rounds
-    )
-    error = max(relative_error(model.run(inputs), expected), relative_error(fixed(), expected))
-    speeds = [speed(times[name], times["stock"]) for name in ("run", "fixed")]
-    return [path.stem, 1000 * statistics.median(times["stock"]), *speeds, error]
+    ours, graphs = {}, {}
+    for name in args.backend or ("fastest", "onnxruntime", "tflite"):
+        context = webnn.create_context(backend=name, device="cpu", threads=args.threads)
+        graphs[name] = webnn.load_onnx(path, context).build(inputs=inputs)
+        ours[name] = functools.partial(context.compute, graphs[name], inputs)
+    model = webnn.load_onnx(path, webnn.create_context(device="cpu", threads=args.threads))
+    ours["Model.run"] = functools.partial(model.run, inputs)
+    peers = {"stock": functools.partial(stock.run, None, inputs)}
+    if not args.no_openvino:
+        peers["OpenVINO"] = on_openvino(path, inputs, args.threads)
+    times = interleave(ours | peers, args.rounds, args.repeats)
+    row = {"model": path.stem, "stock, ms": 1000 * statistics.median(times["stock"])}
+    row |= {name: speed(own, times["stock"]) for name, own in times.items() if name != "stock"}
+    if "fastest" in graphs:
+        row["fastest took"] = statistics.mode(r.backend for r in graphs["fastest"].placement if r.backend)
+    return row | {"error": f"{max(relative_error(run(), expected) for run in ours.values()):.0e}"}
+
+
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    axes = figure.subplots()
+    series = {"fastest": ('webnn-native, "fastest"', "#1f5fa8"), "OpenVINO": ("OpenVINO", "#b0b7bf")}
+    for index, (name, (label, color)) in enumerate(series.items()):
+        if name in rows[0]:
+            places = np.arange(len(rows)) + 0.38 * index - 0.19
+            axes.bar_label(axes.bar(places, [row[name] for row in rows], 0.38, label=label, color=color), fmt="%.2f")
+    axes.axhline(1, color="black", linewidth=0.8, label="stock ONNX Runtime", zorder=0)
+    axes.set_xticks(range(len(rows)), [row["model"] for row in rows], parse_math=False)
+    axes.set(ylabel="speed", ymargin=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=120)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--backend", default="onnxruntime")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--fallback", action="store_true")
+    parser.add_argument("--backend", action="append", help="fastest, onnxruntime and tflite by default")
+    parser.add_argument("--no-openvino", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--repeats", type=int, default=3, help="calls in each turn")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png")
     args = parser.parse_args()
-    context = webnn.create_context(
-        backend=args.backend, device=args.device, threads=args.threads, fallback=args.fallback
-    )
-    rows = [measure(path, context, args.threads, args.rounds) for path in args.models]
-    headers = ["model", "stock, ms", "speed of Model.run", "speed at fixed shapes", "error"]
-    print(tabulate(rows, headers, floatfmt=["", ".1f", ".2f", ".2f", ".1e"]))
+    warnings.simplefilter("ignore", webnn.FallbackWarning)
+    rows = [measure(path, args) for path in args.models]
+    speeds = [name for name, value in rows[0].items() if isinstance(value, float) and name != "stock, ms"]
+    mean = {"model": "geometric mean"} | {name: statistics.geometric_mean(row[name] for row in rows) for name in speeds}
+    print(tabulate([*rows, mean], "keys", "github", floatfmt=".2f", disable_numparse=[len(rows[0]) - 1]))
+    if args.plot:
+        draw(rows, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,93 @@
+"""`Model.run` on inputs whose shapes keep changing, beside one stock ONNX Runtime session. Linux only.
+
+An encoder gets batches of mixed sizes and lengths. A decoder gets a prompt, and then generates greedy tokens.
+"""
+
+import argparse
+import functools
+import multiprocessing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+from timing import interleave, private_megabytes, relative_error, speed, stock_session
+
+import webnn_native as webnn
+
+Run = Callable[[dict[str, Any]], dict[str, Any]]
+
+THREADS, BATCHES, TOKENS, ROUNDS = 2, 500, 64, 9
+
+
+def runner(kind: str, path: Path) -> Run:
+    if kind == "ours":
+        return webnn.load_onnx(path, webnn.create_context(device="cpu", threads=THREADS)).run
+    session = stock_session(path, THREADS)
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs)))
+
+
+def batches() -> list[dict[str, Any]]:
+    random = np.random.default_rng(0)
+    ids = [random.integers(1000, 9000, (random.integers(1, 9), random.integers(4, 129))) for _ in range(BATCHES)]
+    return [{"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": np.zeros_like(x)} for x in ids]
+
+
+def memory_after_batches(kind: str, path: Path) -> float:
+    run = runner(kind, path)
+    for batch in batches():
+        run(batch)
+    return private_megabytes()
+
+
+def encode(path: Path) -> list[object]:
+    runs = {kind: runner(kind, path) for kind in ("ours", "stock")}
+    error = max(relative_error(runs["ours"](batch), runs["stock"](batch)) for batch in batches()[::10])
+    feeds = {kind: iter([batches()[0], *batches()]) for kind in runs}  # The first is the untimed call.
+    times = interleave({kind: lambda kind=kind: runs[kind](next(feeds[kind])) for kind in runs}, BATCHES)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        ours, stock = pool.starmap(memory_after_batches, [(kind, path) for kind in runs], chunksize=1)
+    note = f"error {error:.0e}; private memory {ours:.0f} MB, {ours / stock:.2f} of stock's"
+    return [path.stem, f"{BATCHES} mixed batches", sum(times["stock"]) / sum(times["ours"]), note]
+
+
+def generate(run: Run, empty_cache: dict[str, Any]) -> list[int]:
+    tokens, cache, seen = list(range(500, 516)), empty_cache, 0
+    for _ in range(TOKENS):
+        step = {
+            "input_ids": np.array([tokens[seen:]]),
+            "attention_mask": np.ones((1, len(tokens)), np.int64),
+            "position_ids": np.arange(seen, len(tokens))[None],
+        }
+        results, seen = run(step | cache), len(tokens)
+        cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
+        tokens.append(int(results["logits"][0, -1].argmax()))
+    return tokens
+
+
+def decode(path: Path) -> list[object]:
+    declared = webnn.load_onnx(path).inputs
+    empty = {
+        name: np.zeros((1, found.shape[1], 0, found.shape[3]), found.data_type)
+        for name, found in declared.items()
+        if name.startswith("past_key_values")
+    }
+    runs = {kind: functools.partial(generate, runner(kind, path), empty) for kind in ("ours", "stock")}
+    times = interleave(runs, ROUNDS)
+    note = "the same tokens" if runs["ours"]() == runs["stock"]() else "OTHER TOKENS"
+    return [path.stem, f"a prompt and {TOKENS} tokens", speed(times["ours"], times["stock"]), note]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--encoder", action="append", type=Path, default=[], metavar="MODEL.onnx")
+    parser.add_argument("--decoder", action="append", type=Path, default=[], metavar="MODEL.onnx")
+    args = parser.parse_args()
+    rows = [*map(encode, args.encoder), *map(decode, args.decoder)]
+    print(tabulate(rows, ["model", "job", "speed", ""], "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()
