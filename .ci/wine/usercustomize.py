@@ -9,14 +9,14 @@ from ctypes import POINTER, c_int, c_long, c_uint, c_void_p
 import sitecustomize  # winpy's, which holds a device.
 
 # Places in the tables of methods of IUnknown and ID3D12Device.
-_QUERY_INTERFACE, _ADD_REF, _RELEASE = 0, 1, 2
+_QUERY_INTERFACE, _ADD_REF, _RELEASE, _SET_PRIVATE_DATA, _SET_PRIVATE_INTERFACE = 0, 1, 2, 4, 5
 _CREATE_COMPUTE_PIPELINE, _CHECK_FEATURE_SUPPORT, _CREATE_DESCRIPTOR_HEAP = 11, 13, 14
 _OPTIONS1, _INT64_SHADER_OPS = 8, 5  # D3D12_FEATURE_D3D12_OPTIONS1, and the field of its answer.
 _READ_WRITE_EXECUTE = 0x40
 
-_device = sitecustomize.device.value
-_methods = c_void_p.from_address(_device).value
-_heaps = {}
+_DEVICE = sitecustomize.device.value
+_methods = c_void_p.from_address(_DEVICE).value
+_heaps, _shared_keys, _failures = {}, set(), []
 
 
 def _overwrite(address, data):
@@ -58,7 +58,7 @@ def _without_int64_shaders(own, device, feature, answer, size):
 @_replaces(_CREATE_DESCRIPTOR_HEAP, POINTER(c_uint), c_void_p, POINTER(c_void_p))
 def _recycling_heaps(own, device, description, interface_id, made):
     """Software Vulkan clears 500 MB for each heap, however small, so one that nobody holds is handed out again."""
-    alike = _heaps.setdefault((device, *description[:4]), [])
+    alike = _heaps.setdefault(tuple(description[:4]), [])
     for heap in alike:
         if _count(heap, _ADD_REF) == 2:
             made[0] = heap
@@ -71,35 +71,30 @@ def _recycling_heaps(own, device, description, interface_id, made):
     return result
 
 
+@_replaces(_SET_PRIVATE_INTERFACE, c_void_p, c_void_p)
+def _noting_what_sessions_share(own, device, key, interface):
+    _shared_keys.add(ctypes.string_at(key, 16))
+    return own(device, key, interface)
+
+
 @_replaces(_CREATE_COMPUTE_PIPELINE, c_void_p, c_void_p, c_void_p)
-def _retiring_the_device_on_failure(own, *arguments):
-    """A session that fails half-way leaves work on the device that crashes Wine in the next one."""
-    global _device
+def _noting_failures(own, *arguments):
     if (result := own(*arguments)) != 0:
-        _device = None
+        _failures.append(result)
     return result
 
 
-@ctypes.WINFUNCTYPE(c_long, c_void_p, c_int, c_void_p, POINTER(c_void_p))
-def _one_device(adapter, feature_level, interface_id, made):
+@ctypes.WINFUNCTYPE(c_long, c_void_p, c_int, c_void_p, c_void_p)
+def _one_device(_adapter, _feature_level, interface_id, made):
     """Windows has one device an adapter. Wine makes another at each call, so each session would leak one."""
-    global _device
     if not made:
         return 1  # S_FALSE: it could be made.
-    if _device is None:
-        while _heaps:
-            for heap in _heaps.popitem()[1]:
-                _count(heap, _RELEASE)
-        _overwrite(_CREATE, _OWN_START)
-        result = type(_one_device)(_CREATE)(adapter, feature_level, interface_id, made)
-        _overwrite(_CREATE, _JUMP)
-        if result != 0:
-            return result
-        _device = made[0]
-    return _method(_QUERY_INTERFACE, c_void_p, POINTER(c_void_p))(_device, interface_id, made)
+    # A shader that Wine cannot compile leaves half a command list in what ONNX Runtime keeps on the device.
+    for key in list(_shared_keys) if _failures else ():
+        _method(_SET_PRIVATE_DATA, c_void_p, c_uint, c_void_p)(_DEVICE, key, 0, None)
+    _failures.clear()
+    return _method(_QUERY_INTERFACE, c_void_p, c_void_p)(_DEVICE, interface_id, made)
 
 
-_CREATE = ctypes.cast(ctypes.windll.d3d12.D3D12CreateDevice, c_void_p).value
 _JUMP = b"\x48\xb8" + bytes(_one_device) + b"\xff\xe0"  # mov rax, _one_device; jmp rax
-_OWN_START = ctypes.string_at(_CREATE, len(_JUMP))
-_overwrite(_CREATE, _JUMP)
+_overwrite(ctypes.cast(ctypes.windll.d3d12.D3D12CreateDevice, c_void_p).value, _JUMP)
