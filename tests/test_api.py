@@ -1,0 +1,57 @@
+"""The public names and signatures. Programs depend on each line of `public_api.txt`: add to it, never change it."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import webnn_native as webnn
+from webnn_native import testing
+from webnn_native.backends.selection import BackendInfo
+from webnn_native.cli import _parser
+from webnn_native.placement import OperatorPlacement
+from webnn_native.signature import MLOperandDescriptor
+from webnn_native.tools.bench import BenchReport, BenchResult
+from webnn_native.tools.parity.report import Mismatch, ParityReport
+
+from .helpers import in_new_process
+
+# Users get these from calls, and never construct them.
+RETURNED = (BackendInfo, BenchReport, BenchResult, Mismatch, MLOperandDescriptor, OperatorPlacement, ParityReport)
+CONSTRUCTED = (webnn.ExternalData, webnn.MLGraphBuilder)
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
+
+
+def public_objects():
+    for found in (*(getattr(webnn, name) for name in webnn.__all__), testing.assert_parity, *RETURNED):
+        yield found.__name__, found
+        if inspect.isclass(found) and not issubclass(found, Exception):
+            fields = [field.name for field in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
+            for name in sorted({*fields, *dir(found)}):
+                if not name.startswith("_"):
+                    yield f"{found.__name__}.{name}", None if name in fields else getattr(found, name)
+
+
+def public_api():
+    for name, found in public_objects():
+        yield name + (signature(found) if inspect.isfunction(found) or found in CONSTRUCTED else "")
+    for name, command in _parser()._subparsers._group_actions[0].choices.items():
+        yield from (
+            f"webnn-native {name} {a.option_strings[-1] if a.option_strings else a.dest}" for a in command._actions
+        )
+
+
+def test_the_public_api_is_as_pinned():
+    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, found in public_objects() if found is not None and not found.__doc__] == []
+
+
+def test_importing_loads_no_runtime():
+    loaded = in_new_process("import sys, webnn_native, webnn_native.testing; print(*sys.modules)").split()
+    assert not {"ai_edge_litert", "coremltools", "matplotlib", "onnx", "onnxruntime", "openvino"} & set(loaded)
