@@ -67,6 +67,15 @@ def test_a_damaged_entry_is_rebuilt(compiler, tmp_path, writes, damage):
         assert len(writes) == 1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cached", [False, True])
+def test_folders_outside_ascii(compiler, tmp_path, monkeypatch, cached):
+    (folder := tmp_path / "Zoë 模型").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    check(compiler, folder if cached else None, noise(*SHAPE))
+    assert bool(Store(folder).entries()) is cached
+
+
 def test_builders_may_race_for_one_entry(compiler, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: check(compiler, tmp_path, noise(*SHAPE)), range(4)))

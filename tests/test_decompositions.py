@@ -88,6 +88,7 @@ def _private_calls():
     x, packed = rng.normal(size=(3, 20)).astype(np.float32), rng.integers(0, 256, (5, 2, 8), np.uint8)
     scales = rng.uniform(0.1, 1, (5, 2)).astype(np.float32)
     yield "_swish", {"input": x}
+    yield "_last_positions", {"input": np.int32([4, 1, 4, 0]), "count": 6}
     yield "_dynamic_quantize", {"input": x}
     yield "_top_k", {"input": x, "k": 2, "axis": 0, "largest": False}
     yield "_top_k", {"input": np.int32([[-(2**31), 4, 4, 2**31 - 1]]), "k": 3, "axis": 1, "largest": False}
@@ -102,7 +103,7 @@ def _private_calls():
 
 
 @pytest.mark.parametrize("constant", [False, True])
-@pytest.mark.parametrize(("op", "arguments"), _private_calls())
+@pytest.mark.parametrize(("op", "arguments"), list(_private_calls()))
 def test_private_decompositions(op, arguments, constant):
     b = Builder()
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}

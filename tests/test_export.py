@@ -24,7 +24,8 @@ def stock(path, feeds):
 def path(request, tmp_path):
     if request.param == ".tflite":
         pytest.importorskip("ai_edge_litert")
-    return tmp_path / f"modèle 模型{request.param}"
+    (tmp_path / "模型").mkdir()
+    return tmp_path / "模型" / f"modèle{request.param}"
 
 
 def test_the_stock_runtime_gives_the_same_answers_by_the_same_names(context, path):

@@ -1,6 +1,8 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing, and naming them so that a runtime finds them."""
 
 import contextlib
+import ctypes
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,3 +46,12 @@ def staged_folder(path: Path, marker: str) -> Iterator[Path]:
                 raise
     except OSError as error:
         raise OperationError(f"cannot write {path}: {error.strerror}") from error
+
+
+def ascii_alias(folder: Path) -> Path:
+    """On Windows runtimes open files by names in the ANSI code page, so they get a folder's short name if it has one."""
+    if sys.platform == "win32" and not str(folder).isascii():
+        short = ctypes.create_unicode_buffer(32768)
+        if ctypes.windll.kernel32.GetShortPathNameW(str(folder), short, len(short)):
+            return Path(short.value)
+    return folder

@@ -1,6 +1,5 @@
 import itertools
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -64,13 +63,24 @@ def test_the_adapter_option_reaches_the_runtime(directml):
         webnn.create_context(backend=directml, backend_options={"adapter": "no such card"})
 
 
+def _version_at_21(kernel):
+    import onnx
+
+    return (
+        onnx.defs.get_schema(kernel.op_name, 21).since_version
+        if not kernel.domain and onnx.defs.has(kernel.op_name, 21)
+        else kernel.version_range[0]
+    )
+
+
 def test_every_kernel_of_the_table_is_in_the_wheels_registry(directml):
     import onnx
     from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
     registry = {}
     for kernel in get_all_opkernel_def():
-        if kernel.provider == "DmlExecutionProvider" and kernel.version_range[0] <= 21:
+        # A kernel serves only the version of the operator that it starts at, whatever the end of its range says.
+        if kernel.provider == "DmlExecutionProvider" and kernel.version_range[0] == _version_at_21(kernel):
             registry.setdefault(kernel.op_name, set()).update(*kernel.type_constraints.values())
     needed = set()
     for op in DIRECTML_TABLE.keys() & OPERATORS:
@@ -101,7 +111,10 @@ def test_bounds_and_fillers_beyond_a_float(directml):
     def write(b, x):
         return b.pad(b.clamp(x, max_value=2**40 + 1), [1], [1], value=2**30 + 1)
 
-    # An adapter that gets int64 wrong has to refuse these, or leave them to the CPU.
-    context = webnn.create_context(backend=directml)
-    with warnings.catch_warnings(action="ignore", category=webnn.FallbackWarning):
-        assert_as_reference(context, write, x=np.array([2**41, -(2**41), 2**31, 5], np.int64))
+    context = webnn.create_context(backend=directml, fallback=False)
+    x = np.array([2**41, -(2**41), 2**31, 5], np.int64)
+    if "int64" in context.op_support_limits()["add"]["a"]["data_types"]:
+        assert_as_reference(context, write, x=x)
+    else:  # This adapter gets int64 wrong.
+        with pytest.raises((webnn.NotSupportedError, OverflowError), match="fit int32"):
+            assert_as_reference(context, write, x=x)

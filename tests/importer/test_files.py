@@ -43,6 +43,7 @@ def assert_runs(model):
 def link(path, target):
     try:
         path.symlink_to(target)
+        path.lstat()  # Wine reports success, and makes none.
     except OSError as error:
         pytest.skip(f"no symbolic links here: {error}")
 
@@ -72,7 +73,7 @@ def test_a_bad_file_is_named_with_the_cause(reference, tmp_path, content, cause)
 
 
 def test_a_missing_file_and_a_folder(reference, tmp_path):
-    with pytest.raises(webnn.OperationError, match=r"gone\.onnx: (No such file|The system cannot find)"):
+    with pytest.raises(webnn.OperationError, match=r"gone\.onnx: (No such file|The system cannot find|File not found)"):
         webnn.load_onnx(tmp_path / "gone.onnx", reference)
     with pytest.raises(webnn.OperationError, match="it is a folder"):
         webnn.load_onnx(tmp_path, reference)

@@ -12,6 +12,7 @@ from typing import TypeVar
 import xxhash
 
 from ..errors import OperationError
+from ..files import ascii_alias
 from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
 from ..machine import package_versions, processor_identity
@@ -49,7 +50,7 @@ def cached(
         return None
     store, name = Store(settings.cache_dir), entry_name(graph, key)
     try:
-        return load(store.find(name) or store.add(name, write))
+        return load(ascii_alias(store.find(name) or store.add(name, lambda folder: write(ascii_alias(folder)))))
     except DeviceLost:
         raise
     except (OSError, OperationError) as error:
@@ -64,7 +65,7 @@ def in_temporary_folder(
     """Unless it `needs_files`, what is loaded has them mapped, and they are deleted at once."""
     folder = None
     try:
-        folder = Path(tempfile.mkdtemp(prefix="webnn-"))
+        folder = ascii_alias(Path(tempfile.mkdtemp(prefix="webnn-")))
         write(folder)
         loaded = load(folder)
     except BaseException as error:

@@ -1,7 +1,8 @@
 """What DirectML computes exactly, as `onnxruntime-directml` 1.24 reaches it.
 
 The types are those of the wheel's kernel registry, less the integer powers and averages, which pass through floats.
-Softplus and ReduceLogSumExp are left out because their decompositions cannot overflow.
+Softplus and ReduceLogSumExp are left out because their decompositions cannot overflow, and the scatters because their
+kernels stop at opset 17.
 """
 
 import functools
@@ -54,11 +55,7 @@ DIRECTML_TABLE = Table(
         **each("concat expand identity reshape slice split", Support(STANDARD)),
         **each("abs neg", Support(_SIGNED)),
         **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
-        **each(
-            "gather gather_elements scatter_elements",
-            Support(STANDARD, guard=guards.clamped_indices(("int64", "int32"))),
-        ),
-        **each("gather_nd scatter_nd", Support(STANDARD, guard=guards.clamped_indices(("int64",)))),
+        **each("gather gather_elements", Support(STANDARD, guard=guards.clamped_indices(("int64", "int32")))),
         **each("reduce_l2 reduce_log_sum reduce_mean", Support(FLOATS, when=has_axes)),
         **each("reduce_l1 reduce_product reduce_sum reduce_sum_square", Support(_SUMMED, when=has_axes)),
         **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
@@ -76,6 +73,7 @@ DIRECTML_TABLE = Table(
         "cumulative_sum": Support(_SUMMED),
         "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_the_kernel_does),
         "div": Support(STANDARD, guard=guards.safe_divisor),
+        "gather_nd": Support(STANDARD, guard=guards.clamped_indices(("int64",))),
         "gru": Support(FLOATS, when=having(layout="zrn")),
         "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
         "is_infinite": Support(("float32",)),
@@ -102,6 +100,6 @@ def table_without_int64() -> Table:
         op: replace(support, types=tuple(name for name in support.types if name not in _LONG))
         for op, support in DIRECTML_TABLE.items()
     }
-    for op in ("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd"):
+    for op in ("gather", "gather_elements", "gather_nd"):
         kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
     return Table(DIRECTML_TABLE.layout, kernels | {"cast": replace(kernels["cast"], when=casts)})

@@ -12,6 +12,8 @@ from ..rewriter import Rewriter
 from .movement import positions
 from .registry import decomposes
 
+_MAX_COMPARISONS = 1 << 22
+
 
 def _row_numbers(b: Rewriter, x: MLOperand, indices: MLOperand) -> tuple[MLOperand, MLOperand]:
     """`x` as a matrix with a row for each slice that `indices` can address, and the rows that it does address."""
@@ -37,6 +39,16 @@ def _with_rows(b: Rewriter, matrix: MLOperand, rows: MLOperand, updates: MLOpera
     writers = b._last_positions(rows, count)
     sources = b.where(b.lesser(writers, b.constant(0)), positions(b, count), writers + count)
     return b.gather(b.concat([matrix, b.reshape(updates, with_size(matrix.shape, 0, rows.shape[0]))], 0), sources)
+
+
+@decomposes("_last_positions")
+def _last_positions(b: Rewriter, input: MLOperand, count: int) -> MLOperand | None:
+    """Compares each number with each element, which suits a few updates, as to a decoder's cache."""
+    (length,) = dims.numbers(input.shape)
+    if count * length > _MAX_COMPARISONS:
+        return None
+    matches = b.equal(b.reshape(positions(b, count), [count, 1]), b.reshape(input, [1, length]))
+    return b.reduce_max(b.where(matches, positions(b, length), b.constant(-1)), axes=[1])
 
 
 @decomposes("gather_nd")

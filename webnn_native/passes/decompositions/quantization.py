@@ -27,6 +27,9 @@ def _exact_type(quantized_type: str) -> str:
 
 @decomposes("dequantize_linear")
 def _dequantize_linear(b: Rewriter, input: MLOperand, scale: MLOperand, zero_point: MLOperand) -> MLOperand:
+    zeros = zero_point._value.weight
+    if input.data_type == "int32" and zeros is not None and not zeros.array().any():  # A bias, which needs no int64.
+        return b.cast(input, scale.data_type) * _per_element(b, scale, input)
     exact = _exact_type(input.data_type)
     steps = b.cast(input, exact) - _per_element(b, b.cast(zero_point, exact), input)
     return b.cast(steps, scale.data_type) * _per_element(b, scale, input)
