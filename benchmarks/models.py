@@ -28,6 +28,7 @@ def on_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[]
     model = core.read_model(path)
     model.reshape({name: array.shape for name, array in inputs.items()})
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config["ENABLE_CPU_PINNING"] = False  # It would pin the thread that all the others run on too.
     return functools.partial(core.compile_model(model, "CPU", config).create_infer_request().infer, inputs)
 
 
@@ -77,8 +78,8 @@ def main() -> None:
     parser.add_argument("--backend", action="append", help="fastest, onnxruntime and tflite by default")
     parser.add_argument("--no-openvino", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--repeats", type=int, default=3, help="calls in each turn")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--repeats", type=int, default=2, help="timed calls in each turn")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     args = parser.parse_args()
     warnings.simplefilter("ignore", webnn.FallbackWarning)

@@ -24,13 +24,18 @@ def stock_session(model: Path | bytes, threads: int) -> Any:
 
 
 def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1) -> dict[str, list[float]]:
-    """Seconds a call, for each round. Taking turns, and changing who starts, spreads the machine's drift evenly."""
+    """Seconds a call, for each round. Taking turns, and changing who starts, spreads the machine's drift evenly.
+
+    A turn of several `repeats` starts with an untimed call, during which the threads of the turn before go to sleep.
+    """
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for name in names:
         contenders[name]()
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if repeats > 1:
+                contenders[name]()
             start = time.perf_counter()
             for _ in range(repeats):
                 contenders[name]()

@@ -49,7 +49,7 @@ def staged_folder(path: Path, marker: str) -> Iterator[Path]:
 
 
 def ascii_alias(folder: Path) -> Path:
-    """On Windows runtimes open files by names in the ANSI code page, so they get a folder's short name if it has one."""
+    """On Windows, runtimes open files by names in the ANSI code page. A short name, where there is one, fits it."""
     if sys.platform == "win32" and not str(folder).isascii():
         short = ctypes.create_unicode_buffer(32768)
         if ctypes.windll.kernel32.GetShortPathNameW(str(folder), short, len(short)):
