@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.ops import OPERATORS
+from webnn_native.tools.parity import cases
 
+from .conftest import needs_gpu
 from .graphs import assert_as_reference, built, noise, small_network
 
 
@@ -39,6 +42,14 @@ _CASES = {
     "zeros before a maximum": ((1, 3, 7, 7), lambda b, x: b.max_pool2d(_framed(b, -b.abs(x), 0), **_WINDOW)),
     "twos before a convolution": ((1, 3, 7, 7), lambda b, x: b.conv2d(_framed(b, x, 2), b.constant(noise(1, 3, 3, 3)))),
     "product of two results": ((3, 5), lambda b, x: b.matmul(x, b.transpose(b.relu(x)))),
+    "constant with a larger batch": ((5,), lambda b, x: b.constant(noise(3, 1, 3, 5)) - x),
+    "constant matrix on the left": ((5, 7), lambda b, x: b.constant(noise(3, 5)) @ x),
+    "softmax of a vector": ((7,), lambda b, x: b.softmax(x, 0)),
+    "joined to itself": ((3, 5), lambda b, x: b.concat([x, x, x], 1)),
+    "less itself": ((3, 5), lambda b, x: x - x),
+    "parts in another order": ((3, 9), lambda b, x: b.concat(b.split(x, 3, axis=1)[::-1], 1)),
+    "sine of large angles": ((99,), lambda b, x: b.sin(x * 4096)),
+    "cosine of large angles": ((99,), lambda b, x: b.cos(x * 4096)),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
 
@@ -59,6 +70,29 @@ def test_embeddings_are_looked_up_on_the_gpu(gpu, gpu_backend, index_type):
         pytest.skip("LiteRT's GPU has no gather")
     ids = np.array([[0, 8, 3, np.iinfo(index_type).max, np.iinfo(index_type).min]], index_type)
     assert_as_reference(gpu, lambda b, ids: b.gather(b.constant(noise(9, 5)), ids), ids=ids)
+
+
+def test_an_image_is_cast_to_bytes_on_the_gpu(gpu, gpu_backend):
+    if gpu_backend == "tflite":
+        pytest.skip("LiteRT's GPU has only float32")
+    image = np.arange(75, dtype=np.float32).reshape(1, 3, 5, 5)
+    assert_as_reference(gpu, lambda b, x: b.cast(b.conv2d(x, b.constant(np.ones((3, 3, 1, 1)))), "uint8"), x=image)
+
+
+def test_an_output_that_is_read_again_keeps_its_value(gpu):
+    builder = webnn.MLGraphBuilder(gpu)
+    product = builder.input("x", [3, 5]) @ noise(5, 7)
+    results = gpu.compute(builder.build({"once": product, "twice": product * 2}), {"x": noise(3, 5)})
+    np.testing.assert_allclose([results["once"], results["twice"] / 2], [noise(3, 5) @ noise(5, 7)] * 2, atol=1e-5)
+
+
+def test_each_claimed_operator_on_litert():
+    """The other GPU backends claim many more types, and take minutes: `webnn-native parity` checks those."""
+    context = webnn.create_context(backend=needs_gpu("tflite"), device="gpu", fallback=False)
+    limits = context.op_support_limits()
+    for op in OPERATORS:
+        for data_type in cases.claimed_types(op, limits):
+            assert cases.check(context, cases.samples(op, data_type, limits), half=False) is None
 
 
 def test_what_the_gpu_lacks_falls_back_and_says_so(gpu_backend):

@@ -65,9 +65,9 @@ def in_temporary_folder(
     """Unless it `needs_files`, what is loaded has them mapped, and they are deleted at once."""
     folder = None
     try:
-        folder = ascii_alias(Path(tempfile.mkdtemp(prefix="webnn-")))
-        write(folder)
-        loaded = load(folder)
+        folder = Path(tempfile.mkdtemp(prefix="webnn-"))
+        write(ascii_alias(folder))
+        loaded = load(ascii_alias(folder))
     except BaseException as error:
         if folder is not None:
             shutil.rmtree(folder, ignore_errors=True)

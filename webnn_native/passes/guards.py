@@ -109,3 +109,15 @@ def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
         return b.exp(x - excess) * b.exp(excess)
     excess = b.clamp(x, min_value=2.0**125, max_value=2.0**127) * 2.0**-125
     return b.log(x / excess) + b.log(excess) if node.op == "log" else b.sqrt(x / excess) * b.sqrt(excess)
+
+
+def reduced_angle(b: Rewriter, node: Node) -> Results:
+    """For a GPU's sin, cos or tan, which loses a bit each time that the angle doubles.
+
+    A turn is taken off in three parts. The first two have so few bits that up to 2**16 of them multiply exactly.
+    """
+    x, rest = b._operand(node.inputs[0]), 2 * np.pi
+    turns = b.floor(x * (1 / rest) + 0.5)
+    for part in (201 * 2.0**-5, 253 * 2.0**-17):
+        x, rest = x - turns * part, rest - part
+    return b.call(node.op, input=x - turns * rest)

@@ -6,9 +6,11 @@ float16 is only moved and cast. The shaders would add up their products in it, s
 import functools
 from dataclasses import replace
 
+from ...ir import dims
 from ...ir.data_types import Types
 from ...ir.graph import Node
 from ...passes import guards
+from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each
 from .cpu_table import CPU_TABLE
 
@@ -24,6 +26,15 @@ def _indexing(types: Types, index_type: str) -> Support:
     return Support(types, guard=guards.clamped_in_int32(index_type))
 
 
+def _flat_into_bytes(b: Rewriter, node: Node) -> Results | None:
+    """The runtime puts images channels last, and would move the transpose back past this cast. It has none of bytes."""
+    result = node.outputs[0]
+    if result.data_type != "uint8" or result.rank != 4:
+        return None
+    flat = b.reshape(b._operand(node.inputs[0]), [dims.product(result.shape)])
+    return b.reshape(b.cast(flat, "uint8"), result.shape)
+
+
 @functools.cache
 def webgpu_table(has_float16: bool) -> Table:
     """Shaders have float16 only on some devices."""
@@ -35,8 +46,8 @@ def webgpu_table(has_float16: bool) -> Table:
         return target in cast or (node.data_type, target) == ("int32", "int64")
 
     kernels = {
-        **_as_on_cpu("abs ceil cos elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
-        **_as_on_cpu("reciprocal relu sin sqrt tan tanh _swish", _FLOAT),
+        **_as_on_cpu("abs ceil elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
+        **_as_on_cpu("reciprocal relu sqrt tanh _swish", _FLOAT),
         **_as_on_cpu("average_pool2d max_pool2d conv2d conv_transpose2d gemm matmul softmax resample2d", _FLOAT),
         **_as_on_cpu("batch_normalization instance_normalization layer_normalization", _FLOAT),
         **_as_on_cpu("reduce_l1 reduce_l2 reduce_log_sum reduce_mean reduce_sum_square", _FLOAT),
@@ -44,13 +55,14 @@ def webgpu_table(has_float16: bool) -> Table:
         **_as_on_cpu("add sub mul div max min clamp cumulative_sum", _WORDS),
         **_as_on_cpu("equal greater greater_or_equal lesser lesser_or_equal", _WORDS),
         **_as_on_cpu("logical_and logical_not", ("uint8",)),
-        **_as_on_cpu("concat identity pad split tile transpose triangular where", moved),
-        **_as_on_cpu("expand reshape", cast),
+        **_as_on_cpu("concat expand identity pad split tile transpose triangular where", moved),
+        **_as_on_cpu("reshape", cast),
         **_as_on_cpu("reverse slice", (*_FLOAT, *half)),
+        **each("cos sin tan", Support(_FLOAT, guard=guards.reduced_angle)),
         **each("gather scatter_elements", _indexing(moved, "int32")),
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
-        "cast": Support(cast, when=casts),
+        "cast": Support(cast, when=casts, guard=_flat_into_bytes),
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),
     }

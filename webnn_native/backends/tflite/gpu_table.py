@@ -4,7 +4,8 @@ It holds every tensor as batch, height, width and channels, and places a lower r
 constant and in another for a result. So whatever broadcasts is brought to rank 4 first.
 
 POW is left out because it is NaN for a negative base. So is padding with a constant: the accelerator merges it into a
-pool or convolution that follows, and loses the constant.
+pool or convolution that follows, and loses the constant. SPLIT does not compile if its parts are joined again, so
+slices do its work.
 """
 
 import math
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 from ...ir.graph import Node, Value
 from ...ops import MLOperand
+from ...passes import guards
 from ...passes.rewriter import Results, Rewrite, Rewriter
 from ...passes.support import Support, Table, having
 from .tables import CPU_TABLE
@@ -49,11 +51,18 @@ def _lifted(b: Rewriter, value: Value) -> MLOperand:
 
 
 def _broadcast_at_rank_4(b: Rewriter, node: Node) -> Results | None:
-    shape = node.outputs[0].shape
+    shape, fed = node.outputs[0].shape, [value for value in node.inputs if value.weight is None]
     plain = (value.shape == shape if value.weight is None else value.rank == 0 for value in node.inputs)
-    if all(plain) or all(value.rank == 4 for value in node.inputs):
+    # A constant's batch is read only as far as the other operand's goes.
+    lacks_batch = len(shape) == 4 and len(fed) == 1 and (fed[0].rank < 4 or fed[0].shape[0] != shape[0])
+    if all(plain) or (all(value.rank == 4 for value in node.inputs) and not lacks_batch):
         return None
-    return b.reshape(b.call(node.op, **node.arguments(lambda value: _lifted(b, value)))[0], shape)
+
+    def operand(value: Value) -> MLOperand:
+        x = _lifted(b, value)
+        return b.expand(x, (shape[0], *x.shape[1:])) if lacks_batch and shape[0] != 1 and value in fed else x
+
+    return b.reshape(b.call(node.op, **node.arguments(operand))[0], shape)
 
 
 def _expand_by_tiling(b: Rewriter, node: Node) -> Results:
@@ -63,14 +72,28 @@ def _expand_by_tiling(b: Rewriter, node: Node) -> Results:
 
 
 def _matmul_of_equal_batches(b: Rewriter, node: Node) -> Results | None:
-    """Unless the second operand is a constant matrix, the kernel needs the same batch on both, and has to have one."""
+    """Unless the second operand is a constant matrix, the kernel needs the same batch on both, and has to have one.
+
+    The first operand cannot be a constant, so that product is taken of the transposes, the other way round.
+    """
     first, second = node.inputs
     shape = node.outputs[0].shape
     batch = shape[:-2] or (1,)
-    if (second.weight is not None and second.rank == 2) or first.shape[:-2] == second.shape[:-2] == batch:
+    if second.weight is not None and second.rank == 2:
         return None
-    pair = (b.expand(b._operand(value), batch + value.shape[-2:]) for value in node.inputs)
-    return b.reshape(b.matmul(*pair), shape)
+    if first.weight is None and first.shape[:-2] == second.shape[:-2] == batch:
+        return None
+    pair = [b.expand(b._operand(value), batch + value.shape[-2:]) for value in node.inputs]
+    if first.weight is None:
+        return b.reshape(b.matmul(*pair), shape)
+    swap = [*range(len(batch)), len(batch) + 1, len(batch)]
+    product = b.matmul(*(b.transpose(x, permutation=swap) for x in reversed(pair)))
+    return b.reshape(b.transpose(product, permutation=swap), shape)
+
+
+def _softmax_of_a_row(b: Rewriter, node: Node) -> Results | None:
+    """A vector is held as a batch of single channels, each of which would become 1."""
+    return b.reshape(b.softmax(_lifted(b, node.inputs[0]), 3), node.outputs[0].shape) if node.rank == 1 else None
 
 
 def _pad_at_rank_4(b: Rewriter, node: Node) -> Results | None:
@@ -98,10 +121,11 @@ def _any_slope(b: Rewriter, node: Node) -> Results | None:
 GPU_TABLE = Table(
     "nhwc",
     {
-        **_on_gpu("abs ceil cos exp floor gelu hard_swish log neg relu sigmoid sin sqrt tanh"),
+        **_on_gpu("abs ceil exp floor gelu hard_swish log neg relu sigmoid sqrt tanh"),
+        **_on_gpu("cos sin", guard=guards.reduced_angle),
         **_on_gpu("add sub mul div max min", guard=_broadcast_at_rank_4),
-        **_on_gpu("average_pool2d max_pool2d resample2d softmax"),
-        **_on_gpu("identity reshape slice split tile transpose"),
+        **_on_gpu("average_pool2d max_pool2d resample2d"),
+        **_on_gpu("identity reshape slice tile transpose"),
         **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
         **_on_gpu("conv2d conv_transpose2d gemm", _constant_weights),
         **_on_gpu("concat", guard=_unlike_padding),
@@ -109,5 +133,6 @@ GPU_TABLE = Table(
         **_on_gpu("leaky_relu", guard=_any_slope),
         **_on_gpu("matmul", guard=_matmul_of_equal_batches),
         **_on_gpu("pad", having(mode="reflection"), _pad_at_rank_4),
+        **_on_gpu("softmax", guard=_softmax_of_a_row),
     },
 )

@@ -18,6 +18,7 @@ from ..cache import compiled, in_temporary_folder
 from ..gpu import why_no_gpu
 from .accelerated import NPU_LIBRARIES, Accelerated
 from .executables import Interpreted
+from .gpu_copies import with_copies
 from .gpu_table import GPU_TABLE
 from .tables import CPU_TABLE
 
@@ -72,6 +73,8 @@ class TfliteBackend(Backend):
         from . import flatbuffer, packed
         from .subgraph import emit
 
+        if self.device == "gpu":
+            graph = with_copies(graph)
         subgraph = emit(graph)
         shared = packed.SharedWeights(subgraph)
         is_worth_packing = self._has_many_shapes or self.settings.cache_dir is not None
