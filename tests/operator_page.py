@@ -23,10 +23,10 @@ _TABLES = {
 }
 _HEAD = """# Operator support
 
-What each backend runs without fallback, natively or rewritten, as `op_support_limits()` gives it for the operand that the
-operator computes on. A backend's cell says how it falls short of the reference, which runs all that WebNN allows. More
-may run than is listed: a type is claimed only if it works at every listed rank, with the most awkward options, and with no
-constant operand. A dash means that no type does. Those graphs still run with `fallback=True`.
+What each backend runs without fallback, natively or rewritten, as `op_support_limits()` gives it for the operand that
+the operator computes on. A backend's cell says how it falls short of the reference, which runs all that WebNN allows.
+More may run than is listed: a type is claimed only if it works at every listed rank, with the most awkward options, and
+with no constant operand. A dash means that no type does. Those graphs still run with `fallback=True`.
 
 `python -m tests.operator_page` writes this page from the backends' tables.
 

@@ -1,4 +1,4 @@
-"""The manual. A block marked `python` runs here; one marked `py` needs hardware or is a fragment, and is only parsed."""
+"""The manual. A `python` block runs here. A `py` block needs hardware or is a fragment, and is only parsed."""
 
 import ast
 import re

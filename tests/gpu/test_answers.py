@@ -50,6 +50,7 @@ _CASES = {
     "parts in another order": ((3, 9), lambda b, x: b.concat(b.split(x, 3, axis=1)[::-1], 1)),
     "sine of large angles": ((99,), lambda b, x: b.sin(x * 4096)),
     "cosine of large angles": ((99,), lambda b, x: b.cos(x * 4096)),
+    "filter too large to fold": ((1, 191, 3, 3), lambda b, x: b.conv2d(x, b.constant(noise(191, 191, 3, 3) / 99))),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
 

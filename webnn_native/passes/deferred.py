@@ -21,7 +21,7 @@ _MAX_CHAIN = 8  # Reading the result runs the whole chain again, by recursion.
 class Derived(Weight):
     """A weight that is computed from `sources` each time it is read. Equal text in `how` means an equal computation."""
 
-    __slots__ = ("how", "sources")
+    __slots__ = ("depth", "how", "sources")
 
     def __init__(
         self, compute: Callable[..., Array], how: str, sources: Sequence[Weight], shape: tuple[int, ...], data_type: str
@@ -31,9 +31,13 @@ class Derived(Weight):
 
         super().__init__(load, shape, data_type)
         self.how, self.sources = how, sources
+        self.depth = 1 + max(map(_depth, sources), default=0)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Weight:
+        return Derived(lambda array: array, "reshaped", [self], shape, self.data_type)
 
     def identity(self) -> Hashable:
-        return self
+        return self  # The address of its bytes would not do: the next one may be computed in the same memory.
 
 
 def content_key(weight: Weight) -> str:
@@ -45,21 +49,28 @@ def content_key(weight: Weight) -> str:
 
 def fold_when_read(graph: Graph) -> Graph:
     constants: dict[Value, Value] = {}
-    depths: dict[Value, int] = {}
     nodes = []
     for original in graph.nodes:
         node = original.with_inputs(tuple(constants.get(value, value) for value in original.inputs))
-        depth = 1 + max((depths.get(value, 0) for value in original.inputs), default=0)
-        rearranges = node.op in _REARRANGING or (
-            node.op == "cast" and node.data_type in FLOATS and node.outputs[0].data_type in FLOATS
-        )
-        if not rearranges or depth > _MAX_CHAIN or any(value.weight is None for value in node.inputs):
+        if (results := deferred_results(node)) is None:
             nodes.append(node)
-            continue
-        for index, value in enumerate(node.outputs):
-            constants[value] = Value.of(_deferred(node, index))
-            depths[value] = depth
+        else:
+            constants.update(zip(node.outputs, results))
     return Graph(graph.inputs, nodes, {name: constants.get(value, value) for name, value in graph.outputs.items()})
+
+
+def deferred_results(node: Node) -> list[Value] | None:
+    """Constants for the outputs of a node that only rearranges constants."""
+    rearranges = node.op in _REARRANGING or (
+        node.op == "cast" and node.data_type in FLOATS and node.outputs[0].data_type in FLOATS
+    )
+    if not rearranges or any(value.weight is None or _depth(value.weight) >= _MAX_CHAIN for value in node.inputs):
+        return None
+    return [Value.of(_deferred(node, index)) for index in range(len(node.outputs))]
+
+
+def _depth(weight: Weight) -> int:
+    return weight.depth if isinstance(weight, Derived) else 0
 
 
 def _deferred(node: Node, index: int) -> Derived:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..ir.graph import Graph, Node, Origin, Value
 from .decompositions import DECOMPOSITIONS
+from .deferred import deferred_results
 from .folding import Folder
 from .ranks import at_other_rank
 from .rewriter import Rewrite, Rewriter, as_list
@@ -50,6 +51,8 @@ class _Legalizer(Rewriter):
 
     def _accept(self, node: Node) -> Sequence[Value]:
         if (constants := self._folder.fold(node)) is not None:
+            return constants
+        if self._table.needs_constants and (constants := deferred_results(node)) is not None:
             return constants
         support = self._table.get(node.op)
         if support is not None and support.covers(node):

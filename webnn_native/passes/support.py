@@ -38,9 +38,11 @@ class Support:
 class Table(dict[str, Support]):
     """A backend's native kernels by operator, and the layout that they take images in."""
 
-    def __init__(self, layout: str, kernels: Mapping[str, Support]) -> None:
+    def __init__(self, layout: str, kernels: Mapping[str, Support], *, needs_constants: bool = False) -> None:
+        """With `needs_constants`, a weight that is too large to fold is a constant even after it is rearranged."""
         super().__init__(kernels)
         self.layout = layout
+        self.needs_constants = needs_constants
 
 
 def each(ops: str, support: Support) -> dict[str, Support]:

@@ -135,4 +135,5 @@ GPU_TABLE = Table(
         **_on_gpu("pad", having(mode="reflection"), _pad_at_rank_4),
         **_on_gpu("softmax", guard=_softmax_of_a_row),
     },
+    needs_constants=True,
 )
