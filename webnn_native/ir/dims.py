@@ -46,11 +46,13 @@ class Expression:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expression):
             return NotImplemented
-        return _collect([*self._terms.items(), *_terms(other).items()])
+        return self if other == 0 else _collect([*self._terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expression):
             return NotImplemented
+        if other == 1:
+            return self
         return _collect(
             (tuple(sorted(left + right, key=str)), a * b)
             for left, a in self._terms.items()

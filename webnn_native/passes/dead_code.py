@@ -17,7 +17,7 @@ def prune(graph: Graph) -> Graph:
         {name: v.shape for name, v in sorted(graph.inputs.items(), key=lambda i: i[1] not in needed)}
     )
     if sources:
-        names = {name for value in needed for dim in value.shape for name in dims.names_in(dim)}
+        names = {name for dim in {dim for value in needed for dim in value.shape} for name in dims.names_in(dim)}
         names.update(*(node.dimension_names() for node in live))
         needed.update(graph.inputs[sources[name][0]] for name in names & sources.keys())
     inputs = {name: value for name, value in graph.inputs.items() if value in needed}

@@ -26,10 +26,13 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self._provider = _provider_beyond_the_cpu(device, settings)
+        on_webgpu = self._provider is not None and self._provider.name == providers.WEBGPU
+        # WebGPU closes the device with its last session, and opening it again takes far longer than a small build.
+        self._holding_the_device = self.compile(trial_graph()) if on_webgpu else None
         self.table = TUNED_CPU_TABLE if self._provider is None else _table_of(self._provider, settings)
         # Any other provider would need the CPU's for the arithmetic on shapes.
         self.takes_named_dimensions = self._provider is None
-        self.proven = self._provider is None or self._provider.name == providers.WEBGPU
+        self.proven = self._provider is None or on_webgpu
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
