@@ -235,3 +235,40 @@ def test_operators_newer_than_the_conformance_vectors(context, data_type):
     odd = 2 ** np.finfo(data_type).nmant + 1
     halves = np.array([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 2.75, below_half, odd, largest, -INF] * 7, data_type)
     assert_same(run(context, lambda b, x: b.round_even(x), halves), [-2, -2, 0, 0, 2, 2, 3, 0, odd, largest, -INF] * 7)
+
+
+@pytest.mark.parametrize("data_type", ["int32", "int64", "uint64"])
+def test_arithmetic_on_a_view_leaves_the_viewed_value_alone(context, data_type):
+    def write(b, x, y):
+        total = b.transpose(x) + y
+        return b.max(b.reshape(b.reshape(total, [4, 16]) + b.reshape(y, [4, 16]), [8, 8]), x) - total
+
+    x = np.arange(64, dtype=data_type).reshape(8, 8)
+    assert_same(run(context, write, x, x + 1), np.maximum(x.T + 2 * (x + 1), x) - (x.T + x + 1))
+
+
+def test_a_reciprocal_keeps_the_axes_of_its_one(context):
+    result = run(context, lambda b, x, y: b.constant(np.ones((1, 1, 1))) / x * y, floats([2, 4]), floats([6, 2]))
+    assert_same(result, [[[3, 0.5]]])
+
+
+def test_a_dilated_average_between_quantised_values(context):
+    def write(b, x):
+        scale, zero = b.constant(np.full((1, 1, 1, 1), 0.5)), b.constant(np.zeros((1, 1, 1, 1), np.int8))
+        average = b.average_pool2d(b.dequantize_linear(x, scale, zero), window_dimensions=[2, 1], dilations=[2, 1])
+        return b.dequantize_linear(b.quantize_linear(average, scale, zero), scale, zero)
+
+    assert_same(run(context, write, np.int8([2, 100, 6]).reshape(1, 1, 3, 1)), [[[[2]]]])
+
+
+def test_a_single_pixel_normalises_to_its_bias(context):
+    pixel = floats([[[[1e9]]]])
+    assert_same(run(context, lambda b, x, bias: b.instance_normalization(x, bias=bias), pixel, floats([3])), [[[[3]]]])
+
+
+@pytest.mark.parametrize(("op", "padding"), [("l2_pool2d", [0] * 4), ("max_pool2d", [0, 0, 1, 0])])
+def test_a_window_of_a_named_size(context, op, padding):
+    b = webnn.MLGraphBuilder(context)
+    graph = b.build({"y": getattr(b, op)(b.input("x", [1, 1, "n", 2]), padding=padding)})
+    pooled = context.compute(graph, {"x": floats([[[[1, 4], [2, 2]]]])})["y"]
+    np.testing.assert_allclose(pooled, [[[[5]]]] if op == "l2_pool2d" else [[[[2, 4]]]], 1e-6)

@@ -60,6 +60,9 @@ def estimate(node, known):
         rounds = node.op not in _EXACT and node.outputs[0].data_type in FLOATS
         if node.op not in MOVING and any(np.isnan(result).any() for result in results):
             raise Unspecified
+        # Gates of relu let a state explode, and its steps then cancel where no trial on the inputs can see it.
+        if node.op in ("gru", "lstm") and any((np.abs(result) > 1e4).any() for result in results):
+            raise Unspecified
         errors = _spread(node, inputs, results, rounds)
         for index, (value, result) in enumerate(zip(node.outputs, results)):
             if rounds:
@@ -121,6 +124,8 @@ def _check_inputs(node, inputs):
         margin = 4 * error + (np.abs(array) * 1e-5 if op == "tan" else 0)
         if (margin > np.abs(np.cos(array.astype(np.float64)) if op == "tan" else array.astype(np.float64))).any():
             raise Unspecified
+    if op in ("cos", "sin") and (inputs[0].error > 1).any():  # The ends of the bound say nothing of what lies between.
+        raise Unspecified
     target = node.outputs[0].data_type
     if op == "cast" and node.data_type in FLOATS and target not in (*FLOATS, *NIBBLES):
         lowest, highest = INTEGER_RANGE[target]

@@ -17,7 +17,20 @@ def keeps_input_shape(node: Node) -> bool:
 
 
 def pools_channels_first(node: Node) -> bool:
-    return node.options["layout"] == "nchw" and pads_within_windows(node)
+    """A window of a named size is a whole image, which only the global average and maximum can take."""
+    is_fixed = all(isinstance(size, int) for size in node.options["window_dimensions"])
+    is_global = node.op != "l2_pool2d" and not any(node.options["padding"])
+    return node.options["layout"] == "nchw" and (is_fixed or is_global) and pads_within_windows(node)
+
+
+def averages_without_dilation(node: Node) -> bool:
+    """Between quantised values the runtime swaps in an integer kernel that has no dilations, and fails to compile."""
+    return node.options["dilations"] == (1, 1) and pools_channels_first(node)
+
+
+def normalizes_an_image(node: Node) -> bool:
+    """The kernel scales before it subtracts the mean. Of a single pixel that leaves only the rounding error."""
+    return node.options["layout"] == "nchw" and node.inputs[0].shape[2:] != (1, 1)
 
 
 def quantizes_to_bytes(node: Node) -> bool:

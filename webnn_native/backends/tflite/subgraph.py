@@ -7,11 +7,13 @@ from typing import NamedTuple
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
 from ...passes.deferred import fold_when_read
-from .emitter import Emitter, Operator, Tensor
+from .emitter import Emitter, Operator, Tensor, like
 from .lowerings import lower_node
 
 # The kernel starts its sum from the bias, which rounds differently. Below this size that buys nothing.
 _LEAST_MERGED_ELEMENTS = 64
+_VIEWING = ("BITCAST", "RESHAPE")
+_IN_PLACE = ("ADD", "DIV", "MUL", "SUB")
 
 
 class Subgraph(NamedTuple):
@@ -35,7 +37,8 @@ def emit(source: Graph) -> Subgraph:
         tensor = e.cast(e.plain(value), value.data_type)
         outputs[name] = e.reshape(tensor, tensor.shape) if tensor in taken or tensor.weight is not None else tensor
         taken.add(outputs[name])
-    return Subgraph(source, inputs, _live(_merged(_live(e.operators, outputs), outputs), outputs), outputs)
+    operators = _live(_merged(_live(e.operators, outputs), outputs), outputs)
+    return Subgraph(source, inputs, _without_overwriting(operators, outputs), outputs)
 
 
 def _live(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:
@@ -48,10 +51,34 @@ def _live(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operato
     return live[::-1]
 
 
+def _readers(operators: list[Operator], outputs: dict[str, Tensor]) -> Counter[Tensor | None]:
+    return Counter([*(tensor for operator in operators for tensor in operator.inputs), *outputs.values()])
+
+
+def _without_overwriting(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:
+    """Copies a view of integers before arithmetic on it, if what it views has other readers.
+
+    TFLite's own arithmetic writes over an operand that nothing else reads. Its planner looks at the view and at the
+    first tensor in that memory, and misses the readers of those between. Floats are safe: XNNPACK computes them.
+    """
+    readers, safe = _readers(operators, outputs), []
+    views: set[Tensor | None] = set()
+    for operator in operators:
+        inputs = list(operator.inputs)
+        if operator.code in _VIEWING and (readers[inputs[0]] > 1 or inputs[0] in views):
+            views.update(operator.outputs)
+        for index, tensor in enumerate(inputs) if operator.code in _IN_PLACE else ():
+            if tensor and tensor in views and tensor.type in ("int32", "int64"):
+                inputs[index] = copy = like(tensor)
+                safe.append(Operator("CAST", [tensor], [copy], {}))
+        safe.append(operator._replace(inputs=inputs))
+    return safe
+
+
 def _merged(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:
     """Lets a matrix product add its own bias, and read its second operand transposed."""
     makers: dict[Tensor | None, Operator] = {tensor: operator for operator in operators for tensor in operator.outputs}
-    readers = Counter([*(tensor for operator in operators for tensor in operator.inputs), *outputs.values()])
+    readers = _readers(operators, outputs)
 
     def merged(operator: Operator) -> Operator:
         if operator.outputs[0].type != "float32":
