@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,13 +87,7 @@ class Store:
 
     def entries(self) -> list[Entry]:
         """From the one that was used last. Those still being written are among them."""
-        found = []
-        for folder in self.root.glob("*-*"):
-            with contextlib.suppress(OSError):  # Another process may be removing it.
-                manifest = folder / _MANIFEST
-                used = manifest.stat().st_atime if manifest.exists() else folder.stat().st_mtime
-                found.append(Entry(folder, _size(folder), used))
-        return sorted(found, key=lambda entry: -entry.last_used)
+        return _measured(self.root.glob("*-*"))
 
     def remove(self, folder: Path) -> None:
         """Windows refuses while a process has the entry mapped, and then it stays."""
@@ -104,15 +98,31 @@ class Store:
             folder.rename(Path(bin, "entry"))
 
     def _trim(self, limit: int, keep: Path) -> None:
+        finished = []
+        for folder in self.root.glob("*-*"):
+            if not folder.name.startswith(_UNFINISHED):
+                finished.append(folder)
+                continue
+            # It is not looked into: on Windows that would keep its writer from renaming or deleting it.
+            with contextlib.suppress(OSError):
+                if folder.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                    self.remove(folder)
         total = 0
-        for entry in sorted(self.entries(), key=lambda entry: entry.folder != keep):
-            if entry.folder.name.startswith(_UNFINISHED):
-                if entry.last_used < time.time() - _ABANDONED_AFTER_SECONDS:
-                    self.remove(entry.folder)
-            elif total + entry.size > limit and entry.folder != keep:
+        for entry in sorted(_measured(finished), key=lambda entry: entry.folder != keep):
+            if total + entry.size > limit and entry.folder != keep:
                 self.remove(entry.folder)
             else:
                 total += entry.size
+
+
+def _measured(folders: Iterable[Path]) -> list[Entry]:
+    found = []
+    for folder in folders:
+        with contextlib.suppress(OSError):  # Another process may be removing it.
+            manifest = folder / _MANIFEST
+            used = manifest.stat().st_atime if manifest.exists() else folder.stat().st_mtime
+            found.append(Entry(folder, _size(folder), used))
+    return sorted(found, key=lambda entry: -entry.last_used)
 
 
 def _size(folder: Path) -> int:
