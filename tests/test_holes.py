@@ -272,3 +272,22 @@ def test_a_window_of_a_named_size(context, op, padding):
     graph = b.build({"y": getattr(b, op)(b.input("x", [1, 1, "n", 2]), padding=padding)})
     pooled = context.compute(graph, {"x": floats([[[[1, 4], [2, 2]]]])})["y"]
     np.testing.assert_allclose(pooled, [[[[5]]]] if op == "l2_pool2d" else [[[[2, 4]]]], 1e-6)
+
+
+def test_an_output_is_not_quantised_along_with_its_transpose(context):
+    b = webnn.MLGraphBuilder(context)
+    plain = b.relu(b.input("x", [2, 2]))
+    scale, zero = b.constant(np.ones((1, 1))), b.constant(np.zeros((1, 1), np.uint8))
+    coarse = b.dequantize_linear(b.quantize_linear(b.transpose(plain), scale, zero), scale, zero)
+    results = context.compute(b.build({"plain": plain, "coarse": coarse}), {"x": [[0.25, 1.25], [2.25, 3.25]]})
+    assert_same(results["plain"], [[0.25, 1.25], [2.25, 3.25]])
+    assert_same(results["coarse"], [[0, 2], [1, 3]])
+
+
+@pytest.mark.parametrize("data_type", ["float16", "int32"])
+def test_a_product_of_a_transposed_batch_of_another_type(context, data_type):
+    def write(b, x):
+        return b.cast(b.transpose(x, permutation=[1, 0, 2]), "float32") @ np.ones((4, 2))
+
+    x = np.arange(24, dtype=data_type).reshape(2, 3, 4)
+    assert_same(run(context, write, x), x.transpose(1, 0, 2) @ np.ones((4, 2)))

@@ -33,7 +33,7 @@ def compile_for_cpu(graph: Graph, settings: Settings) -> Executable:
         options = session_options(settings)
         options.graph_optimization_level = import_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         return Session(
-            Prepared(str(folder / _MODEL), options, json.loads((folder / _NAMES).read_text()), []), _PROVIDERS
+            Prepared(str(folder / _MODEL), options, json.loads((folder / _NAMES).read_text()), None), _PROVIDERS
         )
 
     return cached(graph, settings, ("onnxruntime",), write, load) or Session(prepare(graph, settings), _PROVIDERS)

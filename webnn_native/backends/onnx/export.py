@@ -5,23 +5,28 @@ from pathlib import Path
 from ...files import staged
 from ...ir.graph import Graph
 from ...ir.weights import Weight
-from .model import write_model
+from .model import WrittenModel, write_model
 
 # Offsets are aligned so that whoever maps the file can use the weights in place.
 _ALIGNMENT = 64
 
 
+def write_weights(graph: Graph, data_path: Path) -> WrittenModel:
+    """Returns the model that refers to that file by its name."""
+    with data_path.open("wb") as data:
+
+        def append(weight: Weight) -> tuple[str, int]:
+            data.write(bytes(-data.tell() % _ALIGNMENT))
+            offset = data.tell()
+            data.write(weight.stored_bytes().data)
+            return data_path.name, offset
+
+        return write_model(graph, append)
+
+
 def write(graph: Graph, path: Path) -> None:
     with staged(path) as model_path:
         data_path = model_path.with_name(f"{path.name}.data")
-        with data_path.open("wb") as data:
-
-            def append(weight: Weight) -> tuple[str, int]:
-                data.write(bytes(-data.tell() % _ALIGNMENT))
-                offset = data.tell()
-                data.write(weight.stored_bytes().data)
-                return data_path.name, offset
-
-            model_path.write_bytes(write_model(graph, append).proto.SerializeToString())
+        model_path.write_bytes(write_weights(graph, data_path).proto.SerializeToString())
         if data_path.stat().st_size == 0:
             data_path.unlink()

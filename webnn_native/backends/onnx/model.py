@@ -39,9 +39,12 @@ def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> Wr
     # In ONNX, unlike WebNN, an output cannot have the name of an input.
     output_names = {name: f"{prefix}output_{name}" if name in graph.inputs else name for name in graph.outputs}
     renamed: dict[str, str] = {}
+    # ONNX Runtime quantises what goes into a transpose that a quantise follows, and with it an output of that name.
+    quantizes = any(emitted.op == "QuantizeLinear" for emitted in e.nodes)
+    at_risk = {name for emitted in e.nodes for name in emitted.inputs} if quantizes else set()
     for name, value in graph.outputs.items():
         tensor = e.name(value)
-        if tensor in renamed or tensor in graph.inputs or tensor in e.initializers:
+        if tensor in renamed or tensor in at_risk or tensor in graph.inputs or tensor in e.initializers:
             tensor = e.op("Identity", tensor)
         renamed[tensor] = output_names[name]
 

@@ -1,14 +1,21 @@
 """Starting and running an ONNX Runtime session, on any provider."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import OperationError
 from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ..base import Executable, Settings
+from ..cache import in_temporary_folder
+
+if TYPE_CHECKING:
+    from .model import WrittenModel
 
 _DISABLED_OPTIMIZERS = [
     "SkipLayerNormFusion",  # The fused kernel is slower than the two that it replaces.
@@ -35,7 +42,8 @@ class Prepared(NamedTuple):
     model: bytes | str
     options: Any
     output_names: dict[str, str]
-    lent: list[Array]  # The session reads this memory, but does not hold it.
+    lent: object  # The session reads this memory or folder, but does not hold it.
+    disabled_optimizers: Sequence[str] = _DISABLED_OPTIMIZERS
 
 
 def session_options(settings: Settings) -> Any:
@@ -50,26 +58,61 @@ def session_options(settings: Settings) -> Any:
 
 
 def prepare(graph: Graph, settings: Settings) -> Prepared:
+    options = session_options(settings)
+    limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in graph.weights()), default=0))
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
+    takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
+    model, lent = (_with_lent_weights if takes_memory else _with_weights_on_disk)(graph, options)
+    return Prepared(model.proto.SerializeToString(), options, model.output_names, lent, _unsafe_optimizers(graph))
+
+
+def _unsafe_optimizers(graph: Graph) -> list[str]:
+    """The runtime crashes when it merges a transpose of the first axis, through a cast, into a matmul."""
+    batched = [node for node in graph.nodes if node.op in ("cast", "transpose") and node.rank > 2]
+    moves_first_axis = any(node.op == "transpose" and node.options["permutation"][0] != 0 for node in batched)
+    may_crash = moves_first_axis and any(node.op == "cast" for node in batched)
+    return [*_DISABLED_OPTIMIZERS, *(["MatmulTransposeFusion"] if may_crash else [])]
+
+
+def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+    """Each weight poses as a file of its own, which the runtime is handed in memory."""
     from .model import write_model
 
     files: dict[str, Array] = {}
 
     def lend(weight: Weight) -> tuple[str, int]:
-        """Each weight poses as a file of its own, which the runtime is handed in memory."""
         name = f"weight{len(files)}"
         files[name] = weight.stored_bytes()
         return name, 0
 
     model = write_model(graph, lend)
-    sizes = [data.size for data in files.values()]
-    options = session_options(settings)
     if files:
+        sizes = [data.size for data in files.values()]
         options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
     # From release 1.31 on; earlier ones ignore it, and copy.
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-    limit = max(_LEAST_FOLDING_LIMIT, 2 * max(sizes, default=0))
-    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
-    return Prepared(model.proto.SerializeToString(), options, model.output_names, list(files.values()))
+    return model, files
+
+
+def _with_weights_on_disk(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+    """For release 1.23, the last for Intel Macs, which takes external data only from real files."""
+    from .export import write_weights
+
+    written = []
+
+    def write(folder: Path) -> None:
+        written.append(write_weights(graph, folder / "weights.bin"))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+
+    folder = in_temporary_folder(write, _Folder, needs_files=True)
+    return written[0], folder
+
+
+@dataclass
+class _Folder:
+    """A temporary folder lasts as long as this does."""
+
+    path: Path
 
 
 class Session(Executable):
@@ -81,7 +124,7 @@ class Session(Executable):
                 prepared.model,
                 prepared.options,
                 providers=providers,
-                disabled_optimizers=_DISABLED_OPTIMIZERS,
+                disabled_optimizers=prepared.disabled_optimizers,
                 enable_fallback=False,
             )
         except Exception as error:  # Its exceptions have no common base.
