@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .helpers import assert_same, floats, run
+from .helpers import assert_same, build, floats, lowered_ops, needs, run
 
 INF, NAN, LARGEST = math.inf, math.nan, float(np.finfo(np.float32).max)
 _BINARY = {
@@ -291,3 +291,10 @@ def test_a_product_of_a_transposed_batch_of_another_type(context, data_type):
 
     x = np.arange(24, dtype=data_type).reshape(2, 3, 4)
     assert_same(run(context, write, x), x.transpose(1, 0, 2) @ np.ones((4, 2)))
+
+
+def test_the_table_for_old_releases_of_onnx_runtime(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("onnxruntime"), "__version__", "1.23.2")
+    graph, feeds = build(needs("onnxruntime", fallback=False), lambda b, x: b.clamp(x, min_value=3), [2**32 - 1, 1])
+    assert "clamp" not in lowered_ops(graph)
+    assert_same(graph._context.compute(graph, feeds)["y"], [2**32 - 1, 3])

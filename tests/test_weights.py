@@ -8,7 +8,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .helpers import assert_same, build, noise, run
+from .helpers import assert_as_reference, assert_same, build, needs, noise, run
 
 
 def exported_initializers(function, x, path):
@@ -144,3 +144,14 @@ def test_a_bad_safetensors_file(tmp_path, content, cause):
     (tmp_path / "w.safetensors").write_bytes(content)
     with pytest.raises(webnn.OperationError, match=rf"w\.safetensors.*{cause}"):
         webnn.load_weights(tmp_path / "w.safetensors")
+
+
+def test_onnx_runtime_without_files_in_memory(monkeypatch, tmp_path):
+    """As release 1.23 is."""
+    context = needs("onnxruntime")
+    monkeypatch.delattr("onnxruntime.SessionOptions.add_external_initializers_from_files_in_memory", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    graph = assert_as_reference(context, lambda b, x: x @ noise(64, 64), noise(1, 64))
+    assert len(list(tmp_path.glob("*/weights.bin"))) == 1
+    graph.destroy()
+    assert not list(tmp_path.iterdir())

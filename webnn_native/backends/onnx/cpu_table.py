@@ -1,4 +1,4 @@
-"""What ONNX Runtime's CPU provider computes exactly, from release 1.23 on.
+"""What ONNX Runtime's CPU provider computes exactly. `tuned_table` has the exceptions for old releases.
 
 float16 arithmetic is left out: the provider does it in float32 and skips the rounding between operators, while the
 legaliser's explicit casts keep it. Integer reductions and powers are left out because they pass through a double,

@@ -36,6 +36,11 @@ def import_runtime() -> ModuleType:
     return onnxruntime
 
 
+def is_old_release() -> bool:
+    """Those before the one that the tables were checked on are taken to have the faults of 1.23."""
+    return tuple(map(int, import_runtime().__version__.split(".")[:2])) < (1, 32)
+
+
 class Prepared(NamedTuple):
     """What a session is made from. A provider adds its own settings to `options`."""
 
@@ -67,11 +72,14 @@ def prepare(graph: Graph, settings: Settings) -> Prepared:
 
 
 def _unsafe_optimizers(graph: Graph) -> list[str]:
-    """The runtime crashes when it merges a transpose of the first axis, through a cast, into a matmul."""
+    unsafe = list(_DISABLED_OPTIMIZERS)
     batched = [node for node in graph.nodes if node.op in ("cast", "transpose") and node.rank > 2]
     moves_first_axis = any(node.op == "transpose" and node.options["permutation"][0] != 0 for node in batched)
-    may_crash = moves_first_axis and any(node.op == "cast" for node in batched)
-    return [*_DISABLED_OPTIMIZERS, *(["MatmulTransposeFusion"] if may_crash else [])]
+    if moves_first_axis and any(node.op == "cast" for node in batched):
+        unsafe.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
+    if is_old_release():
+        unsafe.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
+    return unsafe
 
 
 def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
