@@ -124,6 +124,10 @@ def _check_inputs(node, inputs):
         margin = 4 * error + (np.abs(array) * 1e-5 if op == "tan" else 0)
         if (margin > np.abs(np.cos(array.astype(np.float64)) if op == "tan" else array.astype(np.float64))).any():
             raise Unspecified
+    if op == "reduce_product" and node.data_type in FLOATS:  # In some order of its terms it may overflow.
+        growth = np.maximum(np.abs(first, dtype=np.float64), 1).prod(node.options["axes"])
+        if (growth > np.finfo(np.float32).max).any():
+            raise Unspecified
     if op in ("cos", "sin") and (inputs[0].error > 1).any():  # The ends of the bound say nothing of what lies between.
         raise Unspecified
     target = node.outputs[0].data_type

@@ -22,6 +22,7 @@ def table_for_old_releases() -> TunedTable:
         table[op] = replace(table[op], types=tuple(name for name in table[op].types if name != faulty))
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
     table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)
+    table["_rms_norm"] = replace(table["_rms_norm"], when=lambda node: dims.number(node.inputs[0].shape[-1]) > 1)
     return table
 
 
