@@ -51,6 +51,11 @@ _CASES = {
     "sine of large angles": ((99,), lambda b, x: b.sin(x * 4096)),
     "cosine of large angles": ((99,), lambda b, x: b.cos(x * 4096)),
     "filter too large to fold": ((1, 191, 3, 3), lambda b, x: b.conv2d(x, b.constant(noise(191, 191, 3, 3) / 99))),
+    "channels in threes": ((1, 9, 5, 5), lambda b, x: b.conv2d(x, b.constant(noise(4, 9, 3, 3)))),
+    "groups of two": ((1, 6, 3, 3), lambda b, x: b.conv_transpose2d(x, b.constant(noise(6, 1, 3, 3)), groups=3)),
+    "product of reciprocals": ((7, 9), lambda b, x: 1 / (b.abs(x) + 1) @ noise(9, 3)),
+    "product of logarithms": ((7, 1), lambda b, x: b.log(b.abs(x)) @ noise(1, 3)),
+    "gemm with a scalar c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(2.0))),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
 
@@ -71,6 +76,12 @@ def test_embeddings_are_looked_up_on_the_gpu(gpu, gpu_backend, index_type):
         pytest.skip("LiteRT's GPU has no gather")
     ids = np.array([[0, 8, 3, np.iinfo(index_type).max, np.iinfo(index_type).min]], index_type)
     assert_as_reference(gpu, lambda b, ids: b.gather(b.constant(noise(9, 5)), ids), ids=ids)
+
+
+def test_a_diagonal_far_outside_the_matrix(gpu, gpu_backend):
+    if gpu_backend == "tflite":
+        pytest.skip("LiteRT's GPU has no triangular")
+    assert_as_reference(gpu, lambda b, x: b.triangular(x, upper=False, diagonal=2**31 - 1), x=noise(7, 3))
 
 
 def test_an_image_is_cast_to_bytes_on_the_gpu(gpu, gpu_backend):

@@ -244,6 +244,12 @@ def _slice(e: Emitter, input: Value, starts: Sequence[Dim], sizes: Sequence[Dim]
     return e.op("Slice", input, *zip(*cuts)) if cuts else e.op("Identity", input)
 
 
+def _triangular(e: Emitter, input: Value, upper: bool, diagonal: int) -> str:
+    # A shader adds the diagonal to a row's number in 32 bits. Past the matrix, all diagonals mean the same.
+    reach = max(size if isinstance(size, int) else 2**31 for size in input.shape[-2:])
+    return e.op("Trilu", input, e.filled([], min(max(diagonal, -reach), reach), "int64"), upper=int(upper))
+
+
 def _recurrent(op: str) -> Lowering:
     def lower(
         e: Emitter,
@@ -352,8 +358,6 @@ LOWERINGS: dict[str, Lowering] = {
     "split": lambda e, input, splits, axis: e.op_with_outputs("Split", len(splits), input, splits, axis=axis),
     "tile": lambda e, input, repetitions: e.op("Tile", input, repetitions),
     "transpose": lambda e, input, permutation: e.op("Transpose", input, perm=permutation),
-    "triangular": lambda e, input, upper, diagonal: e.op(
-        "Trilu", input, e.filled([], diagonal, "int64"), upper=int(upper)
-    ),
+    "triangular": _triangular,
     "where": lambda e, condition, true_value, false_value: e.op("Where", e.boolean(condition), true_value, false_value),
 }

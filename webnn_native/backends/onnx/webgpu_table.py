@@ -35,6 +35,30 @@ def _flat_into_bytes(b: Rewriter, node: Node) -> Results | None:
     return b.reshape(b.cast(flat, "uint8"), result.shape)
 
 
+def _channels_not_in_threes(b: Rewriter, node: Node) -> Results | None:
+    """The shader reads channels in fours if it can, else in threes, which it gets wrong past the first three."""
+    channels = node.inputs[0].sizes[1]
+    if node.options["groups"] != 1 or channels == 3 or channels % 3 or channels % 4 == 0:
+        return None
+    arguments = b.arguments(node)
+    padded = {role: b.pad(arguments[role], [0] * 4, [0, -channels % 4, 0, 0]) for role in ("input", "filter")}
+    return b.call(node.op, **arguments | padded)
+
+
+def _transposes_exactly(node: Node) -> bool:
+    """The shader is wrong for groups that each make one channel from several."""
+    (channels, made, *_), groups = node.inputs[1].sizes, node.options["groups"]
+    return CPU_TABLE["conv_transpose2d"].covers(node) and (groups in (1, channels) or made > 1)
+
+
+def _addend_as_matrix(b: Rewriter, node: Node) -> Results | None:
+    """A scalar aborts the process."""
+    arguments = b.arguments(node)
+    if "c" not in arguments or arguments["c"].shape:
+        return None
+    return b.call(node.op, **arguments | {"c": b.reshape(arguments["c"], [1, 1])})
+
+
 @functools.cache
 def webgpu_table(has_float16: bool) -> Table:
     """Shaders have float16 only on some devices."""
@@ -48,7 +72,7 @@ def webgpu_table(has_float16: bool) -> Table:
     kernels = {
         **_as_on_cpu("abs ceil elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
         **_as_on_cpu("reciprocal relu sqrt tanh _swish", _FLOAT),
-        **_as_on_cpu("average_pool2d max_pool2d conv2d conv_transpose2d gemm matmul softmax resample2d", _FLOAT),
+        **_as_on_cpu("average_pool2d max_pool2d matmul softmax resample2d", _FLOAT),
         **_as_on_cpu("batch_normalization instance_normalization layer_normalization", _FLOAT),
         **_as_on_cpu("reduce_l1 reduce_l2 reduce_log_sum reduce_mean reduce_sum_square", _FLOAT),
         **_as_on_cpu("arg_max arg_min reduce_max reduce_min reduce_product reduce_sum", _FLOAT),
@@ -63,6 +87,9 @@ def webgpu_table(has_float16: bool) -> Table:
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
         "cast": Support(cast, when=casts, guard=_flat_into_bytes),
+        "conv2d": replace(CPU_TABLE["conv2d"], guard=_channels_not_in_threes),
+        "conv_transpose2d": Support(_FLOAT, when=_transposes_exactly),
+        "gemm": Support(_FLOAT, guard=_addend_as_matrix),
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),
     }

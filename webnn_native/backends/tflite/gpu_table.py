@@ -22,9 +22,13 @@ from .tables import CPU_TABLE
 _MAX_BYTES = 128 << 20
 
 
+def _channels(value: Value) -> int:
+    return value.sizes[-1] if value.rank > 1 else 1
+
+
 def _fits(value: Value) -> bool:
-    *outer, channels = value.sizes if value.rank > 1 else (*value.sizes, 1)
-    return math.prod(outer) * -(-channels // 4) * 16 <= _MAX_BYTES
+    channels = _channels(value)
+    return math.prod(value.sizes) // channels * -(-channels // 4) * 16 <= _MAX_BYTES
 
 
 def _on_gpu(
@@ -63,6 +67,31 @@ def _broadcast_at_rank_4(b: Rewriter, node: Node) -> Results | None:
         return b.expand(x, (shape[0], *x.shape[1:])) if lacks_batch and shape[0] != 1 and value in fed else x
 
     return b.reshape(b.call(node.op, **node.arguments(operand))[0], shape)
+
+
+def _with_clean_spare_channels(b: Rewriter, node: Node) -> Results | None:
+    """Channels are computed in fours. An infinity in a spare one, such as 1 / 0, makes the next product NaN.
+
+    So an operator that can make one works on another shape, and the reshape back clears the spare channels.
+    """
+    result, last = node.outputs[0], node.inputs[-1]
+    channels, count = _channels(result), math.prod(result.sizes)
+    is_spread = last.weight is not None and last.rank == 0 or (channels > 1 and last.shape[-1:] in ((), (1,)))
+    # A normalisation takes the root of a positive number, and then reads only its first channel.
+    if channels % 4 == 0 or is_spread or (node.op == "sqrt" and node.origin.op.endswith("_normalization")):
+        return _broadcast_at_rank_4(b, node) if node.op == "div" else None
+
+    def moved(value: Value) -> MLOperand:
+        x = b._operand(value)
+        if value.weight is not None and value.rank == 0:
+            return x
+        if count == 1:
+            return b.expand(b.reshape(x, [1, 1, 1, 1]), [1, 1, 1, 4])
+        whole = x if value.shape == result.shape else b.expand(x, result.shape)
+        return b.reshape(whole, [1, 1, count, 1] if channels == count else [1, 1, 1, count])
+
+    (y,) = b.call(node.op, **node.arguments(moved))
+    return b.reshape(b.slice(y, [0] * 4, [1] * 4) if count == 1 else y, result.shape)
 
 
 def _expand_by_tiling(b: Rewriter, node: Node) -> Results:
@@ -121,9 +150,10 @@ def _any_slope(b: Rewriter, node: Node) -> Results | None:
 GPU_TABLE = Table(
     "nhwc",
     {
-        **_on_gpu("abs ceil exp floor gelu hard_swish log neg relu sigmoid sqrt tanh"),
+        **_on_gpu("abs ceil floor gelu hard_swish neg relu sigmoid tanh"),
         **_on_gpu("cos sin", guard=guards.reduced_angle),
-        **_on_gpu("add sub mul div max min", guard=_broadcast_at_rank_4),
+        **_on_gpu("div exp log sqrt", guard=_with_clean_spare_channels),
+        **_on_gpu("add sub mul max min", guard=_broadcast_at_rank_4),
         **_on_gpu("average_pool2d max_pool2d resample2d"),
         **_on_gpu("identity reshape slice tile transpose"),
         **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
