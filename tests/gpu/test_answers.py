@@ -56,6 +56,7 @@ _CASES = {
     "product of reciprocals": ((7, 9), lambda b, x: 1 / (b.abs(x) + 1) @ noise(9, 3)),
     "product of logarithms": ((7, 1), lambda b, x: b.log(b.abs(x)) @ noise(1, 3)),
     "gemm with a scalar c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(2.0))),
+    "many parts": ((21, 3), lambda b, x: b.concat(b.split(x, 21)[::-1], 0)),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
 
@@ -82,6 +83,18 @@ def test_a_diagonal_far_outside_the_matrix(gpu, gpu_backend):
     if gpu_backend == "tflite":
         pytest.skip("LiteRT's GPU has no triangular")
     assert_as_reference(gpu, lambda b, x: b.triangular(x, upper=False, diagonal=2**31 - 1), x=noise(7, 3))
+
+
+def test_integers_from_floats_wrap_into_bytes(gpu, gpu_backend):
+    if gpu_backend == "tflite":
+        pytest.skip("LiteRT's GPU has only float32")
+    assert_as_reference(gpu, lambda b, x: b.cast(b.cast(x, "int32"), "uint8"), x=np.float32([-2, 7, 300]))
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_one_tap_makes_two_channels_from_each(gpu_backend):
+    context = webnn.create_context(backend=gpu_backend, device="gpu")
+    assert_as_reference(context, lambda b, x: b.conv2d(x, b.constant(noise(6, 1, 1, 1)), groups=3), x=noise(1, 3, 5, 5))
 
 
 def test_an_image_is_cast_to_bytes_on_the_gpu(gpu, gpu_backend):

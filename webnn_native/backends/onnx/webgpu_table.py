@@ -1,6 +1,7 @@
 """What ONNX Runtime's WebGPU plug-in computes exactly: the CPU's conditions, at the types that it has kernels for.
 
 float16 is only moved and cast. The shaders would add up their products in it, so arithmetic goes through float32.
+Instance normalisation is left out: whether it is right depends on which shaders the device has run before.
 """
 
 import functools
@@ -16,6 +17,7 @@ from .cpu_table import CPU_TABLE
 
 _FLOAT = ("float32",)
 _WORDS = ("float32", "int32", "uint32")
+_BUFFERS_OF_A_SHADER = 8  # What WebGPU promises.
 
 
 def _as_on_cpu(ops: str, types: Types) -> dict[str, Support]:
@@ -26,12 +28,18 @@ def _indexing(types: Types, index_type: str) -> Support:
     return Support(types, guard=guards.clamped_in_int32(index_type))
 
 
-def _flat_into_bytes(b: Rewriter, node: Node) -> Results | None:
-    """The runtime puts images channels last, and would move the transpose back past this cast. It has none of bytes."""
-    result = node.outputs[0]
-    if result.data_type != "uint8" or result.rank != 4:
+def _into_bytes(b: Rewriter, node: Node) -> Results | None:
+    """Keeps two of the runtime's rewrites away from a cast to uint8.
+
+    It would merge it with a cast from a float before it, and then saturate where an integer has to wrap. And it would
+    move the transpose of a channels-last image past it, though it has no transpose of bytes.
+    """
+    x, result = b._operand(node.inputs[0]), node.outputs[0]
+    if result.data_type != "uint8":
         return None
-    flat = b.reshape(b._operand(node.inputs[0]), [dims.product(result.shape)])
+    if x.data_type == "int32":
+        x = b.max(x, b.constant(-(2**31), "int32"))
+    flat = b.reshape(x, [dims.product(result.shape)]) if result.rank == 4 else x
     return b.reshape(b.cast(flat, "uint8"), result.shape)
 
 
@@ -73,23 +81,24 @@ def webgpu_table(has_float16: bool) -> Table:
         **_as_on_cpu("abs ceil elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
         **_as_on_cpu("reciprocal relu sqrt tanh _swish", _FLOAT),
         **_as_on_cpu("average_pool2d max_pool2d matmul softmax resample2d", _FLOAT),
-        **_as_on_cpu("batch_normalization instance_normalization layer_normalization", _FLOAT),
+        **_as_on_cpu("batch_normalization layer_normalization", _FLOAT),
         **_as_on_cpu("reduce_l1 reduce_l2 reduce_log_sum reduce_mean reduce_sum_square", _FLOAT),
         **_as_on_cpu("arg_max arg_min reduce_max reduce_min reduce_product reduce_sum", _FLOAT),
         **_as_on_cpu("add sub mul div max min clamp cumulative_sum", _WORDS),
         **_as_on_cpu("equal greater greater_or_equal lesser lesser_or_equal", _WORDS),
         **_as_on_cpu("logical_and logical_not", ("uint8",)),
-        **_as_on_cpu("concat expand identity pad split tile transpose triangular where", moved),
+        **_as_on_cpu("concat expand identity pad tile transpose triangular where", moved),
         **_as_on_cpu("reshape", cast),
         **_as_on_cpu("reverse slice", (*_FLOAT, *half)),
         **each("cos sin tan", Support(_FLOAT, guard=guards.reduced_angle)),
         **each("gather scatter_elements", _indexing(moved, "int32")),
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
-        "cast": Support(cast, when=casts, guard=_flat_into_bytes),
+        "cast": Support(cast, when=casts, guard=_into_bytes),
         "conv2d": replace(CPU_TABLE["conv2d"], guard=_channels_not_in_threes),
         "conv_transpose2d": Support(_FLOAT, when=_transposes_exactly),
         "gemm": Support(_FLOAT, guard=_addend_as_matrix),
+        "split": Support(moved, when=lambda node: len(node.outputs) < _BUFFERS_OF_A_SHADER),
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),
     }

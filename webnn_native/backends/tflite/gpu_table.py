@@ -49,6 +49,12 @@ def _constant_weights(node: Node) -> bool:
     return all(value.weight is not None for value in node.inputs[1:])
 
 
+def _convolves_exactly(node: Node) -> bool:
+    """A depthwise filter of one tap is wrong if it makes several channels from each."""
+    (made, *taps), groups = node.inputs[1].sizes, node.options["groups"]
+    return _constant_weights(node) and not (1 < groups < made and taps == [1, 1, 1])
+
+
 def _lifted(b: Rewriter, value: Value) -> MLOperand:
     x = b._operand(value)
     return x if value.rank == 4 else b.reshape(x, (1,) * (4 - value.rank) + value.shape)
@@ -76,7 +82,7 @@ def _with_clean_spare_channels(b: Rewriter, node: Node) -> Results | None:
     """
     result, last = node.outputs[0], node.inputs[-1]
     channels, count = _channels(result), math.prod(result.sizes)
-    is_spread = last.weight is not None and last.rank == 0 or (channels > 1 and last.shape[-1:] in ((), (1,)))
+    is_spread = (last.weight is not None and last.rank == 0) or (channels > 1 and last.shape[-1:] in ((), (1,)))
     # A normalisation takes the root of a positive number, and then reads only its first channel.
     if channels % 4 == 0 or is_spread or (node.op == "sqrt" and node.origin.op.endswith("_normalization")):
         return _broadcast_at_rank_4(b, node) if node.op == "div" else None
@@ -157,7 +163,8 @@ GPU_TABLE = Table(
         **_on_gpu("average_pool2d max_pool2d resample2d"),
         **_on_gpu("identity reshape slice tile transpose"),
         **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
-        **_on_gpu("conv2d conv_transpose2d gemm", _constant_weights),
+        **_on_gpu("conv_transpose2d gemm", _constant_weights),
+        **_on_gpu("conv2d", _convolves_exactly),
         **_on_gpu("concat", guard=_unlike_padding),
         **_on_gpu("expand", guard=_expand_by_tiling),
         **_on_gpu("leaky_relu", guard=_any_slope),
