@@ -52,7 +52,7 @@ _CASES = {
     "cosine of large angles": ((99,), lambda b, x: b.cos(x * 4096)),
     "filter too large to fold": ((1, 191, 3, 3), lambda b, x: b.conv2d(x, b.constant(noise(191, 191, 3, 3) / 99))),
     "channels in threes": ((1, 9, 5, 5), lambda b, x: b.conv2d(x, b.constant(noise(4, 9, 3, 3)))),
-    "groups of two": ((1, 6, 3, 3), lambda b, x: b.conv_transpose2d(x, b.constant(noise(6, 1, 3, 3)), groups=3)),
+    "joined to nothing": ((3, 5), lambda b, x: b.concat([x], 1)),
     "product of reciprocals": ((7, 9), lambda b, x: 1 / (b.abs(x) + 1) @ noise(9, 3)),
     "product of logarithms": ((7, 1), lambda b, x: b.log(b.abs(x)) @ noise(1, 3)),
     "gemm with a scalar c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(2.0))),
@@ -92,9 +92,12 @@ def test_integers_from_floats_wrap_into_bytes(gpu, gpu_backend):
 
 
 @pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
-def test_one_tap_makes_two_channels_from_each(gpu_backend):
-    context = webnn.create_context(backend=gpu_backend, device="gpu")
-    assert_as_reference(context, lambda b, x: b.conv2d(x, b.constant(noise(6, 1, 1, 1)), groups=3), x=noise(1, 3, 5, 5))
+@pytest.mark.parametrize(("op", "channels", "taps"), [("conv2d", 3, 1), ("conv_transpose2d", 6, 3)])
+def test_groups_with_one_channel_on_one_side(gpu_backend, op, channels, taps):
+    def write(b, x):
+        return getattr(b, op)(x, b.constant(noise(6, 1, taps, taps)), groups=3)
+
+    assert_as_reference(webnn.create_context(backend=gpu_backend, device="gpu"), write, x=noise(1, channels, 5, 5))
 
 
 def test_an_image_is_cast_to_bytes_on_the_gpu(gpu, gpu_backend):

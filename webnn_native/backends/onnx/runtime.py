@@ -29,7 +29,7 @@ class OnnxRuntimeBackend(Backend):
         on_webgpu = self._provider is not None and self._provider.name == providers.WEBGPU
         # WebGPU closes the device with its last session, and opening it again takes far longer than a small build.
         self._holding_the_device = self.compile(trial_graph()) if on_webgpu else None
-        self.table = _table_of(self._provider, settings)
+        self.table = _cpu_table() if self._provider is None else _table_of(self._provider, settings)
         # Any other provider would need the CPU's for the arithmetic on shapes.
         self.takes_named_dimensions = self._provider is None
         self.proven = self._provider is None or on_webgpu
@@ -68,9 +68,11 @@ def _provider_beyond_the_cpu(device: str, settings: Settings) -> providers.Provi
     return None if provider.name == providers.CPU else provider
 
 
-def _table_of(provider: providers.Provider | None, settings: Settings) -> Table:
-    if provider is None:
-        return table_for_old_releases() if is_old_release() else TUNED_CPU_TABLE
+def _cpu_table() -> Table:
+    return table_for_old_releases() if is_old_release() else TUNED_CPU_TABLE
+
+
+def _table_of(provider: providers.Provider, settings: Settings) -> Table:
     if provider.name == providers.DIRECTML:
         return DIRECTML_TABLE
     if provider.name == providers.WEBGPU:

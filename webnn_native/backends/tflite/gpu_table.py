@@ -140,6 +140,8 @@ def _pad_at_rank_4(b: Rewriter, node: Node) -> Results | None:
 
 def _unlike_padding(b: Rewriter, node: Node) -> Results | None:
     """Zeros joined to one other operand are taken for padding, and lost in a pool. Joined at both ends they are not."""
+    if len(node.inputs) == 1:  # The accelerator would drop it, and leave its output unwritten.
+        return b.identity(b._operand(node.inputs[0]))
     zeros = [value for value in node.inputs if value.weight is not None and not value.weight.array().any()]
     if len(node.inputs) != 2 or not zeros:
         return None
