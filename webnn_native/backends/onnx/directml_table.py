@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ir.data_types import ALL, BYTES, FLOATS, NIBBLES, STANDARD
+from ...ir.data_types import ALL, BYTES, FLOATS, INTEGER_RANGE, NIBBLES, STANDARD
 from ...ir.graph import Node
+from ...ops import MLOperand
 from ...passes import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
@@ -33,6 +34,20 @@ def _open_bounds_in_float32(b: Rewriter, node: Node) -> Results | None:
     if node.data_type != "float16" or all(np.isfinite(bound) for bound in node.options.values()):
         return None
     return b.cast(b.clamp(b.cast(b._operand(node.inputs[0]), "float32"), **node.options), "float16")
+
+
+def _wrapped_into_bytes(b: Rewriter, node: Node) -> Results | None:
+    """A store into 8 bits saturates, where an integer has to lose its high bits. So those are taken off first."""
+    x, target = b._operand(node.inputs[0]), node.options["data_type"]
+    if target not in BYTES or x.data_type in (*FLOATS, target):
+        return guards.saturated_nibbles(b, node)
+
+    def remainder(dividend: MLOperand) -> MLOperand:
+        return dividend - dividend / 256 * 256
+
+    lowest = INTEGER_RANGE[target][0]
+    near_zero = remainder(b.cast(x, "int64" if x.data_type in _LONG else "int32"))  # It has the sign of `x`.
+    return b.cast(remainder(near_zero + (256 - lowest)) + lowest, target)
 
 
 def _shares_scales_as_the_kernel_does(node: Node) -> bool:
@@ -66,7 +81,7 @@ DIRECTML_TABLE = Table(
         "_matmul_packed": Support(FLOATS, max_rank=4),
         "_top_k": Support(STANDARD),
         "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
-        "cast": Support(ALL, guard=guards.saturated_nibbles),
+        "cast": Support(ALL, guard=_wrapped_into_bytes),
         "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_open_bounds_in_float32),
         "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
         "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
