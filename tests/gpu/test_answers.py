@@ -57,6 +57,7 @@ _CASES = {
     "product of logarithms": ((7, 1), lambda b, x: b.log(b.abs(x)) @ noise(1, 3)),
     "gemm with a scalar c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(2.0))),
     "many parts": ((21, 3), lambda b, x: b.concat(b.split(x, 21)[::-1], 0)),
+    "gemm and an activation": ((3, 5), lambda b, x: b.relu(b.gemm(x, b.constant(noise(5, 7))))),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
 

@@ -50,6 +50,11 @@ def _wrapped_into_bytes(b: Rewriter, node: Node) -> Results | None:
     return b.cast(remainder(near_zero + (256 - lowest)) + lowest, target)
 
 
+def _with_an_addend(b: Rewriter, node: Node) -> Results | None:
+    """The provider fuses an activation into a gemm that has to have one, and then fails to compile."""
+    return None if "c" in node.roles else b.call(node.op, **b.arguments(node), c=b.constant(0, node.data_type))
+
+
 def _shares_scales_as_the_kernel_does(node: Node) -> bool:
     """From opset 21 on the kernel ignores `axis`, and lines a vector of scales up with the last one."""
     found = quantization_attributes(*node.inputs[:2])
@@ -63,7 +68,7 @@ def _quantizes(node: Node) -> bool:
 DIRECTML_TABLE = Table(
     "nchw",
     {
-        **each("ceil cos elu erf exp floor gelu gemm hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
+        **each("ceil cos elu erf exp floor gelu hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
         **each("reciprocal relu round_even sigmoid sin softmax softsign sqrt tan tanh _swish", Support(FLOATS)),
         **each("add sub mul max min equal greater greater_or_equal lesser lesser_or_equal", Support(STANDARD)),
         **each("arg_max arg_min sign triangular where", Support(STANDARD)),
@@ -89,6 +94,7 @@ DIRECTML_TABLE = Table(
         "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_the_kernel_does),
         "div": Support(STANDARD, guard=guards.safe_divisor),
         "gather_nd": Support(STANDARD, guard=guards.clamped_indices(("int64",))),
+        "gemm": Support(FLOATS, guard=_with_an_addend),
         "gru": Support(FLOATS, when=having(layout="zrn")),
         "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
         "is_infinite": Support(("float32",)),
