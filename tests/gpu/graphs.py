@@ -30,3 +30,7 @@ def small_network(b, x):
     features = b.relu(b.conv2d(x, b.constant(noise(5, 3, 3, 3)), bias=b.constant(noise(5)), padding=[1, 1, 1, 1]))
     pooled = b.max_pool2d(features, window_dimensions=[2, 2], strides=[2, 2])
     return b.matmul(b.reshape(pooled, [1, 80]), b.constant(noise(80, 7) / 9))
+
+
+def framed(b, x, **options):
+    return b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1], **options)

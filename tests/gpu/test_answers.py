@@ -10,7 +10,7 @@ from webnn_native.ops import OPERATORS
 from webnn_native.tools.parity import cases
 
 from .conftest import needs_gpu
-from .graphs import assert_as_reference, built, noise, small_network
+from .graphs import assert_as_reference, built, framed, noise, small_network
 
 
 def test_convolution_pooling_and_matmul_run_on_the_gpu(gpu, gpu_backend):
@@ -38,9 +38,12 @@ _CASES = {
     "slope below 0": ((7,), lambda b, x: b.leaky_relu(x, alpha=-2)),
     "pad at rank 3": ((2, 3, 5), lambda b, x: b.pad(x, [1, 0, 2], [0, 1, 1], value=4)),
     "padded average": ((1, 3, 7, 7), lambda b, x: b.average_pool2d(x, padding=[1, 0, 0, 1], **_WINDOW)),
-    "zeros before an average": ((1, 3, 7, 7), lambda b, x: b.average_pool2d(_framed(b, x, 0), **_WINDOW)),
-    "zeros before a maximum": ((1, 3, 7, 7), lambda b, x: b.max_pool2d(_framed(b, -b.abs(x), 0), **_WINDOW)),
-    "twos before a convolution": ((1, 3, 7, 7), lambda b, x: b.conv2d(_framed(b, x, 2), b.constant(noise(1, 3, 3, 3)))),
+    "zeros before an average": ((1, 3, 7, 7), lambda b, x: b.average_pool2d(framed(b, x, value=0), **_WINDOW)),
+    "zeros before a maximum": ((1, 3, 7, 7), lambda b, x: b.max_pool2d(framed(b, -b.abs(x), value=0), **_WINDOW)),
+    "twos before a convolution": (
+        (1, 3, 7, 7),
+        lambda b, x: b.conv2d(framed(b, x, value=2), b.constant(noise(1, 3, 3, 3))),
+    ),
     "product of two results": ((3, 5), lambda b, x: b.matmul(x, b.transpose(b.relu(x)))),
     "constant with a larger batch": ((5,), lambda b, x: b.constant(noise(3, 1, 3, 5)) - x),
     "constant matrix on the left": ((5, 7), lambda b, x: b.constant(noise(3, 5)) @ x),
@@ -60,10 +63,6 @@ _CASES = {
     "gemm and an activation": ((3, 5), lambda b, x: b.relu(b.gemm(x, b.constant(noise(5, 7))))),
     "gemm with a full c": ((3, 5), lambda b, x: b.gemm(x, b.constant(noise(5, 7)), c=b.constant(noise(3, 7)))),
 }
-
-
-def _framed(b, x, value):
-    return b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1], value=value)
 
 
 @pytest.mark.parametrize("case", _CASES)

@@ -10,17 +10,13 @@ from hypothesis import strategies as st
 import webnn_native as webnn
 from webnn_native.backends.gpu import software_allowed
 
-from .graphs import noise
+from .graphs import framed, noise
 
 _SHAPES = [(1, 4, 4, 4), (2, 3, 3, 3), (1, 6, 6, 6)]
 
 
 def _weights(b, *shape):
     return b.constant(noise(*shape, seed=len(shape)) / shape[-1])
-
-
-def _framed(b, x, **options):
-    return b.pad(x, [0, 0, 1, 1], [0, 0, 1, 1], **options)
 
 
 def _halves(b, x, axis):
@@ -53,8 +49,8 @@ _STEPS = {
     "matmul": lambda b, x, y, n, axis: b.tanh(x @ y),
     "pointwise": lambda b, x, y, n, axis: b.conv2d(x, _weights(b, n, n, 1, 1) / n, bias=_weights(b, n)),
     "convolution": lambda b, x, y, n, axis: b.conv2d(x, _weights(b, n, n, 3, 3) / n, padding=[1] * 4),
-    "depthwise": lambda b, x, y, n, axis: b.conv2d(_framed(b, x), _weights(b, n, 1, 3, 3), groups=n),
-    "average": lambda b, x, y, n, axis: b.average_pool2d(_framed(b, x, mode="reflection"), window_dimensions=[3, 3]),
+    "depthwise": lambda b, x, y, n, axis: b.conv2d(framed(b, x), _weights(b, n, 1, 3, 3), groups=n),
+    "average": lambda b, x, y, n, axis: b.average_pool2d(framed(b, x, mode="reflection"), window_dimensions=[3, 3]),
     "maximum": lambda b, x, y, n, axis: b.max_pool2d(x, window_dimensions=[3, 3], padding=[1] * 4),
     "transpose": lambda b, x, y, n, axis: b.transpose(x, permutation=[0, *np.roll([1, 2, 3], axis).tolist()]),
     "flat and back": lambda b, x, y, n, axis: b.reshape(b.reshape(x, [x.shape[0] * n, n * n]), x.shape),

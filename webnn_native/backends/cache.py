@@ -59,6 +59,13 @@ def cached(
         return None
 
 
+class HeldFolder:
+    """Loaded by `in_temporary_folder` with `needs_files`, it keeps that folder for as long as it lasts itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+
 def in_temporary_folder(
     write: Callable[[Path], None], load: Callable[[Path], _Loaded], needs_files: bool = False
 ) -> _Loaded:

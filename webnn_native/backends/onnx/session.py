@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +11,7 @@ from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ..base import Executable, Settings
-from ..cache import in_temporary_folder
+from ..cache import HeldFolder, in_temporary_folder
 
 if TYPE_CHECKING:
     from .model import WrittenModel
@@ -112,15 +111,8 @@ def _with_weights_on_disk(graph: Graph, options: Any) -> tuple["WrittenModel", o
         written.append(write_weights(graph, folder / "weights.bin"))
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
 
-    folder = in_temporary_folder(write, _Folder, needs_files=True)
+    folder = in_temporary_folder(write, HeldFolder, needs_files=True)
     return written[0], folder
-
-
-@dataclass
-class _Folder:
-    """A temporary folder lasts as long as this does."""
-
-    path: Path
 
 
 class Session(Executable):

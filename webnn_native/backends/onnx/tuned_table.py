@@ -18,7 +18,8 @@ def table_for_old_releases() -> TunedTable:
     """Without the kernels that are wrong or missing in 1.23."""
     table = TunedTable(TUNED_CPU_TABLE.layout, TUNED_CPU_TABLE)
     # The first four compare the low half of an int64 as if it had a sign. The last has no int32.
-    for op, faulty in (*((op, "int64") for op in ("clamp", "max", "min", "sign")), ("triangular", "int32")):
+    faults = {"clamp": "int64", "max": "int64", "min": "int64", "sign": "int64", "triangular": "int32"}
+    for op, faulty in faults.items():
         table[op] = replace(table[op], types=tuple(name for name in table[op].types if name != faulty))
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
     table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)

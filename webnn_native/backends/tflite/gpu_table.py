@@ -64,13 +64,14 @@ def _broadcast_at_rank_4(b: Rewriter, node: Node) -> Results | None:
     shape, fed = node.outputs[0].shape, [value for value in node.inputs if value.weight is None]
     plain = (value.shape == shape if value.weight is None else value.rank == 0 for value in node.inputs)
     # A constant's batch is read only as far as the other operand's goes.
-    lacks_batch = len(shape) == 4 and len(fed) == 1 and (fed[0].rank < 4 or fed[0].shape[0] != shape[0])
+    batch = shape[0] if len(shape) == 4 else 1
+    lacks_batch = len(fed) == 1 and batch != (fed[0].shape[0] if fed[0].rank == 4 else 1)
     if all(plain) or (all(value.rank == 4 for value in node.inputs) and not lacks_batch):
         return None
 
     def operand(value: Value) -> MLOperand:
         x = _lifted(b, value)
-        return b.expand(x, (shape[0], *x.shape[1:])) if lacks_batch and shape[0] != 1 and value in fed else x
+        return b.expand(x, (batch, *x.shape[1:])) if lacks_batch and value in fed else x
 
     return b.reshape(b.call(node.op, **node.arguments(operand))[0], shape)
 

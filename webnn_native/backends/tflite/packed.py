@@ -25,7 +25,7 @@ from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...passes.deferred import content_key
 from ..base import Executable, Settings
-from ..cache import cached, in_temporary_folder
+from ..cache import HeldFolder, cached, in_temporary_folder
 from .emitter import Tensor
 from .subgraph import Subgraph
 
@@ -64,11 +64,9 @@ def _described(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.type, tensor.weight and not tensor.shapes_depend_on_it and tensor.shape, parameters
 
 
-class _Folder:
-    """A temporary folder lasts as long as this does."""
-
+class _Folder(HeldFolder):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self._header = self._read_header()
 
     def is_unchanged(self) -> bool:
