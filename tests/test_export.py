@@ -65,18 +65,6 @@ def test_a_failed_export_keeps_the_old_file(path, monkeypatch):
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
 
 
-def test_a_model_may_be_exported_over_the_files_that_it_maps(context, tmp_path):
-    graph, feeds = build(context, lambda b, x: x @ noise(64, 64), noise(1, 64))
-    graph.export(tmp_path / "m.onnx")
-    model = webnn.load_onnx(tmp_path / "m.onnx", context)
-    try:
-        model.build().export(tmp_path / "m.onnx")
-    except webnn.OperationError as error:  # Windows may refuse to replace a mapped file.
-        assert "cannot write" in str(error)
-    for found in (model.run(feeds), stock(tmp_path / "m.onnx", feeds)):
-        np.testing.assert_allclose(found["y"], noise(1, 64) @ noise(64, 64), atol=1e-4)
-
-
 def test_bad_paths(tmp_path):
     graph, _ = build(webnn.create_context(backend="reference"), lambda b, x: -x, noise(2))
     with pytest.raises(TypeError, match=r"\.onnx, \.tflite or \.mlpackage"):

@@ -54,6 +54,7 @@ class MLGraphBuilder(Builder):
             call.check_data_type(data_type, (weight.data_type,))
         constant = Value.of(weight)
         self._constant_tensors[constant] = value
+        self._files.update(value._files)
         return self._operand(constant)
 
     def build(self, outputs: Mapping[str, MLOperand]) -> MLGraph:
@@ -93,4 +94,4 @@ class MLGraphBuilder(Builder):
         written = [node.origin for node in self._nodes]
         # Operands keep their builder alive, and it must not keep the weights alive in turn.
         self._built, self._nodes, self._constant_tensors = True, [], {}
-        return self._context._adopt(MLGraph(self._context, graph, written, self._conditions))
+        return self._context._adopt(MLGraph(self._context, graph, written, self._conditions, self._files))

@@ -176,7 +176,9 @@ class MLContext:
         """Copy data once, for `MLGraphBuilder.constant` in any number of graphs. Types are chosen as they are there."""
         self._check_alive()
         weight = make_weight(Call(None, "create_constant_tensor", ""), value, data_type, copy=True)
-        return self._adopt(MLTensor(self, weight, weight.data_type, readable=False, writable=False))
+        tensor = MLTensor(self, weight, weight.data_type, readable=False, writable=False)
+        tensor._files = (value.path,) if isinstance(value, ExternalData) else ()
+        return self._adopt(tensor)
 
     def write_tensor(self, tensor: MLTensor, value: ArrayLike | bytes | bytearray | memoryview) -> None:
         """Copy into a writable tensor from an array of its shape, from flat data, or from bytes of its size."""

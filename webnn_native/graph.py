@@ -7,7 +7,7 @@ import inspect
 import os
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -36,10 +36,11 @@ class MLGraph:
         source: Graph,
         written: Sequence[Origin],
         conditions: Mapping[Condition, Origin],
+        files: Collection[Path],
         warnings: set[type[Warning]] | None = None,
     ) -> None:
         self._context = context
-        self._written, self._conditions = written, conditions
+        self._written, self._conditions, self._files = written, conditions, files
         self._live_origins = {node.origin for node in source.nodes}
         self._inputs, self._outputs = describe(source.inputs), describe(source.outputs)
         self._signature = Signature(source.inputs, conditions)
@@ -77,9 +78,13 @@ class MLGraph:
 
         That is `.onnx`, `.tflite` or `.mlpackage`, whichever backend runs the graph. `x.onnx` keeps its weights of 128
         bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.
+        Replacing a file that the graph was read from, or another model's `.data` file, is an `OperationError`.
         """
         export(
-            self._live().graph, Path(path), half=self._context._selection.backends[0].settings.precision == "float16"
+            self._live().graph,
+            Path(path),
+            self._files,
+            half=self._context._selection.backends[0].settings.precision == "float16",
         )
 
     def destroy(self) -> None:

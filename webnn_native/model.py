@@ -227,6 +227,11 @@ def _compile(translation: Translation, warnings: set[type[Warning]] | None = Non
     assert isinstance(builder, MLGraphBuilder)
     return builder._context._adopt(
         MLGraph(
-            builder._context, translation.graph, [node.origin for node in builder._nodes], builder._conditions, warnings
+            builder._context,
+            translation.graph,
+            [node.origin for node in builder._nodes],
+            builder._conditions,
+            builder._files,
+            warnings,
         )
     )

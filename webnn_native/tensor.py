@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .errors import InvalidStateError
@@ -26,6 +27,7 @@ class MLTensor:
         self._readable = readable
         self._writable = writable
         self._constant = isinstance(data, Weight)
+        self._files: tuple[Path, ...] = ()  # What a constant was read from.
         self._lock = threading.Lock()  # Held while the data is in use, so that a read waits for a dispatch.
 
     @property

@@ -1,9 +1,10 @@
 """Writes a graph in a runtime's own format."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from ..errors import NotSupportedError
-from ..files import staged, staged_folder
+from ..files import protect_inputs, protect_side_file, staged, staged_folder
 from ..ir.graph import Graph
 from ..passes.support import Table
 from .base import Settings
@@ -14,12 +15,14 @@ from .program import describe_refusals, lower, unheld_outputs
 from .tflite.runtime import TfliteBackend
 
 
-def export(graph: Graph, path: Path, half: bool = False) -> None:
-    """With `half`, a format that fixes the precision in its file computes float32 in float16."""
+def export(graph: Graph, path: Path, read: Collection[Path], half: bool = False) -> None:
+    """`read` has the files that must stay. With `half`, a format that fixes the precision computes in float16."""
+    protect_inputs([path], read)
     suffix = path.suffix.lower()
     if suffix == ".onnx":
         from .onnx import cpu_table, export
 
+        _protect_data_file(path, read)
         export.write(_lowered(graph, cpu_table.CPU_TABLE, suffix), path)
     elif suffix == ".tflite":
         if reason := TfliteBackend.missing("cpu", Settings()):
@@ -40,6 +43,14 @@ def export(graph: Graph, path: Path, half: bool = False) -> None:
             package.write(lowered, target, half=half, declared=graph)
     else:
         raise TypeError(f"export: the path must end in .onnx, .tflite or .mlpackage; got {path.name!r}")
+
+
+def _protect_data_file(path: Path, read: Collection[Path]) -> None:
+    from ..importers.onnx.data_files import refers_to
+
+    data = path.with_name(f"{path.name}.data")
+    protect_inputs([data], read)
+    protect_side_file(data, path, lambda: refers_to(path, data))
 
 
 def _lowered(graph: Graph, table: Table, suffix: str) -> Graph:

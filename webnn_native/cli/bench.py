@@ -10,8 +10,8 @@ from . import options
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     parser.add_argument("--runs", type=int, metavar="N", help="for each backend; by default 100, or 3 seconds' worth")
-    parser.add_argument("--json", type=options.output_path, metavar="FILE", help="save the results")
-    parser.add_argument("--plot", type=options.output_path, metavar="FILE.png", help="draw the times")
+    options.add_output(parser, "--json", "FILE", "save the results")
+    options.add_output(parser, "--plot", "FILE.png", "draw the times")
     options.add_context_options(parser, several_backends=True)
 
 

@@ -13,16 +13,16 @@ from . import options
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
-    parser.add_argument(
-        "out", type=options.output_path, metavar="OUT", help="the file to write; its suffix is the format"
-    )
+    options.add_output(parser, "out", "OUT", "the file to write; its suffix is the format")
     options.add_context_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     # The file is the same whichever backend runs the graph, so it is built on the one that compiles nothing.
     with create_context(backend="reference", precision=args.precision) as context:
-        graph = options.load_model(args, context).build(inputs=args.inputs and options.read_arrays(args.inputs))
+        model = options.load_model(args, context)
+        graph = model.build(inputs=args.inputs and options.read_arrays(args.inputs))
+        graph._files = options.files_read(args, model)
         named = any(isinstance(size, str) for found in graph.inputs.values() for size in found.shape)
         try:
             graph.export(args.out)

@@ -12,7 +12,7 @@ from . import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", type=options.output_path, metavar="FILE", help="save what is shown")
+    options.add_output(parser, "--json", "FILE", "save what is shown")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import platformdirs
 from ..backends.selection import DEVICES
 from ..context import MLContext, create_context
 from ..errors import WebNNError
+from ..files import protect_inputs
 from ..ir.data_types import Array
 from ..model import Model, load_onnx
 from ..text import printable
@@ -34,7 +36,25 @@ def blaming_the_file() -> Iterator[None]:
         raise UsageError(error) from error
 
 
-def output_path(text: str) -> Path:
+def add_output(parser: argparse.ArgumentParser, name: str, metavar: str, help: str) -> None:
+    """An argument that names a file to write. `load_model` checks all of them against the files that are read."""
+    added = parser.add_argument(name, type=_output_path, metavar=metavar, help=help)
+    parser.set_defaults(output_arguments=(*(parser.get_default("output_arguments") or ()), added.dest))
+
+
+def files_read(args: argparse.Namespace, model: Model) -> list[Path]:
+    named = (vars(args).get(name) for name in ("inputs", "expected"))
+    return [*model._source.files, *filter(None, named)]
+
+
+def _protect_inputs(args: argparse.Namespace, model: Model) -> None:
+    written = [path for name in vars(args).get("output_arguments", ()) if (path := getattr(args, name))]
+    protect_inputs(written, files_read(args, model))
+    if len({os.path.realpath(path) for path in written}) < len(written):
+        raise UsageError(f"each result needs a file of its own; got {', '.join(map(str, written))}")
+
+
+def _output_path(text: str) -> Path:
     """Checked before the work, so that none is lost to a slip in the name."""
     path = Path(text)
     if not path.parent.is_dir():
@@ -108,7 +128,9 @@ def chosen_context(args: argparse.Namespace) -> MLContext:
 def load_model(args: argparse.Namespace, context: MLContext | None = None) -> Model:
     """Without a context it is on the reference, for a command that builds it elsewhere or not at all."""
     with blaming_the_file():
-        return load_onnx(args.model, context or create_context(backend="reference"), dims=dict(args.dim))
+        model = load_onnx(args.model, context or create_context(backend="reference"), dims=dict(args.dim))
+        _protect_inputs(args, model)
+    return model
 
 
 def load_inputs(args: argparse.Namespace, model: Model) -> dict[str, Array]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..text import printable
 from ..tools.parity import parity
+from ..tools.parity.reproduction import check_destination
 from ..tools.parity.suite import run_suite
 from . import options
 
@@ -21,14 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rtol", type=float, help="relative tolerance; by default it follows the type and precision")
     parser.add_argument("--atol", type=float, help="absolute tolerance; by default it follows the values' size too")
-    parser.add_argument(
-        "--reproduction",
-        type=_script_path,
-        metavar="FILE.py",
-        help="save the faulty operator, and its inputs beside it",
-    )
+    options.add_output(parser, "--reproduction", "FILE.py", "save the faulty operator, and its inputs beside it")
     parser.add_argument("--operator", action="append", metavar="NAME", help="limit the built-in suite; repeatable")
-    parser.add_argument("--json", type=options.output_path, metavar="FILE", help="save the results")
+    options.add_output(parser, "--json", "FILE", "save the results")
     options.add_context_options(parser, several_backends=True)
 
 
@@ -40,6 +36,9 @@ def _run_model(args: argparse.Namespace) -> int:
     if args.operator:
         raise options.UsageError("--operator is for the built-in suite, which takes no model")
     model = options.load_model(args)
+    if args.reproduction:
+        with options.blaming_the_file():
+            check_destination(args.reproduction, options.files_read(args, model))
     expected = None if args.expected is None else options.read_arrays(args.expected)
     inputs = options.load_inputs(args, model)
     given = {"backends": args.backend, "expected": expected, "rtol": args.rtol, "atol": args.atol}
@@ -67,9 +66,3 @@ def _run_suite(args: argparse.Namespace) -> int:
         with options.blaming_the_file():
             report.save(args.json)
     return int(not report.ok)
-
-
-def _script_path(text: str) -> Path:
-    if not text.endswith(".py"):
-        raise argparse.ArgumentTypeError(f"a reproduction is a script, so its name must end in .py; got {text!r}")
-    return options.output_path(text)

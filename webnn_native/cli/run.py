@@ -17,7 +17,7 @@ from . import options
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
-    parser.add_argument("--output", type=options.output_path, metavar="FILE.npz", help="save the outputs, by name")
+    options.add_output(parser, "--output", "FILE.npz", "save the outputs, by name")
     parser.add_argument("--placement", action="store_true", help="list where each operator ran, and why")
     options.add_context_options(parser)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ from .operand import MLOperand
 class BuilderBase:
     def __init__(self) -> None:
         self._default_label = ""  # The importer sets it to the name of the node that it is lowering.
+        self._files: set[Path] = set()  # What the graph was read from, which exporting it must not replace.
         self._reset()
 
     def _reset(self) -> None:
@@ -44,8 +46,10 @@ class BuilderBase:
         self, value: ArrayLike | ExternalData, data_type: DataTypeLike | None = None, *, copy: bool = True
     ) -> MLOperand:
         """Add data that is fixed when the graph is built."""
-        call = self._call("constant", "")
-        return MLOperand(self, Value.of(make_weight(call, value, data_type, copy)))
+        weight = make_weight(self._call("constant", ""), value, data_type, copy)
+        if isinstance(value, ExternalData):
+            self._files.add(value.path)
+        return MLOperand(self, Value.of(weight))
 
     def _call(self, op: str, label: str) -> Call:
         return Call(self, op, self._default_label if label == "" else label)

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,12 @@ from ..backends.selection import available_backends
 from ..backends.trials import relative_error, take_turns
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
-from ..files import staged
+from ..files import protect_inputs, staged
 from ..ir.data_types import Array
 from ..ops.call import Call
 from ..text import printable, table
 from .reports import save_json
-from .targets import Target, feeds_for, graph_on
+from .targets import Target, feeds_for, files_of, graph_on
 
 # Without `runs`: this many, or as many as fit in the time.
 _RUNS, _SECONDS_EACH, _LEAST_RUNS = 100, 3.0, 3
@@ -53,13 +53,14 @@ class BenchResult:
 class BenchReport:
     """What `bench` measured: `results` has a record for each backend and device. It prints as a table."""
 
-    def __init__(self, results: Sequence[BenchResult], setting: Mapping[str, Any]) -> None:
+    def __init__(self, results: Sequence[BenchResult], setting: Mapping[str, Any], read: Collection[Path] = ()) -> None:
+        self._read = read
         self.results = tuple(results)
         self._setting = dict(setting)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the results as JSON, with a format version and a description of the machine."""
-        save_json(path, "bench", {**self._setting, "results": [asdict(result) for result in self.results]})
+        save_json(path, "bench", {**self._setting, "results": [asdict(result) for result in self.results]}, self._read)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the medians and 95th percentiles, in the format that the path's suffix names. It needs Matplotlib."""
@@ -78,6 +79,7 @@ class BenchReport:
         picture = Path(path)
         if picture.suffix.lower()[1:] not in (formats := figure.canvas.get_supported_filetypes()):
             raise TypeError(f"plot: the path must end in one of {', '.join(formats)}; got {picture.name!r}")
+        protect_inputs([picture], self._read)
         with staged(picture) as target:
             figure.savefig(target, dpi=150)
 
@@ -162,7 +164,7 @@ def bench(
         **{name: context_options.get(name) for name in ("threads", "precision")},
         "cached": context_options.get("cache_dir") is not None,
     }
-    return BenchReport(list(results.values()), setting)
+    return BenchReport(list(results.values()), setting, files_of(target))
 
 
 def _contenders(names: Sequence[str] | None, device: str | None) -> list[tuple[str, Any]]:

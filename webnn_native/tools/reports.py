@@ -3,17 +3,18 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import staged
+from ..files import protect_inputs, staged
 from ..machine import describe_machine
 
 FORMAT_VERSION = 1
 
 
-def save_json(path: str | os.PathLike[str], kind: str, content: Mapping[str, Any]) -> None:
+def save_json(path: str | os.PathLike[str], kind: str, content: Mapping[str, Any], read: Collection[Path] = ()) -> None:
+    protect_inputs([Path(path)], read)
     document = {"format_version": FORMAT_VERSION, "kind": kind, "machine": describe_machine(), **content}
     with staged(Path(path)) as target:
         target.write_text(json.dumps(_strict(document), indent=2) + "\n", encoding="ascii")

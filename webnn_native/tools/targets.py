@@ -1,6 +1,7 @@
 """A model or a graph, as the tools take either."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TypeAlias
 
 from numpy.typing import ArrayLike
@@ -28,4 +29,9 @@ def graph_on(target: Target, inputs: Mapping[str, ArrayLike], context: MLContext
     """The target, built again on another context. A model is built for the shapes of `inputs`."""
     if isinstance(target, Model):
         return Model(target._source, context).build(inputs=inputs)
-    return context._adopt(MLGraph(context, target._live().graph, target._written, target._conditions))
+    return context._adopt(MLGraph(context, target._live().graph, target._written, target._conditions, target._files))
+
+
+def files_of(target: Target) -> Collection[Path]:
+    """What the target was read from, which no report on it may replace."""
+    return target._source.files if isinstance(target, Model) else target._files

@@ -12,6 +12,7 @@ from ... import _native
 from ...errors import NotSupportedError, OperationError
 from ..formats import why_unreadable
 from . import wire
+from .data_files import data_files
 from .structure import Functions, check_inlined_size, domain_of, live_nodes
 from .tensors import Tensor, read_tensor, type_name
 
@@ -28,6 +29,7 @@ class Declared(NamedTuple):
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
+    files: frozenset[Path]  # The model's own, and its external data.
     opsets: Mapping[str, int]
     functions: Functions
     nodes: Sequence[onnx.NodeProto]
@@ -86,6 +88,7 @@ def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
         raise NotSupportedError(f"{path} has the sparse initializers {sparse}")
     return OnnxFile(
         path,
+        data_files(model, path) | {path},
         opsets,
         functions,
         nodes,

@@ -31,7 +31,7 @@ class Translation(NamedTuple):
 
 class Source:
     def __init__(self, file: OnnxFile, fixed: Mapping[str, int]) -> None:
-        self.path = file.path
+        self.path, self.files = file.path, file.files
         self.cut_inputs = file.cut_inputs
         self.chosen_outputs = file.chosen_outputs
         self._file = file

@@ -19,6 +19,7 @@ from ...ir.external_data import ExternalData
 from ...ir.weights import Weight
 from ...ops import MLOperand
 from ..formats import why_unreadable
+from .data_files import data_path
 
 # Arrays up to this size are worked on at import. Shape arithmetic never needs more.
 MAX_HOST_ELEMENTS = 4096
@@ -108,7 +109,7 @@ def read_tensor(proto: onnx.TensorProto, model_path: Path, raw_data: memoryview 
 def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> ExternalData:
     fields = {entry.key: entry.value for entry in proto.external_data}
     location = fields.get("location", "")
-    path = model_path.parent.joinpath(*PureWindowsPath(location).parts)  # Which reads either kind of slash.
+    path = data_path(proto, model_path)
     real = Path(os.path.realpath(path))
     if PureWindowsPath(location).anchor or not any(real.is_relative_to(home) for home in _homes(model_path)):
         raise ValueError(f"the data of {proto.name!r} is at {location!r}, outside the model's folder")

@@ -42,6 +42,7 @@ def translate(file: OnnxFile, b: Builder, inputs: Mapping[str, Tensor]) -> dict[
     """
     translator = _Translator(file, b, any(dims.names_in(size) for t in inputs.values() for size in t.shape))
     scope = _Scope({**file.initializers, **inputs}, file.needed, file.opsets, {}, "", 0)
+    b._files |= file.files
     try:
         translator.run(file.nodes, scope)
     finally:

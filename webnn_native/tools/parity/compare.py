@@ -20,7 +20,7 @@ from ...model import Model
 from ...ops.call import Call
 from ...passes.specialize import specialize
 from ...placement import Placement
-from ..targets import Target, feeds_for, graph_on
+from ..targets import Target, feeds_for, files_of, graph_on
 from .locate import Finding, Locator
 from .report import Comparison, Mismatch, ParityReport, describe_input
 from .stock import first_differing_node, run_stock
@@ -83,7 +83,7 @@ def parity(
         "rtol": rtol,
         "atol": atol,
     }
-    return ParityReport([*comparisons, *outside], settings)
+    return ParityReport([*comparisons, *outside], settings, files_of(target))
 
 
 def _candidates(options: Mapping[str, Any]) -> list[str]:
@@ -229,7 +229,7 @@ class _Session:
         if extra := self._options.get("backend_options"):
             kept["backend_options"] = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in extra.items()}
         arguments = {"backends": [name], "rtol": self._rtol, "atol": self._atol, **kept}
-        return replace(mismatch, _operator=(node, finding.inputs), _options=arguments)
+        return replace(mismatch, _operator=(node, finding.inputs), _options=arguments, _read=files_of(self._target))
 
     def _in_the_file(self, label: str) -> list[str]:
         nodes = self._target._source._file.nodes if isinstance(self._target, Model) else ()

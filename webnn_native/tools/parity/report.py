@@ -1,7 +1,7 @@
 """What `parity` found."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ...ir.data_types import Array
 from ...ir.graph import Node
 from ...text import printable, table
 from ..reports import save_json
-from .reproduction import write_reproduction
+from .reproduction import check_destination, write_reproduction
 
 _CAUSES = {
     "operator": "It is wrong by itself: given the same inputs, the reference computes something else.",
@@ -49,11 +49,13 @@ class Mismatch:
     _details: Sequence[str] = field(default=(), repr=False)
     _operator: tuple[Node, Sequence[Array]] | None = field(default=None, repr=False, compare=False)
     _options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _read: Collection[Path] = field(default=(), repr=False, compare=False)
 
     def save_reproduction(self, path: str | os.PathLike[str]) -> None:
         """Write a script that checks this one operator, with the inputs that it got in a `.npz` file beside it."""
         if self._operator is None:
             raise InvalidStateError(f"the mismatch on {self.backend} is not in one operator of that backend")
+        check_destination(Path(path), self._read)
         write_reproduction(Path(path), *self._operator, self._options)
 
     def __str__(self) -> str:
@@ -76,7 +78,10 @@ class Comparison(NamedTuple):
 class ParityReport:
     """The result of `parity`. It prints as a table, and then an account of each mismatch."""
 
-    def __init__(self, comparisons: Sequence[Comparison], settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, comparisons: Sequence[Comparison], settings: Mapping[str, Any], read: Collection[Path] = ()
+    ) -> None:
+        self._read = read
         self._comparisons = comparisons
         self._settings = dict(settings)
 
@@ -101,7 +106,7 @@ class ParityReport:
             **self._settings,
             "results": results,
         }
-        save_json(path, "parity", content)
+        save_json(path, "parity", content, self._read)
 
     def __repr__(self) -> str:
         rows = [

@@ -1,12 +1,12 @@
 """Saves one operator as a script and its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...files import staged
+from ...files import protect_inputs, protect_side_file, staged
 from ...ir.data_types import Array
 from ...ir.graph import Node
 
@@ -36,10 +36,16 @@ class _Variable(str):
         return str(self)
 
 
-def write_reproduction(path: Path, node: Node, inputs: Sequence[Array], options: Mapping[str, Any]) -> None:
-    """`options` are those of `parity`. Whatever a user named goes into the script as a string literal."""
+def check_destination(path: Path, read: Collection[Path]) -> None:
     if path.suffix != ".py":
         raise TypeError(f"a reproduction is a script, so its path must end in .py; got {path.name!r}")
+    data = path.with_suffix(".npz")
+    protect_inputs([path, data], read)
+    protect_side_file(data, path, lambda: b'np.load(Path(__file__).with_suffix(".npz"))' in path.read_bytes())
+
+
+def write_reproduction(path: Path, node: Node, inputs: Sequence[Array], options: Mapping[str, Any]) -> None:
+    """`options` are those of `parity`. Whatever a user named goes into the script as a string literal."""
     arrays = dict(zip(node.inputs, inputs))
     names = {value: _Variable(f"x{index}") for index, value in enumerate(arrays)}
     operands = [
