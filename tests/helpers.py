@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import webnn_native as webnn
-from webnn_native.backends.program import lower
+from webnn_native.compile.program import lower
 
 
 def build(context, function, *arrays):

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from webnn_native.backends.coreml.table import TABLE as CORE_ML_TABLE
-from webnn_native.backends.onnx.directml_table import DIRECTML_TABLE
-from webnn_native.backends.onnx.tuned_table import TUNED_CPU_TABLE as ONNX_TABLE
-from webnn_native.backends.onnx.webgpu_table import webgpu_table
-from webnn_native.backends.tflite.gpu_table import GPU_TABLE
-from webnn_native.backends.tflite.runtime import TUNED_CPU_TABLE as TFLITE_TABLE
+from webnn_native.backends.litert.backend import TUNED_CPU_TABLE as TFLITE_TABLE
+from webnn_native.backends.litert.gpu_table import GPU_TABLE
+from webnn_native.backends.onnxruntime.cpu_table import TUNED_CPU_TABLE as ONNX_TABLE
+from webnn_native.backends.onnxruntime.directml_table import DIRECTML_TABLE
+from webnn_native.backends.onnxruntime.webgpu_table import webgpu_table
+from webnn_native.formats.mil.table import TABLE as CORE_ML_TABLE
 from webnn_native.ops import OPERATORS
-from webnn_native.passes.limits import support_limits
+from webnn_native.passes.legalize.limits import support_limits
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 

@@ -16,8 +16,8 @@ import pytest
 
 import webnn_native as webnn
 
-from .importer.models import assert_same, floats, save, stock
-from .test_plugin import install
+from .backends.test_plugin import install
+from .importers.onnx.models import assert_same, floats, save, stock
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]

@@ -12,7 +12,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .importer.models import floats, parse
+from .importers.onnx.models import floats, parse
 
 W = floats(256, 256)
 

@@ -3,8 +3,8 @@
 The names in `__all__` are the public API. Submodules are private, and may change in any release.
 """
 
-from .backends.selection import available_backends
 from .builder import MLGraphBuilder
+from .compile.candidates import available_backends
 from .context import MLContext, create_context
 from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
 from .graph import MLGraph

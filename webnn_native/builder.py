@@ -15,7 +15,7 @@ from .ir.graph import Graph, Value
 from .ir.weights import Weight
 from .ops import Builder, MLOperand
 from .ops.call import Call
-from .passes.dead_code import prune
+from .passes.optimize.dead_code import prune
 from .tensor import MLTensor, contents
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .backends.base import DeviceLost, Settings
-from .backends.selection import DEVICES, Selection, select
+from .compile.candidates import DEVICES, Selection, select
 from .errors import InvalidStateError
 from .graph import MLGraph
 from .ir import arrays, dims
@@ -25,7 +25,7 @@ from .ir.graph import Value
 from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
-from .passes.limits import support_limits
+from .passes.legalize.limits import support_limits
 from .signature import check_names
 from .tensor import MLTensor, contents
 

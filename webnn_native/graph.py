@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .backends.base import DeviceLost, Executable
-from .backends.export import export
-from .backends.program import Program, Site, describe_refusals
-from .backends.shapes import MAX_BUILDS_KEPT, Builds
+from .compile.builds import MAX_BUILDS_KEPT, Builds
+from .compile.export import export
+from .compile.program import Program, Site, describe_refusals
 from .errors import FallbackWarning, InvalidStateError
 from .ir.conditions import Condition
 from .ir.graph import Graph, Origin

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .backends.shapes import MAX_BUILDS_KEPT
 from .builder import MLGraphBuilder
+from .compile.builds import MAX_BUILDS_KEPT
 from .context import MLContext, create_context
 from .graph import MLGraph, warn_of_rebuilding
 from .ir import arrays

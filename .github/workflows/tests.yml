@@ -14,7 +14,7 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # The same tests everywhere. On macOS tests/coreml uses Core ML itself, and on Windows `all` brings DirectML.
+  # The same tests everywhere. On macOS tests/backends/coreml uses Core ML itself, and on Windows `all` brings DirectML.
   test:
     strategy:
       fail-fast: false
@@ -41,7 +41,7 @@ jobs:
       - run: python -m pytest -ra
       - name: Check every claimed limit on Core ML
         if: ${{ !cancelled() && runner.os == 'macOS' && matrix.python == '3.13' }}
-        run: python -m tests.coreml.claims
+        run: python -m tests.backends.coreml.claims
 
   lint:
     runs-on: ubuntu-latest

@@ -10,8 +10,8 @@ import webnn_native as webnn
 from webnn_native.ir import dims
 from webnn_native.ir.data_types import STORAGE
 from webnn_native.ir.graph import Graph
-from webnn_native.passes.dead_code import prune
-from webnn_native.passes.legalize import legalize
+from webnn_native.passes.legalize.legalizer import legalize
+from webnn_native.passes.optimize.dead_code import prune
 from webnn_native.tools.parity.replay import rebuild
 
 from .oracle import Estimate, Unspecified, estimate_graph

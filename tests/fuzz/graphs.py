@@ -10,7 +10,7 @@ from webnn_native.ir import dims
 from webnn_native.ir.data_types import FLOATS, INTEGER_RANGE, STANDARD, STORAGE
 from webnn_native.ir.graph import Graph
 from webnn_native.ops import Builder
-from webnn_native.passes.dead_code import prune
+from webnn_native.passes.optimize.dead_code import prune
 from webnn_native.passes.specialize import specialize
 
 from . import calls, patterns

@@ -10,7 +10,7 @@ import numpy as np
 
 from webnn_native import kernels
 from webnn_native.ir.data_types import FLOATS, INTEGER_RANGE, NIBBLES
-from webnn_native.passes.ranks import ELEMENTWISE
+from webnn_native.passes.legalize.ranks import ELEMENTWISE
 
 MOVING = {"concat", "expand", "identity", "pad", "reshape", "reverse", "slice", "split", "tile", "transpose", "where"}
 MOVING |= {"gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd", "triangular"}

@@ -74,7 +74,7 @@ class _PluginBackend(Backend):
         return "float16" if self._precision == "float16" and data_type == "float32" else data_type
 
     def compile(self, graph: Graph) -> Executable:
-        from .cache import compiled
+        from ..cache.folders import compiled
 
         # Runtimes differ on odd names and on inputs that nothing reads, so the file has neither.
         read = {value for node in graph.nodes for value in node.inputs} | set(graph.outputs.values())
@@ -148,11 +148,11 @@ class _Function(Executable):
 def _format_table(format: str) -> Table:
     """The nodes that the format's writer can express exactly."""
     if format == "onnx":
-        from .onnx import cpu_table
+        from ..formats.onnx import table as cpu_table
 
         return cpu_table.CPU_TABLE
     if format == "tflite":
-        from .tflite import tables
+        from ..formats.tflite import table as tables
 
         return tables.CPU_TABLE
     raise ValueError(f'format must be "onnx" or "tflite"; got {format!r}')
@@ -160,11 +160,11 @@ def _format_table(format: str) -> Table:
 
 def _write(graph: Graph, path: Path) -> None:
     if path.suffix == ".onnx":
-        from .onnx import export
+        from ..formats.onnx import file as export
 
         export.write(graph, path)
     else:
-        from .tflite import flatbuffer
+        from ..formats.tflite import flatbuffer
 
         flatbuffer.write(graph, path)
 

@@ -3,7 +3,7 @@
 import argparse
 import datetime
 
-from ..backends.store import Store, size_limit
+from ..cache.store import Store, size_limit
 from ..errors import OperationError
 from ..text import printable, table
 from . import options

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from ..backends.selection import DEVICES, all_backends, describe_backend, missing_devices
+from ..compile.candidates import DEVICES, all_backends, describe_backend, missing_devices
 from ..context import create_context
 from ..machine import ONNX_RUNTIMES, describe_machine
 from ..text import printable, table

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from ..backends.selection import DEVICES
+from ..compile.candidates import DEVICES
 from ..context import MLContext, create_context
 from ..errors import WebNNError
 from ..files import protect_inputs

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..backends.selection import available_backends
-from ..backends.trials import relative_error, take_turns
+from ..compile.candidates import available_backends
+from ..compile.measuring import relative_error, take_turns
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
 from ..files import protect_inputs, staged

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..backends.trials import made_up
+from ..compile.measuring import made_up
 from ..ir.data_types import Array
 from ..signature import MLOperandDescriptor
 

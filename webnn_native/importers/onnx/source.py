@@ -13,7 +13,7 @@ from ...ir.dims import Shape
 from ...ir.graph import Graph, Value
 from ...ops import Builder, MLOperand
 from ...ops.call import Call
-from ...passes.dead_code import prune
+from ...passes.optimize.dead_code import prune
 from .file import Declared, OnnxFile, read_file
 from .node import NeedsValues, as_operand, empty_tensor
 from .tensors import Tensor, inner_type

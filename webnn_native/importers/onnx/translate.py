@@ -13,7 +13,7 @@ from ...ir import data_types, dims
 from ...ir.graph import Value
 from ...ops import Builder, MLOperand
 from ...ops.call import Inexpressible
-from ...passes.folding import Folder
+from ...passes.optimize.folding import Folder
 from . import host, operators, structure
 from .file import OnnxFile
 from .node import Invalid, NeedsValues, OnnxNode, Result, Unsupported, empty_tensor

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...backends.selection import available_backends
+from ...compile.candidates import available_backends
 from ...context import MLContext, create_context
 from ...errors import FallbackWarning, NotSupportedError, WebNNError
 from ...ir import arrays, dims

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...backends.onnx.session import import_runtime
+from ...backends.onnxruntime.session import import_runtime
 from ...context import create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array

@@ -8,8 +8,8 @@ import math
 from ....ir import dims
 from ....ir.dims import Dim
 from ....ops import Builder, MLOperand
-from ....passes.decompositions.elementwise import scalar
-from ....passes.decompositions.movement import dimension, part
+from ....passes.legalize.decompositions.elementwise import scalar
+from ....passes.legalize.decompositions.movement import dimension, part
 from ..node import OnnxNode, Unsupported, lowers
 from .elementwise import converted
 from .indexing import coordinates, positions_along

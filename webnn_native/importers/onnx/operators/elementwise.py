@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ....ir import data_types
 from ....ir.data_types import FLOATS
 from ....ops import Builder, MLOperand
-from ....passes.decompositions.elementwise import scalar
+from ....passes.legalize.decompositions.elementwise import scalar
 from ..node import LOWERINGS, OnnxNode, empty_tensor, lowers, refuse_type
 from ..tensors import Tensor, inner_type, type_name
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....ir import dims
 from ....ops import Builder, MLOperand
-from ....passes.decompositions.elementwise import scalar
+from ....passes.legalize.decompositions.elementwise import scalar
 from ..node import Invalid, OnnxNode, Unsupported, lowers
 from .elementwise import converted
 

@@ -6,7 +6,7 @@ from ....ir import dims
 from ....ir.dims import Shape
 from ....ops import Builder, MLOperand
 from ....ops.movement import with_size
-from ....passes.decompositions.movement import part
+from ....passes.legalize.decompositions.movement import part
 from ..node import OnnxNode, Result, lowers
 from ..tensors import Tensor
 from .elementwise import converted

@@ -8,7 +8,7 @@ from ....ir import data_types, dims
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
-from ....passes.decompositions.movement import take
+from ....passes.legalize.decompositions.movement import take
 from .. import geometry
 from ..node import Invalid, OnnxNode, Result, Unsupported, as_operand, empty_tensor, lowers, refuse_type
 from ..tensors import Tensor, inner_type, type_name

@@ -2,7 +2,7 @@
 
 from ....ir import dims
 from ....ops import Builder, MLOperand
-from ....passes.decompositions.elementwise import scalar
+from ....passes.legalize.decompositions.elementwise import scalar
 from ..node import OnnxNode, lowers
 from .elementwise import converted
 

@@ -8,7 +8,7 @@ from ....ir import data_types, dims
 from ....ir.graph import Value
 from ....ops import MLOperand
 from ....ops.movement import with_size
-from ....passes.decompositions.movement import take
+from ....passes.legalize.decompositions.movement import take
 from ..node import OnnxNode, Unsupported, lowers, refuse_type
 from ..tensors import Tensor, type_name
 from .elementwise import converted

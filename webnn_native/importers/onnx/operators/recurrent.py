@@ -6,8 +6,8 @@ from typing import Any
 
 from ....ir import dims
 from ....ops import Builder, MLOperand
-from ....passes.decompositions.elementwise import scalar
-from ....passes.decompositions.movement import part
+from ....passes.legalize.decompositions.elementwise import scalar
+from ....passes.legalize.decompositions.movement import part
 from ..node import Invalid, OnnxNode, Unsupported, lowers
 
 MAX_UNROLLED_STEPS = 4096

@@ -4,7 +4,7 @@ from ....ir import dims
 from ....ir.data_types import FLOATS
 from ....ops import MLOperand
 from ....ops.movement import with_size
-from ....passes.decompositions.movement import dimension
+from ....passes.legalize.decompositions.movement import dimension
 from ..node import OnnxNode, Result, empty_tensor, lowers
 from .indexing import positions_along
 

@@ -11,7 +11,7 @@ from ....ir.data_types import FLOATS, INTEGER_RANGE, Array
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
-from ....passes.decompositions.movement import take
+from ....passes.legalize.decompositions.movement import take
 from ..node import Invalid, OnnxNode, Result, Unsupported, lowers
 from .elementwise import converted
 

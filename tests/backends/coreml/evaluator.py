@@ -1,0 +1,130 @@
+"""Evaluates a saved package without Core ML: coremltools loads it, and Apple's `value_inference` does the work."""
+
+import re
+import threading
+
+import numpy as np
+
+from webnn_native.formats.mil.library import coremltools
+from webnn_native.formats.mil.package import _BUILDING
+
+from .kernels import KERNELS
+
+
+class Package:
+    """Raises `RuntimeError` for a program that breaks one of Core ML's documented rules."""
+
+    @classmethod
+    def open(cls, path):
+        model = coremltools().models.MLModel(str(path), skip_model_load=True)
+        return cls(model.get_spec(), model.weights_dir)
+
+    def __init__(self, spec, weights_dir):
+        from coremltools.converters.mil.frontend.milproto.load import load
+
+        self.spec = spec
+        # Loading builds a program too, with the same global state.
+        with _BUILDING, np.errstate(all="ignore"):
+            program = load(self.spec, spec.specificationVersion, weights_dir)
+        self.function = program.functions["main"]
+        self.operations = [op for op in self.function.operations if op.op_type != "const"]
+        self.metadata = dict(self.spec.description.metadata.userDefined)
+        self._lock = threading.Lock()
+        self._validate()
+
+    @property
+    def operators(self):
+        return [op.op_type for op in self.operations]
+
+    @property
+    def rests_on_apple_alone(self):
+        return KERNELS.keys().isdisjoint(self.operators)
+
+    def evaluate(self, inputs):
+        """From arrays by feature name to arrays by feature name, each of the type that the program declares."""
+        arrays = {var: np.asarray(inputs[name], numpy_type(var)) for name, var in self.function.inputs.items()}
+        last_reader = {var: op for op in self.operations for var in op.get_flattened_inputs()}
+        kept = set(self.function.outputs)
+        with self._lock, np.errstate(all="ignore"):
+            for op in self.operations:
+                for var, result in zip(op.outputs, _evaluate(op, arrays), strict=True):
+                    arrays[var] = np.asarray(result).astype(numpy_type(var), copy=False)
+                    _require(arrays[var].shape == var.shape, f"{op.op_type} gave {arrays[var].shape}, not {var.shape}")
+                for var in op.get_flattened_inputs():
+                    if last_reader[var] is op and var not in kept:
+                        arrays.pop(var, None)
+        return {var.name: arrays[var] for var in self.function.outputs}
+
+    def _validate(self):
+        from coremltools.converters.mil.mil.passes.defs.preprocess import NameSanitizer
+
+        inputs, outputs = list(self.function.inputs.values()), self.function.outputs
+        made = [var for op in self.function.operations for var in op.outputs]
+        names = [var.name for var in inputs + made]
+        sanitizer = NameSanitizer()
+        _require(len(set(names)) == len(names), "a name is defined twice")
+        _require(all(sanitizer.sanitize_name(name) == name for name in names), "a name is not an identifier")
+        _require(inputs and all(var.child_ops for var in inputs), "there is no input, or one is never read")
+        _require(len(set(outputs)) == len(outputs) and set(outputs) <= set(made), "an output has no operator")
+        for variables, described in ((inputs, self.spec.description.input), (outputs, self.spec.description.output)):
+            _require(all(re.match("[A-Za-z]", var.name) for var in variables), "a feature starts with no letter")
+            declared = {feature.name: tuple(feature.type.multiArrayType.shape) for feature in described}
+            _require(declared == {var.name: var.shape for var in variables}, "the description is not the program's")
+        for var in inputs + outputs:
+            _require(
+                numpy_type(var) in (np.float32, np.float16, np.int32), f"{var.name} has a type that no feature has"
+            )
+            _require(1 <= var.rank <= 5, f"{var.name} has rank {var.rank}")
+        _require(all(var.rank <= 5 and 0 not in var.shape for var in made), "a value is empty, or of a rank over 5")
+        for op in self.operations:
+            if op.op_type in ("conv", "conv_transpose") and op.bias is not None:
+                _require(op.bias.op is not None and op.bias.op.op_type.startswith("const"), "a bias is not constant")
+            if op.op_type in ("matmul", "linear"):
+                _require(numpy_type(op.x) != np.int32, "Core ML fails to load a matrix product of integers")
+
+
+def numpy_type(var):
+    return coremltools().converters.mil.mil.types.nptype_from_builtin(var.dtype)
+
+
+def _require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _evaluate(op, arrays):
+    given = {
+        name: [arrays.get(v, v.val) for v in var] if isinstance(var, list | tuple) else arrays.get(var, var.val)
+        for name, var in op.inputs.items()
+    }
+    _refuse_what_is_undefined(op, given)
+    if op.op_type in KERNELS:
+        widened = {name: x.astype(np.float64) if np.asarray(x).dtype.kind == "f" else x for name, x in given.items()}
+        return [KERNELS[op.op_type](**widened)]
+    # `value_inference` reads its inputs from the variables, so they hold the arrays for the length of the call.
+    before = {var: var._sym_val for var in op.get_flattened_inputs() if var in arrays}
+    if "keep_dims" in given:  # Recent NumPy refuses its own bool there.
+        op.keep_dims._sym_val.val = bool(given["keep_dims"])
+    try:
+        for var in before:
+            var._sym_val = var.sym_type()
+            var._sym_val.val = arrays[var]
+        results = op.value_inference()
+    finally:
+        for var, value in before.items():
+            var._sym_val = value
+    return results if isinstance(results, list | tuple) else [results]
+
+
+def _refuse_what_is_undefined(op, given):
+    """NumPy has an answer to each of these, which Core ML does not promise."""
+    if "indices" in given:
+        data, indices = given.get("x", given.get("data")), given["indices"]
+        sizes = data.shape[given["axis"]] if "axis" in given else np.array(data.shape[: indices.shape[-1]])
+        _require(((indices >= 0) & (indices < sizes)).all(), f"{op.op_type} has an index out of range")
+    if op.op_type in ("floor_div", "mod"):
+        _require(np.all(given["y"] != 0) and np.all(given["y"] != -1), f"{op.op_type} could trap")
+    if op.op_type == "cast" and given["x"].dtype.kind == "f" and "int" in given["dtype"]:
+        _require(not (np.abs(given["x"] % 1) > 0).any(), "a cast has to round")
+    if op.op_type == "cast" and given["dtype"] in ("int8", "uint8"):
+        _require(np.array_equal(given["x"].astype(given["dtype"]), given["x"]), "a cast overflows")

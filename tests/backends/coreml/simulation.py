@@ -1,0 +1,185 @@
+"""A Mac for the real runner to run on: only the native module of coremltools is replaced, by the evaluator.
+
+It enforces what that module does, as its source (`coremlpython/` in coremltools) has it. On a Mac nothing is replaced.
+"""
+
+import atexit
+import contextlib
+import platform
+import shutil
+import sys
+import tempfile
+import types
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+from webnn_native.formats.mil.library import coremltools
+
+from .evaluator import Package, numpy_type
+
+ON_A_MAC = sys.platform == "darwin"
+
+_ACCELERATORS = {"CPU_ONLY": "cpu", "CPU_AND_GPU": "gpu", "CPU_AND_NE": "npu", "ALL": "npu"}
+
+
+class Mac:
+    """What a test may look at or change."""
+
+    def __init__(self, release="15.1", devices=("cpu", "gpu", "npu")):
+        self.release, self.devices = release, devices
+        self.version = tuple(map(int, release.split(".")))
+        self.compilations = 0
+        self.compute_units = []
+        self.last = None  # The `Package` that was loaded last.
+        self.on_prediction = lambda package: None
+        self.tamper = lambda results: results
+        self.fails_to = None  # "compile", "load" or "predict".
+
+    def step(self, name):
+        if self.fails_to == name:
+            raise RuntimeError(f"told to fail to {name}")
+
+
+class DeviceProxy:
+    pass
+
+
+class PlanProxy:
+    """The Neural Engine is given only float16. Constants have no device."""
+
+    def __init__(self, package, accelerator):
+        from coremltools.models import compute_plan as plan
+
+        self._accelerator = accelerator
+        operations = [
+            plan.MLModelStructureProgramOperation(
+                {}, op.op_type, [plan.MLModelStructureProgramNamedValueType(v.name, None) for v in op.outputs], [], op
+            )
+            for op in package.function.operations
+        ]
+        function = plan.MLModelStructureProgramFunction([], plan.MLModelStructureProgramBlock([], operations, []))
+        self.model_structure = plan.MLModelStructure(None, plan.MLModelStructureProgram({"main": function}), None)
+
+    def get_compute_device_usage_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanDeviceUsage
+
+        if operation.operator_name.startswith("const"):
+            return None
+        in_float16 = numpy_type(operation.__proxy__.outputs[0]) == np.float16
+        device = _device("cpu" if self._accelerator == "npu" and not in_float16 else self._accelerator)
+        return MLComputePlanDeviceUsage(device, [device])
+
+    def get_estimated_cost_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanCost
+
+        return MLComputePlanCost(0.001 if operation.operator_name == "cast" else 0.01)
+
+
+def _device(kind):
+    from coremltools.models import compute_device
+
+    name = {"cpu": "CPU", "gpu": "GPU", "npu": "NeuralEngine"}[kind]
+    return getattr(compute_device, f"ML{name}ComputeDevice")(DeviceProxy())
+
+
+def _model_proxy(mac):
+    loaded = weakref.WeakValueDictionary()
+
+    class ModelProxy:
+        def __init__(self, path, compute_units, function_name, optimization_hints, asset):
+            mac.step("load")
+            if not path.endswith(".mlmodelc") or not Path(path).is_dir():
+                raise RuntimeError(f"{path} is not a compiled model")
+            self._path = Path(path)
+            spec = coremltools().models.utils.load_spec(str(self._path / "model.mlmodel"))
+            self._package = mac.last = loaded[path] = Package(spec, str(self._path / "weights"))
+            mac.compute_units.append(compute_units)
+
+        @staticmethod
+        def compileModel(path):
+            mac.step("compile")
+            mac.compilations += 1
+            compiled = tempfile.mkdtemp(suffix=".mlmodelc")
+            model = coremltools().models.MLModel(path, skip_model_load=True)
+            shutil.copytree(model.weights_dir, Path(compiled, "weights"))
+            Path(compiled, "model.mlmodel").write_bytes(model.get_spec().SerializeToString())
+            return compiled
+
+        @staticmethod
+        def get_all_compute_devices():
+            return [_device(kind) for kind in mac.devices]
+
+        @staticmethod
+        def get_compute_plan(path, compute_units):
+            from coremltools.models.compute_plan import MLComputePlan
+
+            if mac.version < (14, 4):
+                raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
+            return MLComputePlan(PlanProxy(loaded[path], _ACCELERATORS[compute_units]))
+
+        def predict(self, data, state):
+            mac.step("predict")
+            if not self._path.exists():
+                raise RuntimeError("the compiled model, which holds the weights, is gone")
+            for name, var in self._package.function.inputs.items():
+                _check_feature(name, data.get(name), var.shape)
+            mac.on_prediction(self._package)
+            return mac.tamper({name: _as_returned(array) for name, array in self._package.evaluate(data).items()})
+
+    return ModelProxy
+
+
+def _check_feature(name, array, shape):
+    if array is None:
+        raise RuntimeError(f"Feature {name} is required but not specified")
+    # The binding goes by kind and size alone, so it would misread the other byte order, and it asks for mutable data.
+    convertible = isinstance(array, np.ndarray) and array.dtype in (np.int8, np.int32, np.float32, np.float64)
+    if not convertible or array.ndim == 0 or not array.flags.writeable or min(array.strides) < 0:
+        raise RuntimeError("value type not convertible")
+    if array.shape != shape:
+        raise RuntimeError(f"MultiArray shape {array.shape} does not match the shape {shape} of {name}")
+
+
+def _as_returned(array):
+    """A copy, with float32 for float16, and with the strides of Core ML's buffer, whose rows may be padded."""
+    padded = np.empty((*array.shape[:-1], array.shape[-1] + 1), np.float32 if array.dtype.kind == "f" else np.int32)
+    padded[..., :-1] = array
+    return padded[..., :-1]
+
+
+@contextlib.contextmanager
+def simulated(mac):
+    coremltools()
+    from coremltools.models import _compiled_model, compute_device, compute_plan, utils
+
+    proxy = _model_proxy(mac)
+    native = types.ModuleType("coremltools.libcoremlpython")
+    native._MLModelProxy = proxy
+    replacements = [
+        (platform, "mac_ver", lambda: (mac.release, ("", "", ""), "arm64")),
+        *((module, "_macos_version", lambda: mac.version) for module in (utils, _compiled_model)),
+        *((module, "_MLModelProxy", proxy) for module in (_compiled_model, compute_device, compute_plan)),
+        *((compute_device, f"_ML{name}ComputeDeviceProxy", DeviceProxy) for name in ("CPU", "GPU", "NeuralEngine")),
+        (compute_plan, "_MLComputePlanProxy", PlanProxy),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name, replacement in replacements:
+            patch.setattr(owner, name, replacement)
+        patch.setitem(sys.modules, native.__name__, native)
+        yield mac
+
+
+_FOR_THE_PROCESS = contextlib.ExitStack()
+
+
+def context():
+    """For a conformance runner: `--context tests.backends.coreml.simulation:context`. It lasts for the process."""
+    if not ON_A_MAC:
+        mac, alone = _FOR_THE_PROCESS.enter_context(simulated(Mac())), []
+        mac.on_prediction = lambda package: alone.append(package.rests_on_apple_alone)
+        atexit.register(lambda: print(f"{sum(alone)} of {len(alone)} predictions rest on Apple's definitions alone"))
+    return webnn.create_context(backend="coreml", device="cpu", fallback=False)

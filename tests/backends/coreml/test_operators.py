@@ -1,0 +1,55 @@
+"""Seeded samples of the two generated checks: the claimed limits, and random graphs."""
+
+import random
+import warnings
+
+import pytest
+
+import webnn_native as webnn
+from webnn_native.formats.mil.lowerings import LOWERINGS
+from webnn_native.formats.mil.table import TABLE
+from webnn_native.ops import OPERATORS
+from webnn_native.passes.legalize.limits import supported_samples
+
+from ...fuzz.checks import fault_on, listing
+from ...fuzz.graphs import random_case
+from . import claims
+
+
+def test_the_table_and_the_lowerings_agree():
+    assert TABLE.keys() == LOWERINGS.keys()
+
+
+@pytest.mark.usefixtures("core_ml")
+@pytest.mark.parametrize("op", OPERATORS)
+def test_claims_match_the_reference(op):
+    samples = supported_samples(op, TABLE)
+    assert samples
+    context = webnn.create_context(backend="coreml", device="cpu", fallback=False)
+    for graph in random.Random(op).sample(samples, min(len(samples), 1 if op.startswith(("gru", "lstm")) else 2)):
+        claims.check(context, graph)
+
+
+@pytest.mark.parametrize("op", ["gather", "max", "reshape", "reduce_max", "add", "mul", "neg", "div", "reduce_sum"])
+def test_int64_is_claimed_only_where_it_cannot_overflow(op):
+    claimed = {graph.nodes[0].data_type for graph in supported_samples(op, TABLE)}
+    assert "int32" in claimed
+    assert ("int64" in claimed) == (op in ("gather", "max", "reshape", "reduce_max"))
+
+
+def fault_of_seed(context, seed):
+    case = random_case(random.Random(seed))
+    graph, expected = case.with_number(case.size)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", webnn.FallbackWarning)
+            fault = fault_on(context, graph, case.feeds(case.size), expected)
+    except OverflowError:
+        return None
+    return fault and f"seed {seed}: {fault}\n{listing(graph)}"
+
+
+@pytest.mark.usefixtures("core_ml")
+def test_random_graphs():
+    context = webnn.create_context(backend="coreml", device="cpu", threads=1)
+    assert not [fault for seed in range(60) if (fault := fault_of_seed(context, seed))]

@@ -1,0 +1,67 @@
+"""Fallback, on backends that have had kernels taken out of their tables."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+from webnn_native.compile.partition import partition
+from webnn_native.compile.program import lower
+
+from ..helpers import assert_as_reference, build, lowered_ops, needs, noise
+
+
+@pytest.fixture(params=["onnxruntime", "tflite"])
+def without(request):
+    def context(*ops, **options):
+        made = needs(request.param, **options)
+        backend = made._selection.backends[0]
+        backend.table = copy.copy(backend.table)
+        for op in ops:
+            del backend.table[op]
+        return made
+
+    return context
+
+
+def branches(b, x):
+    """Two branches that each leave the backend, and a path round them."""
+    first = b.relu(x, label="before")
+    return b.abs(b.sin(first, label="left")) + b.abs(b.log(first + 1, label="right")) + first
+
+
+def test_one_warning_and_a_reason_for_each_operator(without):
+    context = without("sin", "cos", "log")
+    with pytest.warns(webnn.FallbackWarning) as caught:
+        graph = assert_as_reference(context, branches, noise(8))
+    assert len(caught) == 1 and not caught[0].filename.endswith("graph.py")
+    own = context._selection.backends[0].name
+    for record in graph.placement:
+        fell_back = record.label in ("left", "right")
+        assert (record.backend != own, record.reason.startswith("fallback"), record.device) == (*[fell_back] * 2, "cpu")
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_as_few_pieces_as_the_dependencies_allow(without):
+    context = without("sin", "cos", "log")
+    lowered = lower(build(context, branches, noise(8))[0]._live().graph, context._selection.backends[0].table)
+    assert [piece.refused for piece in partition(lowered.graph, lowered.refused)] == [False, True, False]
+
+
+def test_without_fallback_one_error_lists_them_all(without):
+    with pytest.raises(webnn.NotSupportedError, match=r"sin \[left\].*log \[right\]"):
+        build(without("sin", "cos", "log", fallback=False), branches, noise(8))
+
+
+@pytest.mark.parametrize("splits", [120, list(range(1, 121))], ids=["by count", "by sizes"])
+@pytest.mark.parametrize("native", [True, False])
+def test_a_split_into_120(without, splits, native):
+    context, x = without(*[] if native else ["split"], fallback=False), noise(2, 7260 if splits != 120 else 240)
+    builder = webnn.MLGraphBuilder(context)
+    parts = builder.split(builder.input("x", x.shape), splits, axis=1)
+    graph = builder.build({f"y{index}": part for index, part in enumerate(parts)})
+    assert lowered_ops(graph) == (["split"] if native else ["slice"] * 120)
+    expected = np.split(x, splits if splits == 120 else np.cumsum(splits)[:-1], axis=1)
+    for found, wanted in zip(context.compute(graph, {"x": x}).values(), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)

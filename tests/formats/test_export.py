@@ -1,0 +1,73 @@
+"""Exported files, in the stock runtimes."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import webnn_native as webnn
+
+from ..helpers import assert_same, build, noise
+
+
+def stock(path, feeds):
+    if path.suffix == ".onnx":
+        onnx.checker.check_model(path, full_check=True)
+        session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
+        return dict(zip([found.name for found in session.get_outputs()], session.run(None, feeds)))
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(model_content=path.read_bytes())
+    return interpreter.get_signature_runner()(**feeds)
+
+
+@pytest.fixture(params=[".onnx", ".tflite"])
+def path(request, tmp_path):
+    if request.param == ".tflite":
+        pytest.importorskip("ai_edge_litert")
+    (tmp_path / "模型").mkdir()
+    return tmp_path / "模型" / f"modèle{request.param}"
+
+
+def test_the_stock_runtime_gives_the_same_answers_by_the_same_names(context, path):
+    b = webnn.MLGraphBuilder(context)
+    image, ids = b.input("image:0", [1, 3, 8, 8]), b.input("ids", [2], "int64")
+    features = b.gelu(b.conv2d(image, b.constant(noise(6, 3, 3, 3)), padding=[1, 1, 1, 1]))
+    rows = b.layer_normalization(b.gather(b.constant(noise(9, 40)), ids))
+    graph = b.build({"z/features": features, "rows": rows, "again": rows, "best": b.arg_max(rows, 1)})
+    feeds = {"image:0": noise(1, 3, 8, 8), "ids": np.array([8, -2])}
+    graph.export(path)
+    found, expected = stock(path, feeds), context.compute(graph, feeds)
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, atol=2e-5, strict=True)
+
+
+def test_an_output_named_as_an_input_is_recorded(tmp_path):
+    b = webnn.MLGraphBuilder(webnn.create_context(backend="reference"))
+    b.build({"state": b.input("state", [2]) + 1}).export(tmp_path / "m.onnx")
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "m.onnx").metadata_props}
+    name = metadata["webnn_native.renamed_outputs"]["state"]
+    assert_same(stock(tmp_path / "m.onnx", {"state": np.zeros(2, np.float32)})[name], [1, 1])
+
+
+def test_a_failed_export_keeps_the_old_file(path, monkeypatch):
+    graph, _ = build(webnn.create_context(backend="reference"), lambda b, x: x + noise(64), noise(64))
+    path.write_text("old")
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("webnn_native.formats.onnx.file.write_model", full)
+    if path.suffix == ".tflite":
+        monkeypatch.setattr("webnn_native.formats.tflite.flatbuffer._write_weights", full)
+    with pytest.raises(webnn.OperationError, match="No space"):
+        graph.export(path)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+def test_bad_paths(tmp_path):
+    graph, _ = build(webnn.create_context(backend="reference"), lambda b, x: -x, noise(2))
+    with pytest.raises(TypeError, match=r"\.onnx, \.tflite or \.mlpackage"):
+        graph.export(tmp_path / "m.pt")
+    with pytest.raises(webnn.OperationError, match="cannot write"):
+        graph.export(tmp_path / "missing" / "m.onnx")

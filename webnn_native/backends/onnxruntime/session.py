@@ -1,0 +1,153 @@
+"""Starting and running an ONNX Runtime session, on any provider."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...cache.folders import HeldFolder, in_temporary_folder
+from ...errors import OperationError
+from ...ir.data_types import Array
+from ...ir.graph import Graph
+from ...ir.weights import Weight
+from ..base import Executable, Settings
+
+if TYPE_CHECKING:
+    from ...formats.onnx.model import WrittenModel
+
+_DISABLED_OPTIMIZERS = [
+    "SkipLayerNormFusion",  # The fused kernel is slower than the two that it replaces.
+    "DoubleQDQPairsRemover",  # It merges two quantisations into one that rounds differently.
+    "QDQPropagationTransformer",  # It adds quantise nodes that the graph lacks, some of a type that does not compile.
+    "WeightBiasQuantization",  # It quantises float weights and biases that the user left in float.
+    "DivMulFusion",  # In (1 / x) * y it loses the axes that the 1 broadcasts to.
+    "Pad_Fusion",  # In some releases a pool then ignores the zeros that the pad put in.
+]
+# ONNX Runtime folds constants too. It may transpose or widen a weight, but not blow a small constant up.
+_LEAST_FOLDING_LIMIT = 16 << 20
+
+
+def import_runtime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
+def is_old_release() -> bool:
+    """Those before the one that the tables were checked on are taken to have the faults of 1.23."""
+    return tuple(map(int, import_runtime().__version__.split(".")[:2])) < (1, 32)
+
+
+class Prepared(NamedTuple):
+    """What a session is made from. A provider adds its own settings to `options`."""
+
+    model: bytes | str
+    options: Any
+    output_names: dict[str, str]
+    lent: object  # The session reads this memory or folder, but does not hold it.
+    disabled_optimizers: Sequence[str] = _DISABLED_OPTIMIZERS
+
+
+def session_options(settings: Settings) -> Any:
+    options = import_runtime().SessionOptions()
+    options.log_severity_level = 4  # Failures arrive as exceptions.
+    options.intra_op_num_threads = settings.threads or 0
+    # Otherwise idle threads spin for 50 ms after each run, and slow down whatever the program does next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Otherwise a matmul with dequantised weights has its other operand quantised to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    return options
+
+
+def prepare(graph: Graph, settings: Settings) -> Prepared:
+    options = session_options(settings)
+    limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in graph.weights()), default=0))
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
+    takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
+    model, lent = (_with_lent_weights if takes_memory else _with_weights_on_disk)(graph, options)
+    return Prepared(model.proto.SerializeToString(), options, model.output_names, lent, _unsafe_optimizers(graph))
+
+
+def _unsafe_optimizers(graph: Graph) -> list[str]:
+    unsafe = list(_DISABLED_OPTIMIZERS)
+    batched = [node for node in graph.nodes if node.op in ("cast", "transpose") and node.rank > 2]
+    moves_first_axis = any(node.op == "transpose" and node.options["permutation"][0] != 0 for node in batched)
+    if moves_first_axis and any(node.op == "cast" for node in batched):
+        unsafe.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
+    if is_old_release():
+        unsafe.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
+    return unsafe
+
+
+def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+    """Each weight poses as a file of its own, which the runtime is handed in memory."""
+    from ...formats.onnx.model import write_model
+
+    files: dict[str, Array] = {}
+
+    def lend(weight: Weight) -> tuple[str, int]:
+        name = f"weight{len(files)}"
+        files[name] = weight.stored_bytes()
+        return name, 0
+
+    model = write_model(graph, lend)
+    if files:
+        sizes = [data.size for data in files.values()]
+        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+    # From release 1.31 on; earlier ones ignore it, and copy.
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    return model, files
+
+
+def _with_weights_on_disk(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+    """For release 1.23, the last for Intel Macs, which takes external data only from real files."""
+    from ...formats.onnx.file import write_weights
+
+    written = []
+
+    def write(folder: Path) -> None:
+        written.append(write_weights(graph, folder / "weights.bin"))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+
+    folder = in_temporary_folder(write, HeldFolder, needs_files=True)
+    return written[0], folder
+
+
+class Session(Executable):
+    """`providers` is as `InferenceSession` takes it, or None if they have been added to the options."""
+
+    def __init__(self, prepared: Prepared, providers: list[Any] | None) -> None:
+        try:
+            self._session = import_runtime().InferenceSession(
+                prepared.model,
+                prepared.options,
+                providers=providers,
+                disabled_optimizers=prepared.disabled_optimizers,
+                enable_fallback=False,
+            )
+        except Exception as error:  # Its exceptions have no common base.
+            raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
+        self._output_names = prepared.output_names
+        self._fetches = list(prepared.output_names.values())
+        self._lent = prepared.lent
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        try:
+            return dict(zip(self._output_names, self._session.run(self._fetches, inputs)))
+        except Exception as error:
+            raise OperationError(f"ONNX Runtime failed: {error}") from error
+
+    def run_into(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        try:
+            binding = self._session.io_binding()
+            for name, array in inputs.items():
+                binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            for name, array in outputs.items():
+                binding.bind_output(
+                    self._output_names[name], "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+                )
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            raise OperationError(f"ONNX Runtime failed: {error}") from error

@@ -1,0 +1,95 @@
+"""Where a backend's compiled files go: into the cache if the context has one, else into a temporary folder."""
+
+import functools
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+
+from ..backends.base import DeviceLost, Settings
+from ..errors import OperationError
+from ..files import ascii_alias
+from ..ir.fingerprint import fingerprint
+from ..ir.graph import Graph
+from ..machine import package_versions, processor_identity
+from .store import Store
+
+_Loaded = TypeVar("_Loaded")
+
+
+def entry_name(graph: Graph, key: Sequence[str]) -> str:
+    """`key` starts with the kind of entry, and then has whatever else the files depend on."""
+    parts = (*key, fingerprint(graph), _own_code(), package_versions(), processor_identity())
+    kind = "".join(filter(str.isalnum, key[0]))
+    return f"{kind}-{xxhash.xxh3_128_hexdigest(repr(parts).encode())}"
+
+
+def compiled(
+    graph: Graph,
+    settings: Settings,
+    key: Sequence[str],
+    write: Callable[[Path], None],
+    load: Callable[[Path], _Loaded],
+    needs_files: bool = False,
+) -> _Loaded:
+    """`load` of a folder that `write` has filled, now or in an earlier process."""
+    loaded = cached(graph, settings, key, write, load)
+    return in_temporary_folder(write, load, needs_files) if loaded is None else loaded
+
+
+def cached(
+    graph: Graph, settings: Settings, key: Sequence[str], write: Callable[[Path], None], load: Callable[[Path], _Loaded]
+) -> _Loaded | None:
+    """None if there is no cache, or if it does not work, as on a full disk. A build never fails because of it."""
+    if settings.cache_dir is None:
+        return None
+    store, name = Store(settings.cache_dir), entry_name(graph, key)
+    try:
+        return load(ascii_alias(store.find(name) or store.add(name, lambda folder: write(ascii_alias(folder)))))
+    except DeviceLost:
+        raise
+    except (OSError, OperationError) as error:
+        store.remove(store.root / name)
+        warnings.warn(f"building without the cache in {settings.cache_dir}: {error}", stacklevel=1)
+        return None
+
+
+class HeldFolder:
+    """Loaded by `in_temporary_folder` with `needs_files`, it keeps that folder for as long as it lasts itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+
+def in_temporary_folder(
+    write: Callable[[Path], None], load: Callable[[Path], _Loaded], needs_files: bool = False
+) -> _Loaded:
+    """Unless it `needs_files`, what is loaded has them mapped, and they are deleted at once."""
+    folder = None
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="webnn-"))
+        write(ascii_alias(folder))
+        loaded = load(ascii_alias(folder))
+    except BaseException as error:
+        if folder is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise OperationError(f"cannot write the compiled graph to the temporary folder: {error}") from error
+        raise
+    if not needs_files:
+        shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # Windows keeps a file for as long as it is mapped.
+        weakref.finalize(loaded, shutil.rmtree, folder, ignore_errors=True)
+    return loaded
+
+
+@functools.cache
+def _own_code() -> str:
+    """The version number does not change between the commits that people install from."""
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))

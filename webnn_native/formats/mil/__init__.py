@@ -1,0 +1,1 @@
+"""Writes Core ML's ML Programs, in its Model Intermediate Language."""

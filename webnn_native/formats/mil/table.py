@@ -1,0 +1,138 @@
+"""What MIL's operators of iOS 17 and macOS 14 compute exactly.
+
+Leaving int64 out turns on narrowing. float16 is left out of whatever sums or takes several steps, where an
+intermediate could overflow or lose bits, so the legaliser does those in float32. `inverse`, `rsqrt` and `band_part`
+are not used: the first two add an epsilon, and the last multiplies by a mask, which makes NaN of an infinity.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+from ...ir.data_types import BYTES, FLOATS, NIBBLES
+from ...ir.graph import Node
+from ...ops.call import MAX_RANK as ANY_RANK
+from ...passes.legalize import guards
+from ...passes.legalize.decompositions.elementwise import simple_exponent
+from ...passes.optimize.integer_kernels import quantization_of
+from ...passes.rewriter import Results, Rewriter
+from ...passes.support import Support, Table, each, has_axes, having, pads_within_windows
+from .features import MAX_RANK
+
+_kernel = functools.partial(Support, max_rank=MAX_RANK)
+# The GPU fuses a normalisation, even a written-out one, into a kernel that aborts the process on a fifth axis.
+_summing = functools.partial(Support, max_rank=4)
+
+_FLOAT = ("float32",)
+_NUMERIC = (*FLOATS, "int32")
+_WORDS = ("float32", "int32")
+# Narrower integers are held as int32, so they need no cast to be moved or compared.
+_HELD = (*_NUMERIC, *BYTES)
+_CAST = (*_HELD, *NIBBLES)
+
+
+def _indices_from_zero(b: Rewriter, node: Node) -> Results:
+    """An index that is negative or out of range has an undefined result."""
+    arguments, shape = b.arguments(node), node.input("input").sizes
+    sizes = shape[arguments["axis"] :][:1] if "axis" in arguments else shape[: node.input("indices").sizes[-1]]
+    return b.call(node.op, **arguments | {"indices": guards.indices_from_zero(b, arguments["indices"], sizes)})
+
+
+def _has_constant_parameters(node: Node) -> bool:
+    return all(value.weight is not None for value in node.inputs[1:])
+
+
+def _normalizes_last_axes(node: Node) -> bool:
+    axes = node.options["axes"]
+    return bool(axes) and axes == tuple(range(node.rank - len(axes), node.rank)) and _has_constant_parameters(node)
+
+
+def _plain_transpose(node: Node) -> bool:
+    """The result can be cut but not extended."""
+    cuts = zip(node.options["output_padding"], node.options["padding"][1::2])
+    plain = having(input_layout="nchw", filter_layout="iohw", dilations=(1, 1))
+    return plain(node) and all(more <= cut for more, cut in cuts)
+
+
+def _pools_plainly(node: Node) -> bool:
+    return having(layout="nchw", dilations=(1, 1))(node) and pads_within_windows(node)
+
+
+def _pads_natively(node: Node) -> bool:
+    """Only a constant can be put on other axes than the last two, and an edge is repeated at most `size` times."""
+    widths = list(map(max, node.options["beginning_padding"], node.options["ending_padding"]))
+    on_image = node.rank >= 2 and not any(widths[:-2]) and all(w <= s for w, s in zip(widths, node.inputs[0].sizes))
+    return node.options["mode"] == "constant" or on_image
+
+
+def _magnifies_whole(node: Node) -> bool:
+    sizes = dict(zip(node.options["axes"], node.options["sizes"]))
+    return sorted(sizes) == [2, 3] and all(size % node.inputs[0].sizes[axis] == 0 for axis, size in sizes.items())
+
+
+def _quantizes(node: Node) -> bool:
+    return quantization_of(node) is not None and node.outputs[0].data_type in BYTES
+
+
+def _dequantizes(node: Node) -> bool:
+    if node.data_type != "int32":
+        return quantization_of(node) is not None
+    x, scale, _ = node.inputs
+    return scale.data_type == "float32" and all(blocks in (1, size) for blocks, size in zip(scale.shape, x.shape))
+
+
+def _without_zero_points(node: Node) -> bool:
+    zeros = all(point.weight is not None and not point.weight.array().any() for point in node.inputs[2:])
+    return zeros and node.inputs[1].data_type == "int8"
+
+
+def _plain_product(node: Node) -> bool:
+    return node.data_type == "float32" or (len(node.inputs) == 2 and node.options["alpha"] == 1)
+
+
+def _has_both_bounds(node: Node) -> bool:
+    return math.isfinite(node.options["min_value"]) and math.isfinite(node.options["max_value"])
+
+
+_INDEXING = _kernel(_HELD, guard=_indices_from_zero)
+
+TABLE = Table(
+    "nchw",
+    {
+        **each("ceil cos erf exp floor leaky_relu log relu round_even sigmoid sin sqrt tan tanh", _kernel(FLOATS)),
+        **each("gelu matmul", _kernel(FLOATS)),
+        **each("elu hard_sigmoid softmax softplus softsign", _kernel(_FLOAT)),
+        **each("abs add mul sign sub", _kernel(_NUMERIC)),
+        **each("equal not_equal greater greater_or_equal lesser lesser_or_equal max min where", _kernel(_HELD)),
+        **each("logical_and logical_not logical_or logical_xor", _kernel(("uint8",))),
+        **each("arg_max arg_min concat slice split tile transpose _top_k", _kernel(_HELD, min_rank=1)),
+        **each("expand identity reshape", Support(_HELD)),
+        **each("gather_elements scatter_elements scatter_nd", _INDEXING),
+        **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
+        **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _summing(_FLOAT, when=has_axes)),
+        **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
+        **each("average_pool2d max_pool2d", Support(FLOATS, when=_pools_plainly)),
+        "_matmul_integer": _kernel(("int8",), when=_without_zero_points),
+        "batch_normalization": Support(
+            _FLOAT, 3, 4, when=lambda node: node.options["axis"] == 1 and _has_constant_parameters(node)
+        ),
+        "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
+        "clamp": _kernel(FLOATS, when=_has_both_bounds),
+        "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
+        "conv_transpose2d": Support(FLOATS, when=_plain_transpose),
+        "cumulative_sum": _kernel(_WORDS),
+        "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
+        "div": _kernel(_NUMERIC, guard=guards.safe_divisor),
+        "gather": replace(_INDEXING, max_rank=ANY_RANK),
+        "gemm": Support(FLOATS, when=_plain_product),
+        "instance_normalization": Support(
+            _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
+        ),
+        "layer_normalization": _summing(_FLOAT, when=_normalizes_last_axes),
+        "pad": _kernel(FLOATS, min_rank=1, when=_pads_natively),
+        # A GPU's power goes through a logarithm, which has no value for a negative base.
+        "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),
+        "quantize_linear": _kernel(_FLOAT, when=_quantizes),
+        "resample2d": Support(FLOATS, when=_magnifies_whole),
+    },
+)

@@ -1,0 +1,147 @@
+"""Collects ONNX nodes and tensors as the lowerings ask for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...ir import dims
+from ...ir.data_types import NIBBLES, STORAGE
+from ...ir.dims import Dim
+from ...ir.graph import Value
+from ...ir.weights import Weight
+from ..inlining import goes_inline
+
+# TensorProto.DataType. Naming them here keeps the table importable without the onnx package's start-up time.
+ELEMENT_TYPES = {
+    "float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9,
+    "float16": 10, "uint32": 12, "uint64": 13, "uint4": 21, "int4": 22,
+}  # fmt: skip
+
+
+class Boolean(NamedTuple):
+    """A result that ONNX gives as bool where WebNN has uint8. It is cast only if something needs the uint8."""
+
+    name: str
+
+
+class OnnxNode(NamedTuple):
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    label: str
+
+
+class Initializer(NamedTuple):
+    weight: Weight
+    inline: bool
+
+
+# A value, the name of a tensor, a list of integers that shape inference reads, or None for an input left out.
+Operand: TypeAlias = Value | str | Sequence[Dim] | None
+
+
+class Emitter:
+    def __init__(self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]]) -> None:
+        self.nodes: list[OnnxNode] = []
+        self.initializers: dict[str, Initializer] = {}
+        self.label = ""
+        self._prefix = prefix
+        self._dimension_sources = dimension_sources
+        self._count = 0
+        self._names: dict[Value, str] = {}
+        self._booleans: dict[Value, str] = {}
+        self._integer_lists: dict[tuple[Dim, ...], str] = {}
+
+    def bind(self, value: Value, tensor: str | Boolean) -> None:
+        if isinstance(tensor, Boolean):
+            self._booleans[value] = tensor.name
+        else:
+            self._names[value] = tensor
+
+    def name(self, operand: Operand) -> str:
+        """The tensor that holds `operand`. A 4-bit value is held in a whole byte."""
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        if not isinstance(operand, Value):
+            return self._integers(tuple(operand))
+        if operand not in self._names:
+            if operand.weight is None:
+                self._names[operand] = self.cast(self._booleans[operand], "uint8")
+            else:
+                stored = self.stored(operand.weight)
+                self._names[operand] = self.cast(stored, operand.data_type) if operand.data_type in NIBBLES else stored
+        return self._names[operand]
+
+    def boolean(self, value: Value) -> str:
+        if value not in self._booleans:
+            self._booleans[value] = self.op("Cast", value, to=ELEMENT_TYPES["bool"])
+        return self._booleans[value]
+
+    def stored(self, weight: Weight, *, shapes_depend_on_it: bool = False) -> str:
+        """An initializer, with 4-bit values still packed."""
+        name = self._new_name()
+        self.initializers[name] = Initializer(weight, goes_inline(weight, shapes_depend_on_it=shapes_depend_on_it))
+        return name
+
+    def filled(self, shape: Sequence[Dim], number: float, data_type: str) -> str:
+        if not all(isinstance(dim, int) for dim in shape):
+            return self.op("Expand", self.filled([], number, data_type), shape)
+        return self.stored(Weight.borrowing(np.full(dims.numbers(shape), number, STORAGE[data_type]), data_type))
+
+    def cast(self, operand: Operand, data_type: str) -> str:
+        return self.op("Cast", operand, to=ELEMENT_TYPES[STORAGE[data_type].name])
+
+    def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+        return self.op_with_outputs(op, 1, *inputs, **attributes)[0]
+
+    def op_with_outputs(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
+        names = [self.name(operand) for operand in inputs]
+        while names and not names[-1]:
+            names.pop()
+        outputs = [self._new_name() for _ in range(count)]
+        self.nodes.append(OnnxNode(op, names, outputs, attributes, self.label))
+        return outputs
+
+    def _integers(self, values: tuple[Dim, ...]) -> str:
+        if values in self._integer_lists:
+            return self._integer_lists[values]
+        if all(isinstance(value, int) for value in values):
+            name = self.stored(Weight.borrowing(np.array(values, np.int64), "int64"), shapes_depend_on_it=True)
+        elif len(values) > 1:
+            name = self.op("Concat", *([value] for value in values), axis=0)
+        elif (source := self._dimension_sources.get(str(values[0]))) is not None and values[0] == str(values[0]):
+            name = self.op("Shape", source[0], start=source[1], end=source[1] + 1)
+        else:
+            name = dims.fold(
+                values[0], lambda n: _Size(self, self.name([n])), lambda n: _Size(self, self.name([dims.named(n)]))
+            ).name
+        self._integer_lists[values] = name
+        return name
+
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"{self._prefix}{self._count}"
+
+
+class _Size:
+    """A one-element tensor, whose arithmetic becomes nodes."""
+
+    def __init__(self, emitter: Emitter, name: str) -> None:
+        self._emitter, self.name = emitter, name
+
+    def _apply(self, op: str, other: _Size) -> _Size:
+        return _Size(self._emitter, self._emitter.op(op, self.name, other.name))
+
+    def __add__(self, other: _Size) -> _Size:
+        return self._apply("Add", other)
+
+    def __mul__(self, other: _Size) -> _Size:
+        return self._apply("Mul", other)
+
+    def __floordiv__(self, other: _Size) -> _Size:
+        # Div truncates and Mod floors, so taking the remainder away first gives the floor.
+        return self._apply("Sub", self._apply("Mod", other))._apply("Div", other)

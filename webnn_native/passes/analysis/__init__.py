@@ -1,0 +1,1 @@
+"""Passes that find things out, and change nothing."""

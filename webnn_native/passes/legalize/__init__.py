@@ -1,0 +1,1 @@
+"""Passes that rewrite a graph into what a target's kernels can run."""

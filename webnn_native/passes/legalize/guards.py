@@ -1,0 +1,123 @@
+"""Keeps values away from native kernels that would raise, crash or read out of bounds on them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...ir import dims
+from ...ir.data_types import FLOATS, INTEGER_RANGE, NIBBLES, Types
+from ...ir.graph import Node
+from ...ops import Builder, MLOperand
+from ..optimize.folding import MAX_FOLDED_BYTES
+from ..rewriter import Results, Rewrite, Rewriter
+
+
+def clamped_indices(index_types: Types) -> Rewrite:
+    """For a gather or scatter whose kernel takes `index_types`, and counts a negative index from the end."""
+
+    def guard(b: Rewriter, node: Node) -> Results:
+        arguments = b.arguments(node)
+        indices, shape = arguments["indices"], node.input("input").shape
+        sizes = shape[arguments["axis"] :][:1] if "axis" in arguments else shape[: indices.shape[-1]]
+        if indices.data_type == "uint32":  # Which cannot hold the lower bound.
+            indices = b.cast(indices, "int64")
+        if len(sizes) == 1 and isinstance(sizes[0], int):
+            indices = b.clamp(indices, min_value=-sizes[0], max_value=sizes[0] - 1)
+        else:
+            bound = b.reshape(b.cast(b._dimensions(sizes), indices.data_type), [len(sizes)] if indices.shape else [])
+            indices = b.min(b.max(indices, -bound), bound - 1)
+        if indices.data_type not in index_types:
+            indices = b.cast(indices, index_types[0])
+        return b.call(node.op, **arguments | {"indices": indices})
+
+    return guard
+
+
+def clamped_in_int32(index_type: str) -> Rewrite:
+    """The same for a backend that cannot compare int64, to which that guard would widen unsigned indices."""
+    clamped = clamped_indices((index_type,))
+
+    def guard(b: Rewriter, node: Node) -> Results | None:
+        indices = b._operand(node.input("indices"))
+        if indices.data_type == "uint32":
+            signed = b.cast(b.clamp(indices, max_value=2**31 - 1), "int32")
+            node = node.with_inputs((node.inputs[0], signed._value, *node.inputs[2:]))
+        return clamped(b, node)
+
+    return guard
+
+
+def safe_divisor(b: Rewriter, node: Node) -> Results | None:
+    """Integer division traps on 0, and on -1 under the lowest integer. For both, the answer is the product."""
+    if node.data_type in FLOATS:
+        return None
+    traps = (0,) if node.data_type.startswith("u") else (0, -1)
+    weight = node.input("b").weight
+    if weight is not None and weight.nbytes <= MAX_FOLDED_BYTES and not np.isin(weight.array(), traps).any():
+        return None
+    dividend, divisor = map(b._operand, node.inputs)
+    one = b.constant(1, node.data_type)
+    tests = [b.equal(divisor, b.constant(trap, node.data_type)) for trap in traps]
+    unsafe = b.logical_or(*tests) if len(tests) == 2 else tests[0]
+    return b.div(dividend, b.where(unsafe, one, divisor)) * b.where(unsafe, divisor, one)
+
+
+def saturated_nibbles(b: Rewriter, node: Node) -> Results | None:
+    """For a cast on a backend that holds 4-bit values in whole bytes, where nothing else would keep them in range."""
+    target, x = node.options["data_type"], b._operand(node.inputs[0])
+    if target not in NIBBLES:
+        return None
+    lowest, highest = INTEGER_RANGE[target]
+    return b.cast(
+        b.clamp(b.cast(x, "int32") if x.data_type in NIBBLES else x, min_value=lowest, max_value=highest), target
+    )
+
+
+def indices_from_zero(b: Builder, indices: MLOperand, sizes: Sequence[int]) -> MLOperand:
+    """As int32, clamped, and with the negative ones counted from the end. `sizes` broadcasts along the last axis."""
+    wide = b.cast(indices, "int64") if indices.data_type == "uint32" else indices
+    bound = np.array(sizes[0] if len(sizes) == 1 else sizes)
+    clamped = b.min(b.max(wide, b.constant(-bound, wide.data_type)), b.constant(bound - 1, wide.data_type))
+    narrow = b.cast(clamped, "int32")
+    return narrow - b.max(b.min(narrow, b.constant(0)), b.constant(-1)) * bound
+
+
+def gather_from_zero(b: Rewriter, node: Node) -> Results:
+    """For a gather whose kernel refuses negative indices too."""
+    x, indices = map(b._operand, node.inputs)
+    axis = node.options["axis"]
+    return b.gather(x, indices_from_zero(b, indices, [dims.number(x.shape[axis])]), axis=axis)
+
+
+def bounded_sigmoid(b: Rewriter, node: Node) -> Results | None:
+    """For a kernel that gives NaN far from 0, as on a mask. Beyond these bounds the result is 0 or 1."""
+    if node.origin.op != "sigmoid":  # A swish or a recurrent gate is on a hot path, and never meets a mask.
+        return None
+    return b.sigmoid(b.clamp(b._operand(node.inputs[0]), min_value=-128, max_value=128))
+
+
+def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
+    """For an exp, log or sqrt whose kernel fails within a factor of 4 of the largest float32.
+
+    The excess is split off and handled apart. For ordinary values it is neutral, so they lose no bits.
+    """
+    if node.origin.op not in (node.op, "pow"):  # Inside a softmax or a normalisation, values do not come so near.
+        return None
+    x = b._operand(node.inputs[0])
+    if node.op == "exp":
+        excess = b.clamp(x - 87, min_value=0, max_value=1)
+        return b.exp(x - excess) * b.exp(excess)
+    excess = b.clamp(x, min_value=2.0**125, max_value=2.0**127) * 2.0**-125
+    return b.log(x / excess) + b.log(excess) if node.op == "log" else b.sqrt(x / excess) * b.sqrt(excess)
+
+
+def reduced_angle(b: Rewriter, node: Node) -> Results:
+    """For a GPU's sin, cos or tan, which loses a bit each time that the angle doubles.
+
+    A turn is taken off in three parts. The first two have so few bits that up to 2**16 of them multiply exactly.
+    """
+    x, rest = b._operand(node.inputs[0]), 2 * np.pi
+    turns = b.floor(x * (1 / rest) + 0.5)
+    for part in (201 * 2.0**-5, 253 * 2.0**-17):
+        x, rest = x - turns * part, rest - part
+    return b.call(node.op, input=x - turns * rest)

@@ -1,0 +1,223 @@
+"""Computes int64 in int32 for a backend whose table has no int64, wherever that gives the same answer.
+
+An int64 input is checked at each run, so it is known to fit. From there bounds are carried through the graph, and an
+operator is narrowed only if all its operands and results fit. The others are refused, and keep their types.
+uint32 and uint64 go the same way if the table lacks them too, but are never assumed to fit.
+"""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.data_types import FLOATS, cast_number
+from ...ir.graph import Graph, Node, Origin, Value
+from ...ir.weights import Weight
+from ..analysis import ranges
+from ..analysis.ranges import MOVING, Range, roles_of
+from ..support import Support, Table
+from .legalizer import legalize
+
+_INT32 = ranges.of_type("int32")
+_LARGEST_FLOAT32_IN_INT32 = 2.0**31 - 128
+
+
+class Narrowed(NamedTuple):
+    graph: Graph  # Inputs and outputs keep their names, but may have become int32.
+    table: Table  # The one to legalise it against.
+    refused: dict[Origin, str]
+    saturating: frozenset[str]  # Narrowed inputs that need no check, since nothing but indices comes of them.
+    idle: frozenset[Origin]  # Casts that are gone.
+
+
+def types_to_narrow(table: Table) -> set[str]:
+    listed = {data_type for support in table.values() for data_type in support.types}
+    return {"int64", "uint32", "uint64"} - listed if "int32" in listed and "int64" not in listed else set()
+
+
+def narrow(graph: Graph, table: Table) -> Narrowed:
+    ends = (*graph.inputs.values(), *graph.outputs.values())
+    types = {value.data_type for node in graph.nodes for value in (*node.inputs, *node.outputs)}
+    types.update(value.data_type for value in ends)
+    if types.isdisjoint(("int64", "uint32", "uint64")) or not (wide := types_to_narrow(table)):
+        return Narrowed(graph, table, {}, frozenset(), frozenset())
+    return _Narrower(graph, _with_cast_of_positions(table), wide).run()
+
+
+def _with_cast_of_positions(table: Table) -> Table:
+    """`_top_k` has no int32 form, so a table that lists it also takes the cast that follows it at once."""
+    if "_top_k" not in table or "cast" not in table:
+        return table
+    cast, extended = table["cast"], copy.copy(table)
+
+    def covers(node: Node) -> bool:
+        return node.outputs[0].data_type == "int32" if node.data_type == "int64" else cast.covers(node)
+
+    extended["cast"] = Support((*cast.types, "int64"), when=covers, guard=cast.guard)
+    return extended
+
+
+class _Narrower:
+    def __init__(self, graph: Graph, table: Table, wide: set[str]) -> None:
+        self._graph, self._table, self._wide = graph, table, wide
+        self._inputs = set(graph.inputs.values())
+        self._exact, self._bounded = self._demands()
+        self._ranges: dict[Value, Range] = {}
+        self._twins: dict[Value, Value] = {}  # The int32 form of each value that has one.
+        self._only_narrow: set[Value] = set()  # Results of narrowed nodes that nothing has widened yet.
+        self._refused_makers: dict[Value, Origin] = {}
+        self._refused_readers: dict[Value, Origin] = {}
+        self._nodes: list[Node] = []
+        self._refused: dict[Origin, str] = {}
+        self._idle_casts: set[Node] = set()
+
+    def run(self) -> Narrowed:
+        for node in self._graph.nodes:
+            if not any(map(self._is_wide, (*node.inputs, *node.outputs))):
+                self._track(node, checked=False)
+                self._nodes.append(node)
+            elif (reason := self._try(node)) is not None:
+                self._refuse(node, reason)
+        outputs = {name: self._output(value) for name, value in self._graph.outputs.items()}
+        inputs, widening = dict(self._graph.inputs), []
+        for name, value in self._graph.inputs.items():
+            reader = self._refused_readers.get(value)
+            if value in self._twins or (self._is_wide(value) and reader is None and value not in self._exact):
+                inputs[name] = self._twins.get(value) or _as_int32(value)
+                widening += [] if reader is None else [_cast(inputs[name], value, reader)]
+        saturating = frozenset(name for name, value in self._graph.inputs.items() if value not in self._exact)
+        graph = _without(self._idle_casts, Graph(inputs, widening + self._nodes, outputs))
+        idle = frozenset(node.origin for node in self._idle_casts)
+        return Narrowed(graph, self._table, self._refused, saturating, idle)
+
+    def _is_wide(self, value: Value) -> bool:
+        return value.data_type in self._wide
+
+    def _demands(self) -> tuple[set[Value], set[Value]]:
+        """The values that are more than indices, and those whose bounds matter."""
+        exact = set(self._graph.outputs.values())
+        bounded: set[Value] = set()
+        for node in reversed(self._graph.nodes):
+            keeps_values = node.op in MOVING or (
+                node.op == "cast" and (node.data_type, node.outputs[0].data_type) == ("uint32", "int64")
+            )
+            if not keeps_values or not exact.isdisjoint(node.outputs):
+                exact.update(value for role, value in roles_of(node) if role != "indices")
+            bounded.update(filter(self._is_wide, node.outputs))
+            if ranges.follows_operands(node) and not bounded.isdisjoint(node.outputs):
+                bounded.update(node.inputs)
+        return exact, bounded
+
+    def _range(self, value: Value, checked: bool) -> Range:
+        """With `checked`, as a narrowed node sees it: after the check of an input, and the saturation of indices."""
+        limited = value not in self._exact or (value in self._inputs and value.data_type == "int64")
+        if checked and limited and self._is_wide(value):
+            return Range(*(cast_number(end, "int32") for end in self._range(value, checked=False)))
+        if value not in self._ranges:
+            self._ranges[value] = ranges.of_type(value.data_type) if value.weight is None else ranges.of_constant(value)
+        return self._ranges[value]
+
+    def _track(self, node: Node, checked: bool) -> None:
+        if not self._bounded.isdisjoint(node.outputs):
+            self._ranges.update(zip(node.outputs, ranges.of_results(node, lambda value: self._range(value, checked))))
+
+    def _try(self, node: Node) -> str | None:
+        """Narrow the node, or say what the backend lacks for that."""
+        for value in filter(self._is_wide, node.inputs):
+            if not (found := self._range(value, checked=True)).within(_INT32):
+                if value.weight is None:
+                    return f"no {value.data_type}, and an operand may not fit int32"
+                number = found.highest if found.highest > _INT32.highest else found.lowest
+                return f"no {value.data_type}, and the constant {number} does not fit int32"
+        self._track(node, checked=True)
+        makes_indices = node.op == "cast" and node.data_type in FLOATS and node.outputs[0] not in self._exact
+        for value in filter(self._is_wide, node.outputs):
+            if not makes_indices and not self._ranges[value].within(_INT32):
+                return f"no {value.data_type}, and the result may not fit int32"
+
+        twins = {
+            value: self._twins.get(value) or _as_int32(value)
+            for value in filter(self._is_wide, (*node.inputs, *node.outputs))
+        }
+        nodes = _in_int32(node, twins, saturate=makes_indices and node.data_type == "float32")
+        if node.op == "cast" and nodes[0].data_type == nodes[0].outputs[0].data_type == "int32":
+            self._idle_casts.add(nodes[0])
+        if refused := legalize(Graph({}, nodes, {}), self._table).refused:
+            return refused[node.origin]
+        for value in dict.fromkeys(node.inputs):
+            if value in self._refused_makers and value not in self._twins:
+                self._nodes += self._narrowed_in_fallback(value, twins[value])
+        self._twins |= twins
+        self._only_narrow.update(filter(self._is_wide, node.outputs))
+        self._nodes += nodes
+        return None
+
+    def _narrowed_in_fallback(self, value: Value, twin: Value) -> list[Node]:
+        origin, found = self._refused_makers[value], self._range(value, checked=False)
+        if found.within(_INT32):
+            return [_cast(value, twin, origin)]
+        clamp = _clamp(value, cast_number(_INT32.lowest, value.data_type), _INT32.highest, origin)
+        return [clamp, _cast(clamp.outputs[0], twin, origin)]
+
+    def _refuse(self, node: Node, reason: str) -> None:
+        self._refused[node.origin] = reason
+        self._track(node, checked=False)
+        for value in node.inputs:
+            self._refused_readers.setdefault(value, node.origin)
+            if value in self._only_narrow:
+                self._only_narrow.remove(value)
+                self._nodes.append(_cast(self._twins[value], value, node.origin))
+        self._refused_makers |= dict.fromkeys(filter(self._is_wide, node.outputs), node.origin)
+        self._nodes.append(node)
+
+    def _output(self, value: Value) -> Value:
+        if self._is_wide(value) and value.weight is not None and self._range(value, checked=False).within(_INT32):
+            return self._twins.get(value) or _as_int32(value)
+        return value if value in self._refused_makers else self._twins.get(value, value)
+
+
+def _without(casts: set[Node], graph: Graph) -> Graph:
+    sources: dict[Value, Value] = {}
+    nodes = []
+    for original in graph.nodes:
+        node = original.with_inputs(tuple(sources.get(value, value) for value in original.inputs))
+        if original in casts:
+            sources[node.outputs[0]] = node.inputs[0]
+        else:
+            nodes.append(node)
+    return Graph(graph.inputs, nodes, {name: sources.get(value, value) for name, value in graph.outputs.items()})
+
+
+def _as_int32(value: Value) -> Value:
+    if value.weight is None:
+        return Value(value.shape, "int32")
+    saturated = value.weight.array().clip(cast_number(_INT32.lowest, value.data_type), _INT32.highest)
+    return Value.of(Weight.copying(np.asarray(saturated).astype(np.int32), "int32"))
+
+
+def _cast(source: Value, result: Value, origin: Origin) -> Node:
+    return Node("cast", ("input",), (source,), {"data_type": result.data_type}, (result,), origin)
+
+
+def _clamp(source: Value, lowest: float, highest: float, origin: Origin) -> Node:
+    bounds = {"min_value": lowest, "max_value": highest}
+    return Node("clamp", ("input",), (source,), bounds, (Value(source.shape, source.data_type),), origin)
+
+
+def _in_int32(node: Node, twins: dict[Value, Value], saturate: bool) -> list[Node]:
+    inputs, outputs = (tuple(twins.get(value, value) for value in values) for values in (node.inputs, node.outputs))
+    if saturate:
+        clamp = _clamp(inputs[0], -(2.0**31), _LARGEST_FLOAT32_IN_INT32, node.origin)
+        return [clamp, _cast(clamp.outputs[0], outputs[0], node.origin)]
+    if node.op == "_top_k":
+        positions = Value(outputs[1].shape, "int64")
+        return [
+            replace(node, inputs=inputs, outputs=(outputs[0], positions)),
+            _cast(positions, outputs[1], node.origin),
+        ]
+    options = dict(node.options)
+    if node.outputs[0] in twins:
+        options |= {name: "int32" for name in ("data_type", "output_data_type") if name in options}
+        options |= {n: cast_number(options[n], "int32") for n in ("min_value", "max_value", "value") if n in options}
+    return [replace(node, inputs=inputs, options=options, outputs=outputs)]

@@ -1,0 +1,158 @@
+"""Scaled dot-product attention: `softmax(query @ key.T * scale + masks) @ value`."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass, field
+
+from ....ir import dims
+from ....ir.data_types import FLOATS
+from ....ir.graph import Node, Value
+from ....ops import MLOperand
+from ...legalize.decompositions.transformer import attend, heads_apart, heads_together
+from .matcher import Matcher, orders, scalar
+
+# Adding a score to a number as low as this leaves it as it is, so choosing it and adding it are the same.
+_SWAMPS_ANY_SCORE = -1e30
+_MAX_STEPS = 8
+
+
+@dataclass
+class _Scores:
+    product: Node | None = None
+    scale: float = 1.0
+    masks: list[MLOperand] = field(default_factory=list)
+
+
+def attention(m: Matcher, node: Node) -> MLOperand | None:
+    weights, value = node.inputs
+    guarded = _without_nan_guard(m, weights)
+    softmax = m.made_by(guarded, "softmax") if guarded else m.made_only_for_this_by(weights, "softmax")
+    if softmax is None or node.data_type not in FLOATS or weights.rank not in (3, 4):
+        return None
+    scores = _scores(m, softmax.inputs[0]) if softmax.options["axis"] == weights.rank - 1 else None
+    if scores is None or scores.product is None:
+        return None
+    query, turned_key = scores.product.inputs
+    shapes = {operand.shape[:-2] for operand in (query, turned_key, value, weights)}
+    if len(shapes) > 1 or scores.product.outputs[0].shape != weights.shape:
+        return None
+    query, query_scale = _unscaled(m, query)
+    turned_key, key_scale = _unscaled(m, turned_key)
+    scale = scores.scale * query_scale * key_scale
+    if not 1e-6 < abs(scale) < 1e4:  # A kernel takes a scale of 0 to mean its default.
+        return None
+
+    b = m.b
+    mask = functools.reduce(operator.add, scores.masks) if scores.masks else None
+    alive = None
+    if guarded and mask is not None:
+        # The guard zeroes the rows that are masked whole. The mask alone tells which, once for all layers.
+        mask = b.reshape(mask, mask.shape or [1])
+        highest = b.reduce_max(mask, axes=[len(mask.shape) - 1], keep_dimensions=True)
+        is_alive = b.greater(highest, b.constant(-math.inf, node.data_type))
+        mask, alive = b.where(is_alive, mask, b.constant(0, node.data_type)), b.cast(is_alive, node.data_type)
+    result = _attention(m, query, turned_key, value, scale, mask)
+    return result if alive is None else result * alive
+
+
+def _attention(
+    m: Matcher, query: Value, turned_key: Value, value: Value, scale: float, mask: MLOperand | None
+) -> MLOperand:
+    b = m.b
+    key, key_source = _turned_back(m, turned_key)
+    q, k, v = m.operand(query), key, m.operand(value)
+    if query.rank == 3:  # The heads are already among the batch.
+        q, k, v = (b.reshape(x, [x.shape[0], 1, *x.shape[1:]]) for x in (q, k, v))
+        mask = mask if mask is None or len(mask.shape) < 3 else b.reshape(mask, [mask.shape[0], 1, *mask.shape[1:]])
+    elif key_source is not None:
+        shared_key, shared_value = _before_repeat(m, key_source), _before_repeat(m, value)
+        if shared_key is not None and shared_value is not None and shared_key.shape[1] == shared_value.shape[1]:
+            k, v = shared_key, shared_value
+    if mask is not None:
+        mask = b.reshape(mask, (1,) * (4 - len(mask.shape)) + mask.shape)
+    if (
+        m.has_kernel("_attention")
+        and k.shape[1] == q.shape[1]
+        and all(isinstance(x.shape[a], int) for x in (q, v) for a in (1, 3))
+    ):
+        heads = dims.number(q.shape[1])
+        # A cache has its heads apart, and the kernel takes that too.
+        if not m.made_by(value, "concat") or k.shape != v.shape:
+            k, v = heads_together(b, k), heads_together(b, v)
+        bias = mask and b.expand(mask, [*mask.shape[:2], q.shape[2], key.shape[-2]])
+        result = heads_apart(b, b._attention(heads_together(b, q), k, v, heads, scale, bias), heads)
+    else:
+        result = attend(b, q, k, v, scale, mask)
+    return b.reshape(result, [*query.shape[:-1], value.shape[-1]])
+
+
+def _scores(m: Matcher, value: Value, steps: int = _MAX_STEPS) -> _Scores | None:
+    """Takes the masks and then the scales off a softmax's input, down to the product."""
+    node = m.made_only_for_this_by(value, "add", "div", "matmul", "mul", "where") if steps else None
+    if node is None or node.op == "matmul":
+        return _Scores(node) if node else None
+    if node.op == "where":
+        condition, *choices = node.inputs
+        for kept, filler in (choices, choices[::-1]):
+            lowest = scalar(filler, kept)
+            if lowest is not None and lowest <= _SWAMPS_ANY_SCORE and (found := _scores(m, kept, steps - 1)):
+                added = [m.b.constant(0 if choice is kept else lowest, value.data_type) for choice in choices]
+                found.masks.append(m.b.where(m.operand(condition), added[0], added[1]))
+                return found
+        return None
+    for rest, other in orders(node):
+        factor = scalar(other, rest)
+        found = _scores(m, rest, steps - 1) if node.op == "add" or factor else None
+        if found is not None and node.op == "add":
+            found.masks.append(m.operand(other))
+            return found
+        if found is not None and factor and not found.masks:
+            found.scale *= factor if node.op == "mul" else 1 / factor
+            return found
+    return None
+
+
+def _without_nan_guard(m: Matcher, weights: Value) -> Value | None:
+    """`p`, if the weights are `where(is_nan(p), 0, p)`, as PyTorch exports them."""
+    if (choice := m.made_only_for_this_by(weights, "where")) is None:
+        return None
+    condition, zero, kept = choice.inputs
+    test = m.made_only_for_this_by(condition, "is_nan")
+    return kept if test and test.inputs[0] is kept and scalar(zero, kept) == 0 and m.readers[kept] == 2 else None
+
+
+def _unscaled(m: Matcher, value: Value) -> tuple[Value, float]:
+    node = m.made_only_for_this_by(value, "mul", "div")
+    for rest, other in orders(node):
+        if node is not None and (factor := scalar(other, rest)):
+            return rest, factor if node.op == "mul" else 1 / factor
+    return value, 1.0
+
+
+def _turned_back(m: Matcher, turned: Value) -> tuple[MLOperand, Value | None]:
+    """The key with its last two axes swapped back, and the value that it was made from by just that swap, if any."""
+    swap = (*range(turned.rank - 2), turned.rank - 1, turned.rank - 2)
+    node = m.made_by(turned, "transpose")
+    if node is not None and node.options["permutation"] == swap:
+        return m.operand(node.inputs[0]), node.inputs[0]
+    # PyTorch's exporter swaps them with the batch and the heads merged.
+    outer = m.made_by(turned, "reshape")
+    node = outer and m.made_by(outer.inputs[0], "transpose")
+    inner = node and node.options["permutation"] == (0, 2, 1) and m.made_by(node.inputs[0], "reshape")
+    shape = tuple(turned.shape[axis] for axis in swap)
+    if inner and inner.inputs[0].shape == shape and inner.outputs[0].shape[1:] == shape[-2:]:
+        return m.operand(inner.inputs[0]), inner.inputs[0]
+    return m.b.transpose(m.operand(turned), permutation=swap), None
+
+
+def _before_repeat(m: Matcher, value: Value) -> MLOperand | None:
+    """The fewer heads that `value` repeats, each several times in a row."""
+    merged = m.made_by(value, "reshape")
+    spread = merged and m.made_by(merged.inputs[0], "expand")
+    if spread is None or spread.inputs[0].rank != 5 or spread.outputs[0].rank != 5:
+        return None
+    (batch, heads, repeats, *rest), few = spread.outputs[0].shape, spread.inputs[0]
+    if few.shape != (batch, heads, 1, *rest) or value.shape != (batch, heads * repeats, *rest):
+        return None
+    return m.b.reshape(m.operand(few), [batch, heads, *rest]) if isinstance(value.shape[1], int) else None

@@ -1,0 +1,128 @@
+"""Turns dequantise, operator, quantise into one `_quantized` node, where the backend has an integer kernel for it.
+
+The node has the operator's roles and options, the integer tensors as its inputs and output, and three more options:
+`op`, the `Quantization` of each input as `parameters`, and that of the output as `result`.
+"""
+
+from collections import Counter
+from collections.abc import Container
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.data_types import BYTES, INTEGER_RANGE, Array
+from ...ir.graph import Graph, Node, Origin, Value
+from ...ir.weights import Weight
+from ..support import Table
+from .dead_code import prune
+from .deferred import fold_when_read
+from .fuse import Fused
+
+
+class Quantization(NamedTuple):
+    """Constant parameters: one of each for the tensor, or one for each index of `axis`."""
+
+    scales: Array
+    zero_points: Array
+    axis: int
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scales.size == 1
+
+    def equals(self, other: "Quantization") -> bool:
+        return self.axis == other.axis and all(map(np.array_equal, self[:2], other[:2]))
+
+
+def quantization_of(node: Node) -> Quantization | None:
+    """The parameters of a quantise or dequantise node, if they are of the kind that integer kernels take."""
+    x, scale, zero_point = node.inputs
+    varying = [axis for axis, size in enumerate(scale.shape) if size != 1]
+    if scale.weight is None or zero_point.weight is None or scale.data_type != "float32":
+        return None
+    if len(varying) > 1 or any(scale.shape[axis] != x.shape[axis] for axis in varying):
+        return None
+    scales = scale.weight.array().reshape(-1)
+    if not (np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)).all():
+        return None
+    return Quantization(scales, zero_point.weight.array().reshape(-1).astype(np.int64), varying[0] if varying else 0)
+
+
+def use_integer_kernels(graph: Graph, table: Table, refused: Container[Origin]) -> Fused:
+    support = table.get("_quantized")
+    if support is None or not any(node.op == "quantize_linear" for node in graph.nodes):
+        return Fused(graph, {})
+    if table.layout == "nhwc":  # A filter that is too large to fold still counts as a constant once it is transposed.
+        graph = fold_when_read(graph)
+    producers = {value: node for node in graph.nodes if node.origin not in refused for value in node.outputs}
+    readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
+    nodes = []
+    parts: dict[Origin, tuple[str, Origin]] = {}
+    for node in graph.nodes:
+        match = _match(node, producers, readers) if node.op == "quantize_linear" else None
+        if match is not None and support.covers(match[0]):
+            node, absorbed = match
+            parts |= {part.origin: (f"an integer {node.options['op']}", node.origin) for part in absorbed}
+        nodes.append(node)
+    result = prune(Graph(graph.inputs, nodes, graph.outputs))
+    kept = {node.origin for node in result.nodes}
+    return Fused(result, {origin: part for origin, part in parts.items() if origin not in kept})
+
+
+def _match(quantize: Node, producers: dict[Value, Node], readers: Counter[Value]) -> tuple[Node, list[Node]] | None:
+    def sole_source(node: Node) -> Node | None:
+        return producers.get(node.inputs[0]) if readers[node.inputs[0]] == 1 else None
+
+    result, output_type = quantization_of(quantize), quantize.outputs[0].data_type
+    operator, absorbed = sole_source(quantize), [quantize]
+    if result is None or not result.per_tensor or output_type not in BYTES or operator is None:
+        return None
+    # Where the lowest integer stands for 0, saturating already does a relu's work.
+    if operator.op == "relu" and result.zero_points[0] == INTEGER_RANGE[output_type][0]:
+        absorbed.append(operator)
+        operator = sole_source(operator)
+    if operator is None or len(operator.outputs) != 1 or not operator.inputs:
+        return None
+    inputs: list[Value] = []
+    parameters: list[Quantization] = []
+    for role, value in zip(operator.roles, operator.inputs):
+        source = producers.get(value)
+        found = quantization_of(source) if source is not None and source.op == "dequantize_linear" else None
+        if role in ("bias", "c"):
+            bias = _integer_bias(value, source, found, parameters)
+            if bias is None:
+                return None
+            integers, found = bias
+        elif source is None or found is None or source.data_type not in BYTES:
+            return None
+        else:
+            integers = source.inputs[0]
+        inputs.append(integers)
+        parameters.append(found)
+        absorbed += [source] if source is not None else []
+    options = {**operator.options, "op": operator.op, "parameters": tuple(parameters), "result": result}
+    return Node("_quantized", operator.roles, tuple(inputs), options, quantize.outputs, operator.origin), absorbed
+
+
+def _integer_bias(
+    bias: Value, source: Node | None, given: Quantization | None, factors: list[Quantization]
+) -> tuple[Value, Quantization] | None:
+    """Kernels add the bias to the sum of products, so they want it as int32 in the units of those."""
+    if bias.weight is not None:
+        values = bias.weight.array().astype(np.float64)
+    elif source is not None and given is not None and source.inputs[0].weight is not None:
+        values = (source.inputs[0].weight.array().reshape(-1) - given.zero_points) * given.scales.astype(np.float64)
+    else:
+        return None
+    if bias.rank != 1 or not factors[0].per_tensor or factors[1].scales.size not in (1, values.size):
+        return None
+    unit = factors[0].scales * factors[1].scales
+    with np.errstate(all="ignore"):
+        steps = np.rint(values / unit)
+    # Quantisers give a nearly dead channel a bias that nearly fills int32. A model that has one asks for that sum.
+    limit = 2**31 - 2**16 if source is not None and source.data_type == "int32" else 2**30
+    if not (np.abs(steps) < limit).all():
+        return None
+    return Value.of(Weight.copying(steps.astype(np.int32), "int32")), Quantization(
+        unit, np.zeros(unit.size, np.int64), 0
+    )

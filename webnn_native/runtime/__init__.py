@@ -1,0 +1,1 @@
+"""What runs: executables, their buffers, and plans that chain them."""
