@@ -1,8 +1,10 @@
 """Small graphs and models, for tests that state their own right answer."""
 
+import importlib.util
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,7 +12,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import webnn_native as webnn
-from webnn_native.compile.program import lower
+from webnn_native.compile.pipeline import lower
 
 
 def build(context, function, *arrays):
@@ -39,8 +41,8 @@ def noise(*shape, seed=0):
 
 def lowered_ops(graph):
     """The operators that the graph's first backend is handed."""
-    table = graph._context._selection.backends[0].table
-    return [node.op for node in lower(graph._live().graph, table).graph.nodes]
+    target = graph._context._candidates.first.target
+    return [node.op for node in lower(graph._live().source.graph, target).graph.nodes]
 
 
 def assert_as_reference(context, function, *arrays, atol=2e-5):
@@ -51,12 +53,24 @@ def assert_as_reference(context, function, *arrays, atol=2e-5):
     return graph
 
 
+RUNTIME_MODULES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "tflite": "ai_edge_litert"}
+
+
+def require_installed(backend):
+    """Skips the test if the backend's runtime is absent. One that is there and does not work fails it."""
+    if (module := RUNTIME_MODULES.get(backend)) and importlib.util.find_spec(module) is None:
+        pytest.skip(f"{module} is not installed")
+
+
 def needs(backend, **options):
-    """A context on the CPU. The test is skipped if that backend is not installed."""
-    try:
-        return webnn.create_context(backend=backend, device="cpu", **{"threads": 2, **options})
-    except webnn.NotSupportedError as error:
-        pytest.skip(str(error))
+    """A context on the CPU."""
+    require_installed(backend)
+    return webnn.create_context(backend=backend, device="cpu", **{"threads": 2, **options})
+
+
+def change_kernels(backend, change):
+    """Gives one backend `change(kernels)` for its table."""
+    backend.target = replace(backend.target, kernels=change(backend.target.kernels))
 
 
 def in_new_process(code, *arguments, **options):

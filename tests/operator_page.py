@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-from webnn_native.backends.litert.backend import TUNED_CPU_TABLE as TFLITE_TABLE
-from webnn_native.backends.litert.gpu_table import GPU_TABLE
-from webnn_native.backends.onnxruntime.cpu_table import TUNED_CPU_TABLE as ONNX_TABLE
-from webnn_native.backends.onnxruntime.directml_table import DIRECTML_TABLE
-from webnn_native.backends.onnxruntime.webgpu_table import webgpu_table
-from webnn_native.formats.mil.table import TABLE as CORE_ML_TABLE
+from webnn_native.backends.litert.backend import CPU_TARGET as TFLITE_TARGET
+from webnn_native.backends.litert.gpu_table import GPU_TARGET
+from webnn_native.backends.onnxruntime.cpu_table import CPU_TARGET as ONNX_TARGET
+from webnn_native.backends.onnxruntime.directml_table import DIRECTML_TARGET
+from webnn_native.backends.onnxruntime.webgpu_table import webgpu_target
+from webnn_native.formats.mil.table import CORE_ML_TARGET
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import support_limits
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
-_TABLES = {
-    "ONNX Runtime": ONNX_TABLE,
-    "TFLite": TFLITE_TABLE,
-    "Core ML": CORE_ML_TABLE,
-    "DirectML": DIRECTML_TABLE,
-    "WebGPU": webgpu_table(True),
-    "TFLite GPU": GPU_TABLE,
+_TARGETS = {
+    "ONNX Runtime": ONNX_TARGET,
+    "TFLite": TFLITE_TARGET,
+    "Core ML": CORE_ML_TARGET,
+    "DirectML": DIRECTML_TARGET,
+    "WebGPU": webgpu_target(True),
+    "TFLite GPU": GPU_TARGET,
 }
 _HEAD = """# Operator support
 
@@ -51,8 +51,8 @@ def _cell(own, allowed):
 
 
 def page():
-    everything, *limits = map(support_limits, (None, *_TABLES.values()))
-    rows = [("Operator", "Reference", *_TABLES), ("---",) * (2 + len(_TABLES))]
+    everything, *limits = map(support_limits, (None, *_TARGETS.values()))
+    rows = [("Operator", "Reference", *_TARGETS), ("---",) * (2 + len(_TARGETS))]
     for op in OPERATORS:
         role = "true_value" if op == "where" else next(iter(everything[op]))
         allowed = everything[op][role]

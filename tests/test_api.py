@@ -6,8 +6,8 @@ from pathlib import Path
 
 import webnn_native as webnn
 from webnn_native import testing
+from webnn_native.backends.registry import BackendInfo
 from webnn_native.cli import _parser
-from webnn_native.compile.candidates import BackendInfo
 from webnn_native.placement import OperatorPlacement
 from webnn_native.signature import MLOperandDescriptor
 from webnn_native.tools.bench import BenchReport, BenchResult

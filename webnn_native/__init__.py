@@ -3,14 +3,15 @@
 The names in `__all__` are the public API. Submodules are private, and may change in any release.
 """
 
+from .backends.registry import available_backends
 from .builder import MLGraphBuilder
-from .compile.candidates import available_backends
 from .context import MLContext, create_context
 from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
 from .graph import MLGraph
 from .importers.safetensors import load_weights
 from .ir.external_data import ExternalData
-from .model import Model, load_onnx
+from .loading import load_onnx
+from .model import Model
 from .ops import MLOperand
 from .tensor import MLTensor
 from .tools.bench import bench

@@ -91,7 +91,7 @@ class MLGraphBuilder(Builder):
         return graph
 
     def _compile(self, graph: Graph) -> MLGraph:
-        written = [node.origin for node in self._nodes]
+        source = self._source_graph(graph)
         # Operands keep their builder alive, and it must not keep the weights alive in turn.
         self._built, self._nodes, self._constant_tensors = True, [], {}
-        return self._context._adopt(MLGraph(self._context, graph, written, self._conditions, self._files))
+        return MLGraph(self._context, source)

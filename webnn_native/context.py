@@ -9,13 +9,14 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .backends.base import DeviceLost, Settings
-from .compile.candidates import DEVICES, Selection, select
+from .backends.base import DEVICES, PRECISIONS, Settings
+from .compile.candidates import Candidates, find_candidates
+from .compile.graphs import CompiledGraph
 from .errors import InvalidStateError
 from .graph import MLGraph
 from .ir import arrays, dims
@@ -26,12 +27,18 @@ from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
 from .passes.legalize.limits import support_limits
+from .runtime.executable import DeviceLost
 from .signature import check_names
 from .tensor import MLTensor, contents
 
 MAX_THREADS = 1024
 
-_Resource = TypeVar("_Resource", MLGraph, MLTensor)
+
+class _Destroyable(Protocol):
+    def destroy(self) -> None: ...
+
+
+_Resource = TypeVar("_Resource", bound=_Destroyable)
 
 
 def create_context(
@@ -40,7 +47,7 @@ def create_context(
     device: Literal["cpu", "gpu", "npu"] | None = None,
     power_preference: Literal["default", "high-performance", "low-power"] = "default",
     accelerated: bool = True,
-    precision: Literal["exact", "float16"] | None = None,
+    precision: Literal["exact", "float16", "bfloat16", "int8", "int4"] | None = None,
     threads: int | None = None,
     fallback: bool = True,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -56,6 +63,7 @@ def create_context(
         accelerated: False keeps to the CPU, unless `device` says otherwise.
         precision: `"exact"` computes in the graph's own types. `"float16"` lets a backend compute float32 in float16,
             and makes the reference round every result to float16. None is `"float16"` on an NPU, else `"exact"`.
+            `"bfloat16"`, `"int8"` and `"int4"` let it do products and convolutions so, where that is no slower.
         threads: How many threads a run may use on the CPU. None leaves it to the runtime.
         fallback: Whether what the backend or device cannot run goes to a CPU backend, with a `FallbackWarning`.
             If not, it raises `NotSupportedError`.
@@ -70,7 +78,7 @@ def create_context(
     if not isinstance(cache_dir, str | os.PathLike | None):
         call.fail(f"cache_dir must be the path of a folder; got {cache_dir!r}")
     settings = Settings(
-        precision=None if precision is None else call.check_choice("precision", precision, ("exact", "float16")),
+        precision=None if precision is None else call.check_choice("precision", precision, PRECISIONS),
         power_preference=call.check_choice(
             "power_preference", power_preference, ("default", "high-performance", "low-power")
         ),
@@ -81,7 +89,7 @@ def create_context(
     accelerators = ("npu", "gpu") if power_preference == "low-power" else ("gpu",)
     preferred = (*accelerators, "cpu") if call.flag("accelerated", accelerated) else ("cpu",)
     demanded = None if device is None else call.check_choice("device", device, DEVICES)
-    selection = select(backend, demanded, preferred, call.flag("fallback", fallback), settings)
+    candidates = find_candidates(backend, demanded, preferred, call.flag("fallback", fallback), settings)
     arguments = {
         "backend": backend,
         "device": demanded,
@@ -90,25 +98,25 @@ def create_context(
         **vars(settings),
     }
     arguments["backend_options"] = arguments.pop("options")
-    return MLContext(selection, arguments)
+    return MLContext(candidates, arguments)
 
 
 class MLContext:
     """Runs graphs, and owns them and their tensors. `create_context` makes one. It may be used from any thread."""
 
-    def __init__(self, selection: Selection, arguments: Mapping[str, Any] | None = None) -> None:
-        if not isinstance(selection, Selection):
+    def __init__(self, candidates: Candidates, arguments: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(candidates, Candidates):
             raise TypeError("an MLContext comes from create_context()")
-        self._selection = selection
+        self._candidates = candidates
         self._arguments = dict(arguments or {})  # Those of `create_context`, for making its like in another process.
         self._lost: str | None = None
-        self._resources: weakref.WeakSet[MLGraph | MLTensor] = weakref.WeakSet()
+        self._resources: weakref.WeakSet[_Destroyable] = weakref.WeakSet()
         self._resources_lock = threading.Lock()
 
     @property
     def accelerated(self) -> bool:
         """Whether graphs go to a GPU or an NPU."""
-        return self._selection.backends[0].device != "cpu"
+        return self._candidates.first.device != "cpu"
 
     @property
     def lost(self) -> str | None:
@@ -121,10 +129,8 @@ class MLContext:
         An input may be anything that NumPy or DLPack can read. It is converted to the graph's type, except that a
         float for an integer is a `TypeError`, and an integer that does not fit is an `OverflowError`.
         """
-        self._check_graph(graph)
-        feeds, sizes = graph._signature.read(inputs)
         try:
-            return graph._executable(sizes).run(feeds)
+            return self._check_graph(graph).run(inputs)
         except DeviceLost as error:
             self._lose(str(error))
             raise
@@ -138,10 +144,10 @@ class MLContext:
 
         It may return before the work ends; `read_tensor` waits for it.
         """
-        self._check_graph(graph)
-        source = graph._live().graph
+        compiled = self._check_graph(graph)
+        source = compiled.source.graph
         feeds, results = self._bind(inputs, source.inputs, "input"), self._bind(outputs, source.outputs, "output")
-        sizes = graph._signature.sizes(feeds)
+        sizes = compiled.signature.sizes(feeds)
         for name, value in source.outputs.items():
             shape = [dims.evaluate(dim, sizes) for dim in value.shape]
             if shape != list(results[name].shape):
@@ -150,7 +156,7 @@ class MLContext:
         if len(tensors) < len(inputs) + len(outputs):
             raise TypeError("dispatch: a tensor may be only one of the inputs and outputs")
         try:
-            executable = graph._executable(sizes)
+            executable = compiled.executable(sizes)
             with contextlib.ExitStack() as held:
                 for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
                     held.enter_context(tensor._lock)
@@ -239,12 +245,12 @@ class MLContext:
         self.destroy()
 
     def __repr__(self) -> str:
-        backend = self._selection.backends[0]
+        backend = self._candidates.first
         return f"<MLContext {backend.name} on the {backend.device.upper()}>"
 
     @functools.cached_property
     def _limits(self) -> dict[str, Any]:
-        return support_limits(self._selection.backends[0].table)
+        return support_limits(self._candidates.first.target)
 
     def _lose(self, why: str) -> None:
         with self._resources_lock:
@@ -256,13 +262,13 @@ class MLContext:
         if self._lost is not None:
             raise InvalidStateError(self._lost)
 
-    def _check_graph(self, graph: MLGraph) -> None:
+    def _check_graph(self, graph: MLGraph) -> CompiledGraph:
         self._check_alive()
         if not isinstance(graph, MLGraph):
             raise TypeError(f"expected an MLGraph, from MLGraphBuilder.build; got {type(graph).__name__}")
         if graph._context is not self:
             raise TypeError("the graph belongs to another context")
-        graph._live()
+        return graph._live()
 
     def _adopt(self, resource: _Resource) -> _Resource:
         with self._resources_lock:

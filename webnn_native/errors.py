@@ -19,3 +19,10 @@ class OperationError(WebNNError):
 
 class FallbackWarning(UserWarning):
     """Part of a graph runs somewhere other than was asked for. `MLGraph.placement` has the details."""
+
+
+class ValidationError(TypeError):
+    """An argument, operand or input failed one of our checks. To users it is a `TypeError`.
+
+    Code that tries something and goes on if that is refused catches only this, so a bug's own `TypeError` surfaces.
+    """

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
-from typing import overload
+from enum import Enum
+from typing import NamedTuple, overload
 
+from .ir.graph import Origin
 from .text import table
 
 
@@ -23,11 +25,59 @@ class OperatorPlacement:
     reason: str
 
 
+class Kind(Enum):
+    """How an operator runs, or why it does not. The value is the wording, around the site's `detail`."""
+
+    NATIVE = "native"
+    DECOMPOSED = "decomposed into {}"
+    FUSED = "fused into {}"
+    REWRITTEN = "rewritten as a part of {}"
+    SHARED = "shares the result of {}"
+    FALLBACK = "fallback: {}"
+    FOLDED = "folded"
+    IDLE = "folded: it changes nothing"
+    EMPTY = "folded: its result is empty"
+    UNUSED = "no output depends on it"
+    PENDING = "not built yet: the first run gives the shape"
+
+
+class Site(NamedTuple):
+    """Where one of the user's operators runs. One that does not run has only a kind."""
+
+    kind: Kind
+    detail: str = ""
+    backend: str | None = None
+    device: str | None = None
+    data_type: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def noting(self, note: str) -> "Site":
+        return self if self.backend is None else self._replace(notes=(*self.notes, note))
+
+    def as_fallback(self, cause: str) -> "Site":
+        return self if self.backend is None else self._replace(kind=Kind.FALLBACK, detail=cause)
+
+    @property
+    def reason(self) -> str:
+        return "; ".join((self.kind.value.format(self.detail), *self.notes))
+
+
 class Placement(Sequence[OperatorPlacement]):
     """A record for each operator, in the order in which they were written. It prints as a table."""
 
-    def __init__(self, records: Iterable[OperatorPlacement]) -> None:
-        self._records = tuple(records)
+    def __init__(self, sites: Iterable[tuple[Origin, Site]]) -> None:
+        self._sites = tuple(sites)
+        self._records = tuple(
+            OperatorPlacement(
+                origin.op.lstrip("_"), origin.label, site.backend, site.device, site.data_type, site.reason
+            )
+            for origin, site in self._sites
+        )
+
+    def _running(self) -> tuple[list[Site], list[Site]]:
+        """The operators that run where they were asked to, and those that fell back."""
+        running = [site for _, site in self._sites if site.backend is not None]
+        return [s for s in running if s.kind is not Kind.FALLBACK], [s for s in running if s.kind is Kind.FALLBACK]
 
     @overload
     def __getitem__(self, index: int) -> OperatorPlacement: ...

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .errors import ValidationError
 from .ir import arrays, dims
 from .ir.conditions import Condition
 from .ir.data_types import NIBBLES, STORAGE, Array
@@ -39,7 +40,7 @@ def check_names(given: object, expected: Collection[str], kind: str, tolerated: 
         raise TypeError(f"expected the {kind}s {list(expected)}; {' and '.join(problems)}")
 
 
-class UnmetCondition(TypeError):
+class UnmetCondition(ValidationError):
     """The inputs have their declared shapes, but an operator cannot take that combination of sizes."""
 
 

@@ -1,25 +1,20 @@
 """Fallback, on backends that have had kernels taken out of their tables."""
 
-import copy
-
 import numpy as np
 import pytest
 
 import webnn_native as webnn
 from webnn_native.compile.partition import partition
-from webnn_native.compile.program import lower
+from webnn_native.compile.pipeline import lower
 
-from ..helpers import assert_as_reference, build, lowered_ops, needs, noise
+from ..helpers import assert_as_reference, build, change_kernels, lowered_ops, needs, noise
 
 
 @pytest.fixture(params=["onnxruntime", "tflite"])
 def without(request):
     def context(*ops, **options):
         made = needs(request.param, **options)
-        backend = made._selection.backends[0]
-        backend.table = copy.copy(backend.table)
-        for op in ops:
-            del backend.table[op]
+        change_kernels(made._candidates.first, lambda kernels: {op: kernels[op] for op in kernels.keys() - ops})
         return made
 
     return context
@@ -36,7 +31,7 @@ def test_one_warning_and_a_reason_for_each_operator(without):
     with pytest.warns(webnn.FallbackWarning) as caught:
         graph = assert_as_reference(context, branches, noise(8))
     assert len(caught) == 1 and not caught[0].filename.endswith("graph.py")
-    own = context._selection.backends[0].name
+    own = context._candidates.first.name
     for record in graph.placement:
         fell_back = record.label in ("left", "right")
         assert (record.backend != own, record.reason.startswith("fallback"), record.device) == (*[fell_back] * 2, "cpu")
@@ -45,7 +40,7 @@ def test_one_warning_and_a_reason_for_each_operator(without):
 @pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
 def test_as_few_pieces_as_the_dependencies_allow(without):
     context = without("sin", "cos", "log")
-    lowered = lower(build(context, branches, noise(8))[0]._live().graph, context._selection.backends[0].table)
+    lowered = lower(build(context, branches, noise(8))[0]._live().source.graph, context._candidates.first.target)
     assert [piece.refused for piece in partition(lowered.graph, lowered.refused)] == [False, True, False]
 
 

@@ -1,12 +1,12 @@
 """Runs a random case on a context, and describes the least of it that goes wrong."""
 
 import contextlib
-import copy
 import random
 
 import numpy as np
 
 import webnn_native as webnn
+from webnn_native.compile.pipeline import finish
 from webnn_native.ir import dims
 from webnn_native.ir.data_types import STORAGE
 from webnn_native.ir.graph import Graph
@@ -14,6 +14,7 @@ from webnn_native.passes.legalize.legalizer import legalize
 from webnn_native.passes.optimize.dead_code import prune
 from webnn_native.tools.parity.replay import rebuild
 
+from ..helpers import change_kernels
 from .oracle import Estimate, Unspecified, estimate_graph
 
 
@@ -77,27 +78,27 @@ def check(context, case):
 def check_without_passes(context, case):
     """Only the legaliser, without which nothing could run: no fusion, no layout, no merging, no integer kernels."""
     graph, expected = case.with_number(case.size)
-    backend, feeds = context._selection.backends[0], case.feeds(case.size)
-    legal, refused = legalize(graph, backend.table)
+    backend, feeds = context._candidates.first, case.feeds(case.size)
+    legal, refused = legalize(graph, backend.target)
     if not refused:
-        fault = fault_in(backend.compile(legal).run(feeds), expected, feeds)
+        fault = fault_in(backend.compile(finish(legal, backend.target)).run(feeds), expected, feeds)
         assert not fault, f"{fault}\n{listing(graph)}"
 
 
 def check_with_kernels_missing(context, case):
     """The graph is then cut into pieces, or reaches decompositions that this backend never needs."""
-    backend = context._selection.backends[0]
-    whole, chooser = backend.table, random.Random(listing(case.graph))
-    backend.table = copy.copy(whole)
-    for op in sorted({node.op for node in case.graph.nodes} & whole.keys()):
-        if chooser.random() < 0.4:
-            del backend.table[op]
+    backend = context._candidates.first
+    whole, chooser = backend.target, random.Random(listing(case.graph))
+    removed = [
+        op for op in sorted({node.op for node in case.graph.nodes} & whole.kernels.keys()) if chooser.random() < 0.4
+    ]
+    change_kernels(backend, lambda kernels: {op: support for op, support in kernels.items() if op not in removed})
     try:
         check(context, case)
     except AssertionError as error:
-        raise AssertionError(f"without {sorted(whole.keys() - backend.table.keys())}: {error}") from None
+        raise AssertionError(f"without {removed}: {error}") from None
     finally:
-        backend.table = whole
+        backend.target = whole
 
 
 def check_named(context, case):

@@ -26,7 +26,7 @@ def forgiving(backend):
 
 @pytest.fixture
 def with_a_table(forgiving):
-    if forgiving._selection.backends[0].table is None:
+    if forgiving._candidates.first.target is None:
         pytest.skip("the reference has no passes")
     return forgiving
 

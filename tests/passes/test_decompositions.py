@@ -9,7 +9,8 @@ import pytest
 from webnn_native import kernels
 from webnn_native.ir.graph import Value
 from webnn_native.ir.weights import Weight
-from webnn_native.ops import OPERATORS, Builder
+from webnn_native.ops import OPERATORS
+from webnn_native.ops.ir_builder import IRBuilder
 from webnn_native.passes.legalize.decompositions import DECOMPOSITIONS
 from webnn_native.passes.legalize.ranks import at_other_rank
 from webnn_native.passes.legalize.types import at_other_type
@@ -35,7 +36,7 @@ def _rewritten(rewrite, node, inputs, layout="nchw"):
     def read(value):
         return arrays[value] if value.weight is None else value.weight.array()
 
-    for made in b._nodes:
+    for made in b.nodes:
         arrays.update(zip(made.outputs, kernels.evaluate(made, [read(value) for value in made.inputs])))
     return [np.asarray(read(result._value)) for result in as_list(results)]
 
@@ -105,16 +106,16 @@ def _private_calls():
 @pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize(("op", "arguments"), list(_private_calls()))
 def test_private_decompositions(op, arguments, constant):
-    b = Builder()
+    b = IRBuilder()
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     operands = {
-        name: b._operand(Value.of(Weight.copying(array, array.dtype.name)))
+        name: b.operand(Value.of(Weight.copying(array, array.dtype.name)))
         if constant and index
         else b.input(name, array.shape, array.dtype)
         for index, (name, array) in enumerate(arrays.items())
     }
     getattr(b, op)(**arguments | operands)
-    (node,) = b._nodes
+    (node,) = b.nodes
     inputs = [arrays[role] for role in node.roles]
     outcomes = [found for rewrite in DECOMPOSITIONS[op] if (found := _rewritten(rewrite, node, inputs)) is not None]
     assert outcomes

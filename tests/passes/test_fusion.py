@@ -1,6 +1,7 @@
 """Each rewrite for speed: that it is made, that it gives the reference's answer, and that a near miss is left alone."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ def tuned(request):
 
 
 def fusions(graph):
-    return {record.reason.removeprefix("fused into ") for record in graph.placement if "fused into" in record.reason}
+    """The patterns that were recognised, whether or not the runtime has one kernel for them."""
+    found = (re.match(r"(?:fused into|rewritten as a part of) (\w+)", record.reason) for record in graph.placement)
+    return {match[1] for match in found if match}
 
 
 def mean(b, x):
@@ -37,7 +40,7 @@ WRITTEN_OUT = [
     ("gelu", lambda b, x: (0.5 * x) * (1 + b.erf(math.sqrt(0.5) * x))),
     ("gelu_tanh", lambda b, x: 0.5 * x * (1 + b.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))),
     ("swish", lambda b, x: b.sigmoid(x) * x),
-    ("layer_norm", layer_norm),
+    ("layer_normalization", layer_norm),
     ("rms_norm", lambda b, x: noise(8) * (x * b.reciprocal(b.sqrt(mean(b, x * x) + 1e-6)))),
     ("rotary", rotary),
     ("rotary", lambda b, x: rotary(b, x, noise(5, 8))),
@@ -114,3 +117,10 @@ def test_transposes_and_reshapes_cancel(tuned):
         return b.abs(b.reshape(b.transpose(b.relu(turned), permutation=[1, 2, 3, 0]), [2, 3, 4]))
 
     assert lowered_ops(assert_as_reference(tuned, write, noise(2, 3, 4))) == ["relu", "abs"]
+
+
+def test_placement_says_fused_only_where_the_runtime_has_the_kernel(tuned):
+    graph = assert_as_reference(tuned, ATTENTIONS["plain"], noise(2, 6, 5, 8), noise(2, 6, 7, 8), noise(2, 6, 7, 8))
+    last = graph.placement[-1]
+    expected = {"onnxruntime": "fused into attention", "tflite": "rewritten as a part of attention, which runs as"}
+    assert last.reason.startswith(expected[last.backend])

@@ -1,6 +1,5 @@
 """int64 narrowing, end to end on real runtimes whose tables have had int64 taken out."""
 
-import copy
 import itertools
 import random
 import warnings
@@ -16,6 +15,7 @@ from webnn_native.passes.analysis import ranges
 
 from ..fuzz.checks import fault_on, listing
 from ..fuzz.graphs import random_case
+from ..helpers import change_kernels, needs
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 EDGES = [LOWEST - 1, LOWEST, HIGHEST, HIGHEST + 1, 2**53 + 1]
@@ -23,14 +23,12 @@ WIDE = {"int64", "uint32", "uint64"}
 
 
 def without_int64(name, fallback):
-    try:
-        context = webnn.create_context(backend=name, device="cpu", threads=1, fallback=fallback)
-    except webnn.NotSupportedError as error:
-        pytest.skip(str(error))
-    backend = context._selection.backends[0]
-    backend.table = copy.copy(backend.table)
-    for op, support in backend.table.items():
-        backend.table[op] = replace(support, types=tuple(name for name in support.types if name not in WIDE))
+    context = needs(name, threads=1, fallback=fallback)
+    backend = context._candidates.first
+    change_kernels(
+        backend,
+        lambda kernels: {op: replace(s, types=tuple(t for t in s.types if t not in WIDE)) for op, s in kernels.items()},
+    )
     compile_anything = backend.compile
 
     def compile_narrow(graph):

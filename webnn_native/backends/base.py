@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from ..errors import OperationError
-from ..ir.data_types import Array
 from ..ir.graph import Graph
-from ..ops import Builder
-from ..passes.support import Table
+from ..ops.ir_builder import IRBuilder
+from ..passes.target import Target
+from ..runtime.executable import Executable
+
+DEVICES = ("cpu", "gpu", "npu")
+PRECISIONS = ("exact", "float16", "bfloat16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -26,36 +26,28 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-class DeviceLost(OperationError):
-    """The device is gone for good. The context that meets this becomes lost."""
-
-
-class Executable(ABC):
-    """A compiled graph. It may be run from several threads at once, on checked, contiguous arrays."""
-
-    @abstractmethod
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        """The outputs, in memory that nothing else holds."""
-
-    def run_into(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
-        for name, result in self.run(inputs).items():
-            np.copyto(outputs[name], result)
-
-
 class Backend(ABC):
     """One runtime on one device."""
 
     name: str
     # None for a backend that takes any graph as it was built, with no passes.
-    table: Table | None
+    target: Target | None
     takes_named_dimensions = False
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     option_names: tuple[str, ...] = ()
+    float16_devices: tuple[str, ...] = ()  # Where the runtime can be told to compute all of float32 in float16.
 
     def __init__(self, device: str, settings: Settings) -> None:
         self.device = device
         self.settings = settings
+        # The one place that settles the precision. An NPU may have nothing wider than float16.
+        self.precision = settings.precision or ("float16" if device == "npu" else "exact")
+        allows_float16 = self.precision == "float16" or (device == "npu" and self.precision != "exact")
+        self.in_float16 = allows_float16 and device in self.float16_devices
+
+    def __str__(self) -> str:
+        return f"{self.name} on the {self.device.upper()}"
 
     @classmethod
     @abstractmethod
@@ -64,18 +56,18 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
-        """Compile a graph of nodes that the table covers. Raises `NotSupportedError` if the device still refuses it."""
+        """Compile a graph that is legal for the target. Raises `NotSupportedError` if the device still refuses it."""
 
     def for_many_shapes(self) -> Self:
         """The backend for one graph's builds at many shapes, which may share what does not depend on the shape."""
         return self
 
     def computes_in(self, data_type: str) -> str:
-        return data_type
+        return "float16" if self.in_float16 and data_type == "float32" else data_type
 
 
-def trial_graph() -> Graph:
+def probe_graph() -> Graph:
     """The least that a device must be able to compile before it is believed to be there."""
-    b = Builder()
+    b = IRBuilder()
     y = b.relu(b.input("x", [1, 4, 4, 4]))
-    return Graph(b._inputs, b._nodes, {"y": y._value})
+    return b.finish({"y": y})

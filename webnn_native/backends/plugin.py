@@ -13,8 +13,10 @@ import numpy as np
 from ..errors import NotSupportedError, OperationError, WebNNError
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph, Node
-from ..passes.support import Support, Table
-from .base import Backend, Executable, Settings
+from ..passes.support import Support
+from ..passes.target import Target
+from ..runtime.executable import Executable
+from .base import DEVICES, Backend, Settings
 
 ENTRY_POINT_GROUP = "webnn_native.backends"
 
@@ -31,7 +33,7 @@ def plugin_backends() -> dict[str, type[Backend]]:
 
 class _Loaded(NamedTuple):
     plugin: Any
-    tables: Mapping[str, Table]  # By device.
+    targets: Mapping[str, Target]  # By device.
     option_names: tuple[str, ...] = ()
     failure: str | None = None
 
@@ -40,9 +42,9 @@ class _Loaded(NamedTuple):
 def _load(entry_point: metadata.EntryPoint) -> _Loaded:
     try:
         plugin = entry_point.load()()
-        base = _format_table(plugin.format)
-        tables = {device: _narrowed(base, plugin.support_limits(device)) for device in plugin.devices()}
-        return _Loaded(plugin, tables, tuple(getattr(plugin, "option_names", ())))
+        base = _format_target(plugin.format)
+        targets = {device: _narrowed(base, plugin.support_limits(device)) for device in plugin.devices()}
+        return _Loaded(plugin, targets, tuple(getattr(plugin, "option_names", ())))
     except (Exception, SystemExit) as error:  # One broken package must not take the other backends with it.
         return _Loaded(None, {}, (), f"the plug-in {entry_point.value} failed to load: {type(error).__name__}: {error}")
 
@@ -56,25 +58,22 @@ class _PluginBackend(Backend):
     entry_point: ClassVar[metadata.EntryPoint]
     option_names = _OptionNames()
     proven = False
+    float16_devices = DEVICES
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         loaded = _load(self.entry_point)
-        self.table, self._plugin = loaded.tables[device], loaded.plugin
-        self._precision = settings.precision or ("float16" if device == "npu" else "exact")
+        self.target, self._plugin = loaded.targets[device], loaded.plugin
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
         loaded = _load(cls.entry_point)
-        if device in loaded.tables:
+        if device in loaded.targets:
             return None
         return loaded.failure or f"the plug-in finds no {device.upper()}"
 
-    def computes_in(self, data_type: str) -> str:
-        return "float16" if self._precision == "float16" and data_type == "float32" else data_type
-
     def compile(self, graph: Graph) -> Executable:
-        from ..cache.folders import compiled
+        from ..cache.folders import from_cache_or_temporary
 
         # Runtimes differ on odd names and on inputs that nothing reads, so the file has neither.
         read = {value for node in graph.nodes for value in node.inputs} | set(graph.outputs.values())
@@ -87,9 +86,9 @@ class _PluginBackend(Backend):
             {new: graph.outputs[name] for new, name in outputs.items()},
         )
         file = f"model.{self._plugin.format}"
-        return compiled(
+        return from_cache_or_temporary(
             plain,
-            self.settings,
+            self.settings.cache_dir,
             ("plug-in", file),
             lambda folder: _write(plain, folder / file),
             lambda folder: _Function(self.name, self._compile_file(folder / file), graph, inputs, outputs),
@@ -101,7 +100,7 @@ class _PluginBackend(Backend):
             return self._plugin.compile(
                 path,
                 device=self.device,
-                precision=self._precision,
+                precision="float16" if self.in_float16 else "exact",
                 threads=self.settings.threads,
                 options=dict(self.settings.options),
             )
@@ -145,34 +144,34 @@ class _Function(Executable):
         return results
 
 
-def _format_table(format: str) -> Table:
+def _format_target(format: str) -> Target:
     """The nodes that the format's writer can express exactly."""
     if format == "onnx":
-        from ..formats.onnx import table as cpu_table
+        from ..formats.onnx.table import ONNX_TARGET
 
-        return cpu_table.CPU_TABLE
+        return ONNX_TARGET
     if format == "tflite":
-        from ..formats.tflite import table as tables
+        from ..formats.tflite.table import TFLITE_TARGET
 
-        return tables.CPU_TABLE
+        return TFLITE_TARGET
     raise ValueError(f'format must be "onnx" or "tflite"; got {format!r}')
 
 
 def _write(graph: Graph, path: Path) -> None:
     if path.suffix == ".onnx":
-        from ..formats.onnx import file as export
+        from ..formats.onnx import file
 
-        export.write(graph, path)
+        file.write(graph, path)
     else:
         from ..formats.tflite import flatbuffer
 
         flatbuffer.write(graph, path)
 
 
-def _narrowed(table: Table, limits: Mapping[str, _Limits]) -> Table:
+def _narrowed(target: Target, limits: Mapping[str, _Limits]) -> Target:
     """Private operators are left out, since they are written in a runtime's own dialect."""
-    kept = {op: _within(support, limits[op]) for op, support in table.items() if op in limits and op[0] != "_"}
-    return Table(table.layout, kept)
+    kept = {op: _within(support, limits[op]) for op, support in target.kernels.items() if op in limits and op[0] != "_"}
+    return replace(target, kernels=kept)
 
 
 def _within(support: Support, limits: _Limits) -> Support:

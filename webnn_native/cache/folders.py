@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import xxhash
 
-from ..backends.base import DeviceLost, Settings
 from ..errors import OperationError
 from ..files import ascii_alias
 from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
 from ..machine import package_versions, processor_identity
+from ..runtime.executable import DeviceLost
 from .store import Store
 
 _Loaded = TypeVar("_Loaded")
@@ -29,33 +29,37 @@ def entry_name(graph: Graph, key: Sequence[str]) -> str:
     return f"{kind}-{xxhash.xxh3_128_hexdigest(repr(parts).encode())}"
 
 
-def compiled(
+def from_cache_or_temporary(
     graph: Graph,
-    settings: Settings,
+    cache_dir: Path | None,
     key: Sequence[str],
     write: Callable[[Path], None],
     load: Callable[[Path], _Loaded],
     needs_files: bool = False,
 ) -> _Loaded:
     """`load` of a folder that `write` has filled, now or in an earlier process."""
-    loaded = cached(graph, settings, key, write, load)
+    loaded = from_cache(graph, cache_dir, key, write, load)
     return in_temporary_folder(write, load, needs_files) if loaded is None else loaded
 
 
-def cached(
-    graph: Graph, settings: Settings, key: Sequence[str], write: Callable[[Path], None], load: Callable[[Path], _Loaded]
+def from_cache(
+    graph: Graph,
+    cache_dir: Path | None,
+    key: Sequence[str],
+    write: Callable[[Path], None],
+    load: Callable[[Path], _Loaded],
 ) -> _Loaded | None:
     """None if there is no cache, or if it does not work, as on a full disk. A build never fails because of it."""
-    if settings.cache_dir is None:
+    if cache_dir is None:
         return None
-    store, name = Store(settings.cache_dir), entry_name(graph, key)
+    store, name = Store(cache_dir), entry_name(graph, key)
     try:
         return load(ascii_alias(store.find(name) or store.add(name, lambda folder: write(ascii_alias(folder)))))
     except DeviceLost:
         raise
     except (OSError, OperationError) as error:
         store.remove(store.root / name)
-        warnings.warn(f"building without the cache in {settings.cache_dir}: {error}", stacklevel=1)
+        warnings.warn(f"building without the cache in {cache_dir}: {error}", stacklevel=1)
         return None
 
 

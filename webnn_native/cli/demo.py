@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import NotSupportedError, OperationError
-from ..model import load_onnx
+from ..loading import load_onnx
 from ..text import printable, table
 from . import options
 from .run import where_it_ran

@@ -22,7 +22,6 @@ def run(args: argparse.Namespace) -> int:
     with create_context(backend="reference", precision=args.precision) as context:
         model = options.load_model(args, context)
         graph = model.build(inputs=args.inputs and options.read_arrays(args.inputs))
-        graph._files = options.files_read(args, model)
         named = any(isinstance(size, str) for found in graph.inputs.values() for size in found.shape)
         try:
             graph.export(args.out)

@@ -3,7 +3,8 @@
 import argparse
 from dataclasses import asdict
 
-from ..compile.candidates import DEVICES, all_backends, describe_backend, missing_devices
+from ..backends.base import DEVICES
+from ..backends.registry import all_backends, describe_backend, missing_devices
 from ..context import create_context
 from ..machine import ONNX_RUNTIMES, describe_machine
 from ..text import printable, table
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     machine, backends = describe_machine(), all_backends()
     missing = {name: missing_devices(backend) for name, backend in backends.items()}
-    default = create_context()._selection.backends[0]
+    default = create_context()._candidates.first
     notes = [
         f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
         for name, backend in backends.items()

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from ..compile.candidates import DEVICES
+from ..backends.base import DEVICES
 from ..context import MLContext, create_context
 from ..errors import WebNNError
 from ..files import protect_inputs
 from ..ir.data_types import Array
-from ..model import Model, load_onnx
+from ..loading import load_onnx
+from ..model import Model
 from ..text import printable
 from ..tools.inputs import made_up_inputs
 

@@ -10,12 +10,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..backends.base import Backend, DeviceLost, Executable
-from ..cache.folders import cached
+from ..backends.base import Backend
+from ..cache.folders import from_cache
 from ..errors import NotSupportedError, OperationError
 from ..ir.data_types import Array
 from ..ir.graph import Graph
-from .candidates import Selection
+from ..runtime.executable import DeviceLost, Executable
+from .candidates import Candidates
 from .measuring import made_up, relative_error, take_turns
 from .program import Program, compile_graph
 
@@ -24,45 +25,45 @@ Warn: TypeAlias = Callable[[str], None]
 _ROUNDS, _LEAST_ROUNDS, _SECONDS_EACH = 40, 7, 1.0
 
 
-def compile_for_all_shapes(graph: Graph, selection: Selection) -> Program | None:
+def compile_for_all_shapes(graph: Graph, candidates: Candidates) -> Program | None:
     """With the first candidate that takes named dimensions, which beats any that would be built for each shape."""
-    first = selection.backends[0]
+    first = candidates.first
     chains = [
-        chain for chain in selection.candidates if not selection.device_is_demanded or chain[0].device == first.device
+        chain for chain in candidates.chains if not candidates.device_is_demanded or chain[0].device == first.device
     ]
     backend = next((chain[0] for chain in chains if chain[0].takes_named_dimensions), None)
     if backend is None:
         return None
     program = compile_graph(graph, [backend])
-    return program if backend is first else _noting(program, f"{first.name} would be built again for each shape")
+    return program if backend is first else program.noting(f"{first.name} would be built again for each shape")
 
 
-def compile_for_one_shape(graph: Graph, selection: Selection, warn: Warn) -> Program:
-    if selection.policy == "fastest" and len(selection.candidates) > 1:
-        return _fastest(graph, selection.candidates)
-    if selection.policy == "named":
-        return compile_graph(graph, selection.backends)
-    return _first_that_works(graph, selection, warn)
+def compile_for_one_shape(graph: Graph, candidates: Candidates, warn: Warn) -> Program:
+    if candidates.policy == "fastest" and len(candidates.chains) > 1:
+        return _fastest(graph, candidates.chains)
+    if candidates.policy == "named":
+        return compile_graph(graph, candidates.chains[0])
+    return _first_that_works(graph, candidates, warn)
 
 
-def _first_that_works(graph: Graph, selection: Selection, warn: Warn) -> Program:
+def _first_that_works(graph: Graph, candidates: Candidates, warn: Warn) -> Program:
     failures: list[str] = []
-    for chain in selection.candidates:
+    for chain in candidates.chains:
         try:
             program = compile_graph(graph, chain)
         except OperationError as error:
-            if isinstance(error, DeviceLost) or chain is selection.candidates[-1]:
+            if isinstance(error, DeviceLost) or chain is candidates.chains[-1]:
                 raise
-            failures.append(f"{_where(chain[0])} failed to compile: {error}")
+            failures.append(f"{chain[0]} failed to compile: {error}")
             continue
         if failures:
-            warn(f"using {_where(chain[0])}, because {'; '.join(failures)}")
-            program = _noting(program, f"fallback: {'; '.join(failures)}")
-        on_cpu = next((c for c in selection.candidates if c[0].device == "cpu" and c[0].proven), None)
+            warn(f"using {chain[0]}, because {'; '.join(failures)}")
+            program = program.as_fallback("; ".join(failures))
+        on_cpu = next((c for c in candidates.chains if c[0].device == "cpu" and c[0].proven), None)
         if chain[0].proven or on_cpu is None:
             return program
         return program._replace(executable=_CheckedOnce(graph, program, chain[0], on_cpu, warn))
-    raise AssertionError("a selection has at least one candidate")
+    raise AssertionError("a candidates has at least one candidate")
 
 
 class _CheckedOnce(Executable):
@@ -92,15 +93,15 @@ class _CheckedOnce(Executable):
         if fault is None:
             self._checked = True
             return results
-        cause = f"{_where(self._backend)} {fault}"
-        self._sites.update(_noting(trusted, f"fallback: {cause}").sites)
+        cause = f"{self._backend} {fault}"
+        self._sites.update(trusted.as_fallback(cause).sites)
         self._executable, self._checked = trusted.executable, True
         self._warn(f"staying on the CPU, because {cause}")
         return expected
 
 
 def _fastest(graph: Graph, candidates: Sequence[Sequence[Backend]]) -> Program:
-    chains = {_where(chain[0]): chain for chain in candidates}
+    chains = {str(chain[0]): chain for chain in candidates}
     settings = candidates[0][0].settings
     raced: list[tuple[Program, str, str]] = []
 
@@ -109,11 +110,13 @@ def _fastest(graph: Graph, candidates: Sequence[Sequence[Backend]]) -> Program:
         (folder / "choice.json").write_text(json.dumps(raced[0][1:]))
 
     key = ("fastest", *chains, repr((settings.precision, settings.threads, len(candidates[0]), settings.options)))
-    choice = cached(graph, settings, key, write, lambda folder: json.loads((folder / "choice.json").read_bytes()))
+    choice = from_cache(
+        graph, settings.cache_dir, key, write, lambda folder: json.loads((folder / "choice.json").read_bytes())
+    )
     if choice is not None and not raced:
-        return _noting(compile_graph(graph, chains[choice[0]]), f"{choice[1]}, as remembered")
+        return compile_graph(graph, chains[choice[0]]).noting(f"{choice[1]}, as remembered")
     program, _, note = raced[0] if raced else _race(graph, chains)
-    return _noting(program, note)
+    return program.noting(note)
 
 
 def _race(graph: Graph, chains: dict[str, Sequence[Backend]]) -> tuple[Program, str, str]:
@@ -160,15 +163,3 @@ def _disagreement(graph: Graph, backend: Backend, results: dict[str, Array], exp
         allowed = 0.02 if "float16" in types or any(node.op == "_matmul_packed" for node in graph.nodes) else 1e-3
     error = relative_error(results, expected)
     return None if error <= allowed else f"gave another answer (off by {error:.2g} of the largest value)"
-
-
-def _noting(program: Program, note: str) -> Program:
-    sites = {
-        origin: site if site.backend is None else site._replace(reason=f"{site.reason}; {note}")
-        for origin, site in program.sites.items()
-    }
-    return program._replace(sites=sites)
-
-
-def _where(backend: Backend) -> str:
-    return f"{backend.name} on the {backend.device.upper()}"

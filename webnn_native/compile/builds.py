@@ -1,42 +1,37 @@
 """Runs a graph at every size of its named dimensions: in one build if the backend can, else in one for each shape."""
 
-import collections
 import functools
-import threading
 
 import numpy as np
 
-from ..backends.base import Executable
 from ..errors import NotSupportedError
 from ..ir import dims
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph
 from ..passes.legalize.ranks import ELEMENTWISE
 from ..passes.specialize import specialize
+from ..runtime.executable import Executable
 from .auto import Warn, compile_for_all_shapes, compile_for_one_shape
-from .candidates import Selection
+from .candidates import Candidates
+from .kept import KeptBuilds
 from .program import Program
-
-MAX_BUILDS_KEPT = 8
 
 # Runtimes are trusted with an empty operand only in these. Elsewhere they fail, or each has its own answer.
 _SAFE_WHEN_EMPTY = ELEMENTWISE | {"concat", "expand", "reshape", "slice", "split", "transpose", "_arange"}
 
 
 class Builds:
-    """The compiled forms of one graph. It keeps the `MAX_BUILDS_KEPT` shapes that were used last."""
+    """The compiled forms of one graph."""
 
-    def __init__(self, graph: Graph, selection: Selection, warn: Warn) -> None:
+    def __init__(self, graph: Graph, candidates: Candidates, warn: Warn) -> None:
         self.graph = graph
         self.general: Program | None = None  # Serves every shape.
-        self.why_for_each_shape = f"{selection.backends[0].name} needs numbers for dimensions"
-        self.count = 0
+        self.why_for_each_shape = f"{candidates.first.name} needs numbers for dimensions"
         if graph.dimension_names():
-            chains = [[backend.for_many_shapes() for backend in chain] for chain in selection.candidates]
-            selection = selection._replace(candidates=chains)
-        self._compile = functools.partial(compile_for_one_shape, selection=selection, warn=warn)
-        self._by_sizes: collections.OrderedDict[tuple[int, ...], Program] = collections.OrderedDict()
-        self._lock = threading.Lock()
+            chains = [[backend.for_many_shapes() for backend in chain] for chain in candidates.chains]
+            candidates = candidates._replace(chains=chains)
+        self._compile = functools.partial(compile_for_one_shape, candidates=candidates, warn=warn)
+        self.by_sizes: KeptBuilds[Program] = KeptBuilds()
         self._never_empty = {
             dim
             for node in graph.nodes
@@ -50,22 +45,14 @@ class Builds:
             self.general = self._compile_for({}) if has_empty_ends else self._compile(graph)
         elif not any(0 in value.shape for value in graph.outputs.values()):
             try:
-                self.general = compile_for_all_shapes(graph, selection)
+                self.general = compile_for_all_shapes(graph, candidates)
             except (NotSupportedError, dims.NeedsNumber) as error:
                 self.why_for_each_shape = f"with named dimensions, {error}"
 
     def program(self, sizes: dict[str, int]) -> Program:
         if self.general is not None and (not sizes or all(dims.evaluate(dim, sizes) for dim in self._never_empty)):
             return self.general
-        key = tuple(sizes[name] for name in sorted(sizes))
-        with self._lock:
-            if key not in self._by_sizes:
-                if len(self._by_sizes) == MAX_BUILDS_KEPT:
-                    self._by_sizes.popitem(last=False)
-                self._by_sizes[key] = self._compile_for(sizes)
-                self.count += 1
-            self._by_sizes.move_to_end(key)
-            return self._by_sizes[key]
+        return self.by_sizes.get(lambda: tuple(sorted(sizes.items())), lambda: self._compile_for(sizes))
 
     def _compile_for(self, sizes: dict[str, int]) -> Program:
         fixed = specialize(self.graph, sizes)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native
+from ..errors import ValidationError
 from .data_types import FLOATS, INTEGER_RANGE, NIBBLES, STORAGE, Array
 
 
@@ -20,14 +21,14 @@ def as_array(value: Any, what: str) -> Array:
         else:
             array = _from_python(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise TypeError(f"{what} cannot be read as an array: {error}") from error
+        raise ValidationError(f"{what} cannot be read as an array: {error}") from error
     if array.dtype.kind == "O" and not all(isinstance(item, numbers.Integral) for item in array.flat):
         if all(isinstance(item, numbers.Real) for item in array.flat):
             return array.astype(np.float64)
     elif array.dtype.kind in "biufO":
         return array
     holding = f" of {array.dtype.name}" if array.ndim else ""
-    raise TypeError(f"{what} must hold real numbers; got {type(value).__name__}{holding}")
+    raise ValidationError(f"{what} must hold real numbers; got {type(value).__name__}{holding}")
 
 
 def _from_python(value: Any) -> Array:
@@ -50,7 +51,7 @@ def convert(
         with np.errstate(over="ignore"):
             return np.require(array, storage, ("C", "A"))
     if array.dtype.kind == "f":
-        raise TypeError(f"{what} must be {data_type}; got {array.dtype.name}, and floats are not rounded for you")
+        raise ValidationError(f"{what} must be {data_type}; got {array.dtype.name}, and floats are not rounded for you")
     if array.dtype == np.int64 and data_type == "int32":
         narrowed = allocate(array.shape, data_type)
         index = _native.narrow(np.require(array, np.int64, ("C", "A")), narrowed)
@@ -92,7 +93,7 @@ def default_type(value: Any, array: Array, what: str) -> str:
     if array.dtype.kind == "O" or (from_python and array.dtype.itemsize == 8):
         return "int32"
     if array.dtype.name not in STORAGE:
-        raise TypeError(f"{what} is {array.dtype.name}, which WebNN lacks; pass a data_type to convert it to")
+        raise ValidationError(f"{what} is {array.dtype.name}, which WebNN lacks; pass a data_type to convert it to")
     return array.dtype.name
 
 

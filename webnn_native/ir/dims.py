@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
+
+from ..errors import ValidationError
 
 
-class NeedsNumber(TypeError):
+class NeedsNumber(ValidationError):
     """Code that works only on numbers met a named dimension. Building for one shape gets past it."""
 
 
@@ -82,6 +84,13 @@ class Expression:
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
+
+    def _needs_number(self, other: object = None) -> NoReturn:
+        raise NeedsNumber(f"the dimension {self!r} must be a number")
+
+    # Python would raise a plain TypeError for these, which cannot be told from a bug.
+    __index__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_number
+    __abs__ = __pow__ = __rpow__ = __truediv__ = __rtruediv__ = _needs_number
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
@@ -231,7 +240,7 @@ def ceil_divide(dividend: Dim, divisor: int) -> Dim:
 
 def number(dim: Dim) -> int:
     if not isinstance(dim, int):
-        raise NeedsNumber(f"the dimension {dim!r} must be a number")
+        dim._needs_number()
     return dim
 
 

@@ -5,11 +5,13 @@ Nothing points from a value back to its node. With no cycles, dropping a graph f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from . import dims
+from .conditions import Condition
 from .data_types import byte_length
 from .dims import Expression, Shape
 from .weights import Weight
@@ -116,3 +118,13 @@ class Graph:
     def weights(self) -> Iterable[Weight]:
         used = [value for node in self.nodes for value in node.inputs] + list(self.outputs.values())
         return [value.weight for value in dict.fromkeys(used) if value.weight is not None]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SourceGraph:
+    """A graph as a user or an importer wrote it, before any pass."""
+
+    graph: Graph
+    origins: Sequence[Origin]  # Every call in the order written, those that no output needs too.
+    conditions: Mapping[Condition, Origin]  # What each run has to check about the named dimensions.
+    files: Collection[Path]  # What it was read from, which exporting it must not replace.

@@ -10,16 +10,18 @@ import numpy as np
 
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Node
-from . import elementwise, images, movement, private, recurrent, reduction
+from . import elementwise, images, low_precision, movement, private, recurrent, reduction, transformer
 from .table import Kernel
 
 KERNELS: dict[str, Kernel] = {
     **elementwise.KERNELS,
     **images.KERNELS,
+    **low_precision.KERNELS,
     **movement.KERNELS,
     **private.KERNELS,
     **recurrent.KERNELS,
     **reduction.KERNELS,
+    **transformer.KERNELS,
 }
 
 

@@ -5,6 +5,7 @@ from .arithmetic import ArithmeticOps
 from .convolution import ConvolutionOps
 from .indexing import IndexingOps
 from .logical import LogicalOps
+from .low_precision import LowPrecisionOps
 from .matrix import MatrixOps
 from .movement import MovementOps
 from .normalization import NormalizationOps
@@ -14,6 +15,7 @@ from .private import PrivateOps
 from .quantization import QuantizationOps
 from .recurrent import RecurrentOps
 from .reduction import ReductionOps
+from .transformer import TransformerOps
 
 __all__ = ["OPERATORS", "Builder", "MLOperand"]
 
@@ -24,6 +26,7 @@ class Builder(
     ConvolutionOps,
     IndexingOps,
     LogicalOps,
+    LowPrecisionOps,
     MatrixOps,
     MovementOps,
     NormalizationOps,
@@ -32,6 +35,7 @@ class Builder(
     QuantizationOps,
     RecurrentOps,
     ReductionOps,
+    TransformerOps,
 ):
     """Every operator, without a context. Users, importers and decompositions all make nodes through it."""
 

@@ -14,7 +14,7 @@ from ..ir.conditions import Condition
 from ..ir.data_types import STANDARD, DataTypeLike, Types
 from ..ir.dims import Dim, Shape
 from ..ir.external_data import ExternalData
-from ..ir.graph import Node, Origin, Value
+from ..ir.graph import Graph, Node, Origin, SourceGraph, Value
 from ..ir.weights import Weight
 from .call import Call
 from .operand import MLOperand
@@ -23,10 +23,7 @@ from .operand import MLOperand
 class BuilderBase:
     def __init__(self) -> None:
         self._default_label = ""  # The importer sets it to the name of the node that it is lowering.
-        self._files: set[Path] = set()  # What the graph was read from, which exporting it must not replace.
-        self._reset()
-
-    def _reset(self) -> None:
+        self._files: set[Path] = set()
         self._nodes: list[Node] = []
         self._inputs: dict[str, Value] = {}
         self._conditions: dict[Condition, Origin] = {}
@@ -64,6 +61,15 @@ class BuilderBase:
         """Take a checked node, and return the values that stand for its outputs. Passes override this."""
         self._nodes.append(node)
         return node.outputs
+
+    def _include(self, other: BuilderBase) -> None:
+        """Take over the nodes that `other` has made from this builder's values."""
+        self._nodes += other._nodes
+        self._conditions = other._conditions | self._conditions
+        self._files |= other._files
+
+    def _source_graph(self, graph: Graph) -> SourceGraph:
+        return SourceGraph(graph, [node.origin for node in self._nodes], self._conditions, self._files)
 
     def _operand(self, value: Value) -> MLOperand:
         return MLOperand(self, value)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
+from ..errors import ValidationError
 from ..ir import data_types, dims
 from ..ir.conditions import Condition
 from ..ir.data_types import STANDARD, Number, Types
@@ -29,7 +30,7 @@ _MAX_UNSIGNED = 2**32 - 1
 _Option = TypeVar("_Option")
 
 
-class Inexpressible(TypeError):
+class Inexpressible(ValidationError):
     """A call that makes sense, but needs a type, a rank or a size that WebNN lacks."""
 
     def __init__(self, message: str) -> None:
@@ -52,7 +53,7 @@ class Call:
         self._options: dict[str, Any] = {}
         self._conditions: list[Condition] = []
 
-    def fail(self, problem: str, error: type[TypeError] = TypeError) -> NoReturn:
+    def fail(self, problem: str, error: type[ValidationError] = ValidationError) -> NoReturn:
         raise error(f"{self.origin}: {problem}")
 
     def violates(self, condition: Condition) -> bool:
@@ -89,7 +90,7 @@ class Call:
         if value.data_type not in types:
             self.fail(
                 f"{role} must be {' or '.join(types)}; got {value.data_type}",
-                Inexpressible if len(types) > 1 else TypeError,
+                Inexpressible if len(types) > 1 else ValidationError,
             )
         if value.rank < min_rank or rank not in (None, value.rank):
             wanted = f"{min_rank} or more" if rank is None else rank

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..errors import ValidationError
 from ..ir.data_types import ALL, FLOATS, Types
 from ..ir.graph import Graph
 from . import Builder, MLOperand
@@ -40,7 +41,7 @@ def sample_graphs(op: str, data_type: str, second_type: str, rank: int) -> list[
     for arguments in _calls(op, make, shape, second_type):
         try:
             getattr(builder, op)(**arguments)
-        except TypeError:
+        except ValidationError:
             continue
     names = {value: name for name, value in builder._inputs.items()}
     return [

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import ValidationError
 from ..ir import dims
 from ..ir.dims import Expression
 from ..ir.graph import Graph, Node, Value
@@ -31,7 +32,7 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     }
 
     def operand(value: Value) -> MLOperand | None:
-        return operands.get(value) if value.weight is None else b._operand(value)
+        return operands.get(value) if value.weight is None else b.operand(value)
 
     for node in graph.nodes:
         b.origin = node.origin
@@ -46,8 +47,8 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             continue
         if outputs:
             operands.update(zip(outputs, b.call(node.op, **arguments)))
-    results = {name: result._value for name, value in graph.outputs.items() if (result := operand(value)) is not None}
-    return Graph(b._inputs, b._nodes, results)
+    results = {name: result for name, value in graph.outputs.items() if (result := operand(value)) is not None}
+    return b.finish(results)
 
 
 def _with_empty_input(b: Rewriter, node: Node, arguments: dict[str, Any], shape: tuple[int, ...]) -> MLOperand:
@@ -61,4 +62,4 @@ def _with_empty_input(b: Rewriter, node: Node, arguments: dict[str, Any], shape:
         return b.expand(b.constant(arguments["value"], data_type), shape)
     if node.op.startswith("scatter"):
         return b.identity(arguments["input"])
-    raise TypeError(f"{node.origin}: a named dimension is 0, and this operator has no result for an empty input")
+    raise ValidationError(f"{node.origin}: a named dimension is 0, and this operator has no result for an empty input")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..ir import dims, windows
 from ..ir.data_types import FLOATS, Types
@@ -35,14 +35,8 @@ class Support:
             return False
 
 
-class Table(dict[str, Support]):
-    """A backend's native kernels by operator, and the layout that they take images in."""
-
-    def __init__(self, layout: str, kernels: Mapping[str, Support], *, needs_constants: bool = False) -> None:
-        """With `needs_constants`, a weight that is too large to fold is a constant even after it is rearranged."""
-        super().__init__(kernels)
-        self.layout = layout
-        self.needs_constants = needs_constants
+# A runtime's native kernels, by operator.
+Table: TypeAlias = Mapping[str, Support]
 
 
 def each(ops: str, support: Support) -> dict[str, Support]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Container
 
-from ..backends.base import Executable
 from ..ir import arrays
 from ..ir.data_types import Array
 from ..ir.graph import Graph
+from .executable import Executable
 
 
 def converting(executable: Executable, declared: Graph, narrowed: Graph, saturating: Container[str]) -> Executable:

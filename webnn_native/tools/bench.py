@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..compile.candidates import available_backends
+from ..backends.registry import available_backends
 from ..compile.measuring import relative_error, take_turns
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
@@ -188,10 +188,7 @@ def _start(
         built = time.perf_counter()
         run()
         ran = time.perf_counter()
-    placed = [record for record in graph.placement if record.backend is not None]
-    fell_back = [record for record in placed if "fallback: " in record.reason]
-    device = (
-        next((r.device for r in placed if "fallback: " not in r.reason), None) or context._selection.backends[0].device
-    )
-    share = len(fell_back) / max(len(placed), 1)
+    own, fell_back = graph.placement._running()
+    device = (own and own[0].device) or context._candidates.first.device
+    share = len(fell_back) / max(len(own) + len(fell_back), 1)
     return BenchResult(name, device, built - start, ran - built, peak_memory=memory.added, fallback_share=share), run

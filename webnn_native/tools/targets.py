@@ -21,17 +21,17 @@ def feeds_for(target: Target, inputs: Mapping[str, ArrayLike] | None) -> dict[st
         raise TypeError(f"the target must be a Model or an MLGraph; got {type(target).__name__}")
     given = made_up_inputs(target.inputs) if inputs is None else inputs
     if isinstance(target, Model):
-        return target._source.read_inputs(target._feeds(given))
-    return {name: array.copy() for name, array in target._signature.read(given)[0].items()}
+        return target._read_inputs(given)
+    return {name: array.copy() for name, array in target._live().signature.read(given)[0].items()}
 
 
 def graph_on(target: Target, inputs: Mapping[str, ArrayLike], context: MLContext) -> MLGraph:
     """The target, built again on another context. A model is built for the shapes of `inputs`."""
     if isinstance(target, Model):
         return Model(target._source, context).build(inputs=inputs)
-    return context._adopt(MLGraph(context, target._live().graph, target._written, target._conditions, target._files))
+    return MLGraph(context, target._live().source)
 
 
 def files_of(target: Target) -> Collection[Path]:
     """What the target was read from, which no report on it may replace."""
-    return target._source.files if isinstance(target, Model) else target._files
+    return target._source.files if isinstance(target, Model) else target._live().source.files

@@ -3,7 +3,7 @@
 import numpy as np
 
 import webnn_native as webnn
-from webnn_native.formats.mil.table import TABLE
+from webnn_native.formats.mil.table import CORE_ML_TARGET
 from webnn_native.ir.data_types import FLOATS, INTEGER_RANGE, STORAGE
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import supported_samples
@@ -49,7 +49,7 @@ def check(context, graph, seed=0):
 def main():
     context, faults, count = simulation.context(), 0, 0
     for op in OPERATORS:
-        for graph in supported_samples(op, TABLE):
+        for graph in supported_samples(op, CORE_ML_TARGET):
             count += 1
             try:
                 check(context, graph)

@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.formats.mil.lowerings import LOWERINGS
-from webnn_native.formats.mil.table import TABLE
+from webnn_native.formats.mil.table import CORE_ML_TARGET, TABLE
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import supported_samples
 
@@ -23,7 +23,7 @@ def test_the_table_and_the_lowerings_agree():
 @pytest.mark.usefixtures("core_ml")
 @pytest.mark.parametrize("op", OPERATORS)
 def test_claims_match_the_reference(op):
-    samples = supported_samples(op, TABLE)
+    samples = supported_samples(op, CORE_ML_TARGET)
     assert samples
     context = webnn.create_context(backend="coreml", device="cpu", fallback=False)
     for graph in random.Random(op).sample(samples, min(len(samples), 1 if op.startswith(("gru", "lstm")) else 2)):
@@ -32,7 +32,7 @@ def test_claims_match_the_reference(op):
 
 @pytest.mark.parametrize("op", ["gather", "max", "reshape", "reduce_max", "add", "mul", "neg", "div", "reduce_sum"])
 def test_int64_is_claimed_only_where_it_cannot_overflow(op):
-    claimed = {graph.nodes[0].data_type for graph in supported_samples(op, TABLE)}
+    claimed = {graph.nodes[0].data_type for graph in supported_samples(op, CORE_ML_TARGET)}
     assert "int32" in claimed
     assert ("int64" in claimed) == (op in ("gather", "max", "reshape", "reduce_max"))
 

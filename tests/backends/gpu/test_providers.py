@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.backends.onnxruntime import backend as runtime
-from webnn_native.backends.onnxruntime.probed_table import trial_table
+from webnn_native.backends.onnxruntime.probed_table import probed_target
 
 from .graphs import assert_as_reference, built, noise, small_network
 
@@ -64,9 +64,9 @@ def unknown_provider(webgpu_library, monkeypatch):
     tried = []
 
     def table_of(provider, settings):
-        return trial_table(lambda graph: (tried.append(graph), provider.compile(graph, settings)))
+        return probed_target(lambda graph: (tried.append(graph), provider.compile(graph, settings)))
 
-    monkeypatch.setattr(runtime, "_table_of", table_of)
+    monkeypatch.setattr(runtime, "_target_of", table_of)
     return functools.partial(_context, "gpu", provider_library=webgpu_library), tried
 
 

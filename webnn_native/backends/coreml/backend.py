@@ -4,14 +4,15 @@ import platform
 import shutil
 from pathlib import Path
 
-from ...cache import folders as cache
+from ...cache.folders import from_cache_or_temporary
 from ...errors import OperationError
 from ...formats.mil import package
 from ...formats.mil.library import coremltools, why_unusable
-from ...formats.mil.table import TABLE
+from ...formats.mil.table import CORE_ML_TARGET
 from ...ir.graph import Graph
 from ...passes.optimize.dead_code import prune
-from ..base import Backend, Executable, Settings
+from ...runtime.executable import Executable
+from ..base import DEVICES, Backend, Settings
 from .predictor import Predictor, devices_present
 
 _OLDEST_MACOS = 14
@@ -21,12 +22,9 @@ _HARDWARE = {"gpu": "GPU", "npu": "Neural Engine"}
 
 class CoreMLBackend(Backend):
     name = "coreml"
-    table = TABLE
+    target = CORE_ML_TARGET
+    float16_devices = DEVICES
     proven = False
-
-    def __init__(self, device: str, settings: Settings) -> None:
-        super().__init__(device, settings)
-        self._half = (settings.precision or ("float16" if device == "npu" else "exact")) == "float16"
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -42,16 +40,13 @@ class CoreMLBackend(Backend):
             return f"coremltools cannot reach Core ML: {error}"
         return None if present else f"Core ML finds no {_HARDWARE[device]}"
 
-    def computes_in(self, data_type: str) -> str:
-        return "float16" if self._half and data_type == "float32" else data_type
-
     def compile(self, graph: Graph) -> Executable:
         ct, graph = coremltools(), prune(graph)
         units = ct.ComputeUnit[_COMPUTE_UNITS[self.device]]
 
         def write(folder: Path) -> None:
             source = folder / "model.mlpackage"
-            package.write(graph, source, half=self._half)
+            package.write(graph, source, half=self.in_float16)
             try:
                 ct.models.utils.compile_model(str(source), str(folder / "model.mlmodelc"))
             except RuntimeError as error:
@@ -59,10 +54,10 @@ class CoreMLBackend(Backend):
             shutil.rmtree(source)
 
         def load(folder: Path) -> Predictor:
-            return Predictor(folder / "model.mlmodelc", graph, units, self._half)
+            return Predictor(folder / "model.mlmodelc", graph, units, self.in_float16)
 
         # Precision goes by the user's operators, which the graph's own digest knows nothing of.
-        halved = package.computed_in_float16(graph) if self._half else set()
+        halved = package.computed_in_float16(graph) if self.in_float16 else set()
         precisions = "".join("h" if node.origin in halved else "f" for node in graph.nodes)
         key = (self.name, ct.__version__, platform.mac_ver()[0], precisions)
-        return cache.compiled(graph, self.settings, key, write, load, needs_files=True)
+        return from_cache_or_temporary(graph, self.settings.cache_dir, key, write, load, needs_files=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ...compile.program import Planned
 from ...errors import OperationError
 from ...formats.mil.features import features_of
 from ...formats.mil.library import coremltools
 from ...formats.mil.package import computed_in_float16, node_named
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph, Origin
+from ...runtime.executable import SelfPlacing
 
 _DEVICES = {"MLCPUComputeDevice": "cpu", "MLGPUComputeDevice": "gpu", "MLNeuralEngineComputeDevice": "npu"}
 
@@ -24,7 +24,7 @@ def devices_present() -> set[str | None]:
     return {_DEVICES.get(type(device).__name__) for device in found}
 
 
-class Predictor(Planned):
+class Predictor(SelfPlacing):
     """`compiled` is the `.mlmodelc` of `graph`. It has to stay, since Core ML reads the weights from it."""
 
     def __init__(self, compiled: Path, graph: Graph, compute_units: Any, half: bool) -> None:

@@ -12,7 +12,7 @@ from ...errors import NotSupportedError, OperationError
 from ...formats.tflite.emitter import SIGNATURE
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
-from ..base import Executable
+from ...runtime.executable import Executable
 
 NPU_LIBRARIES = ("dispatch_library_path", "compiler_plugin_path")
 

@@ -9,23 +9,28 @@ from typing import TYPE_CHECKING, Self
 
 import psutil
 
-from ...cache.folders import compiled, in_temporary_folder
+from ...cache.folders import from_cache_or_temporary, in_temporary_folder
 from ...errors import OperationError, WebNNError
-from ...formats.tflite.table import CPU_TABLE
+from ...formats.tflite.table import TFLITE_TARGET
 from ...ir.graph import Graph
-from ...passes.optimize.fuse import TunedTable
 from ...passes.support import Support
-from ..base import Backend, Executable, Settings, trial_graph
+from ...passes.target import TRANSFORMER_FUSIONS
+from ...runtime.executable import Executable
+from ..base import Backend, Settings, probe_graph
 from ..gpu import why_no_gpu
 from .accelerated import NPU_LIBRARIES, Accelerated
-from .gpu_copies import with_copies
-from .gpu_table import GPU_TABLE
+from .gpu_table import GPU_TARGET
 from .interpreter import Interpreted
 
 if TYPE_CHECKING:
     from .packed import Packer
 
-TUNED_CPU_TABLE = TunedTable(CPU_TABLE.layout, CPU_TABLE | {"_gelu_tanh": Support(("float32",), max_rank=6)})
+CPU_TARGET = replace(
+    TFLITE_TARGET,
+    kernels={**TFLITE_TARGET.kernels, "_gelu_tanh": Support(("float32",), max_rank=6)},
+    fusions=TRANSFORMER_FUSIONS,
+    cancels_movement=True,
+)
 
 _MODEL = "model.tflite"
 
@@ -33,12 +38,11 @@ _MODEL = "model.tflite"
 class TfliteBackend(Backend):
     name = "tflite"
     option_names = (*NPU_LIBRARIES, "delegate", "delegate_options")
+    float16_devices = ("gpu", "npu")
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
-        self.table = {"cpu": TUNED_CPU_TABLE, "gpu": GPU_TABLE, "npu": CPU_TABLE}[device]
-        precision = settings.precision or ("float16" if device == "npu" else "exact")
-        self._half = device != "cpu" and precision == "float16"
+        self.target = {"cpu": CPU_TARGET, "gpu": GPU_TARGET, "npu": TFLITE_TARGET}[device]
         self._has_many_shapes = False
         self._packer: Packer | None = None
         self._threads = settings.threads or _usable_cores()
@@ -56,13 +60,10 @@ class TfliteBackend(Backend):
         if device == "gpu" and (reason := why_no_gpu()):
             return reason
         try:
-            cls(device, replace(settings, cache_dir=None)).compile(trial_graph())
+            cls(device, replace(settings, cache_dir=None)).compile(probe_graph())
         except WebNNError as error:
             return f"a trial on the {device.upper()} failed: {error}"
         return None
-
-    def computes_in(self, data_type: str) -> str:
-        return "float16" if self._half and data_type == "float32" else data_type
 
     def for_many_shapes(self) -> Self:
         sharing = copy.copy(self)
@@ -74,8 +75,6 @@ class TfliteBackend(Backend):
         from ...formats.tflite.subgraph import emit
         from . import packed
 
-        if self.device == "gpu":
-            graph = with_copies(graph)
         subgraph = emit(graph)
         shared = packed.SharedWeights(subgraph)
         is_worth_packing = self._has_many_shapes or self.settings.cache_dir is not None
@@ -93,7 +92,7 @@ class TfliteBackend(Backend):
         # A file for every shape that came by would push all else out of the cache.
         if self._has_many_shapes:
             return in_temporary_folder(write, load)
-        return compiled(graph, self.settings, ("tflite",), write, load)
+        return from_cache_or_temporary(graph, self.settings.cache_dir, ("tflite",), write, load)
 
     def _load(self, path: Path, graph: Graph) -> Executable:
         from ai_edge_litert.interpreter import load_delegate
@@ -106,7 +105,7 @@ class TfliteBackend(Backend):
                 ctypes.CDLL(os.fspath(given["delegate"]))  # LiteRT prints a traceback for one that does not load.
                 delegate = load_delegate(os.fspath(given["delegate"]), given.get("delegate_options"))
                 return Interpreted(path, graph, self._threads, [delegate])
-            return Accelerated(path, graph, self.device, self._half, given)
+            return Accelerated(path, graph, self.device, self.in_float16, given)
         except (OSError, RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT could not compile the graph: {error}") from error
 

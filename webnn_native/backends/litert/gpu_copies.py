@@ -5,7 +5,9 @@ operator into the one before it even if the value between them is an output, whi
 in the table: merging duplicates comes after the legaliser, and so does the partitioner, which makes more outputs.
 """
 
-from ...ir.graph import Graph, Value
+from collections.abc import Sequence
+
+from ...ir.graph import Graph, Node, Value
 from ...passes.rewriter import Rewriter
 
 _TAKES_ONE_TWICE = ("add", "mul")
@@ -16,14 +18,14 @@ def with_copies(graph: Graph) -> Graph:
 
     def copy(value: Value) -> Value:
         # The accelerator would take an identity or a reshape out again.
-        return (b._operand(value) * 1)._value if value.weight is None else Value.of(value.weight)
+        return (b.operand(value) * 1)._value if value.weight is None else Value.of(value.weight)
 
-    for node in graph.nodes:
-        b.origin = node.origin
+    def visit(node: Node) -> Sequence[Value] | None:
         operands: dict[Value, None] = {}
         for value in node.inputs if node.op not in _TAKES_ONE_TWICE else ():
             operands[copy(value) if value in operands else value] = None
-        b._nodes.append(node.with_inputs(tuple(operands)) if operands else node)
+        return b.keep(node.with_inputs(tuple(operands))) if operands else None
+
+    b.rewrite(graph, visit)
     read = {value for node in graph.nodes for value in node.inputs}
-    outputs = {name: copy(value) if value in read else value for name, value in graph.outputs.items()}
-    return Graph(graph.inputs, b._nodes, outputs)
+    return b.finish({name: copy(v) if v in read else v for name, v in graph.outputs.items()}, graph.inputs)

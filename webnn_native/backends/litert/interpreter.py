@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import NotSupportedError, OperationError
 from ...ir.data_types import Array
 from ...ir.graph import Graph
-from ..base import Executable
+from ...runtime.executable import Executable
 
 
 class Interpreted(Executable):

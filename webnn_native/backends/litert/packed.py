@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...cache.folders import HeldFolder, cached, in_temporary_folder
+from ...cache.folders import HeldFolder, from_cache, in_temporary_folder
 from ...errors import OperationError
 from ...formats.tflite.emitter import Tensor
 from ...formats.tflite.subgraph import Subgraph
@@ -27,7 +27,8 @@ from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...passes.optimize.deferred import content_key
-from ..base import Executable, Settings
+from ...runtime.executable import Executable
+from ..base import Settings
 
 # Below this, sharing saves less than it costs: the runner that it needs holds the GIL.
 LEAST_BYTES = 4 << 20
@@ -98,7 +99,7 @@ class Packer:
             load(folder).close()
 
         key = shared.key()
-        if executable := cached(Graph({}, [], {}), self._settings, ("xnnpack", key), write, load):
+        if executable := from_cache(Graph({}, [], {}), self._settings.cache_dir, ("xnnpack", key), write, load):
             return executable
         folder = self._temporary.get(key)
         if folder is None or not folder.is_unchanged():

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from ...cache.folders import cached
+from ...cache.folders import from_cache
 from ...ir.graph import Graph
-from ..base import Executable, Settings
-from .saturation import without_saturation
+from ...runtime.executable import Executable
+from ..base import Settings
 from .session import Prepared, Session, import_runtime, prepare, session_options
 
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -14,8 +14,6 @@ _MODEL, _NAMES = "model.onnx", "outputs.json"
 
 
 def compile_for_cpu(graph: Graph, settings: Settings) -> Executable:
-    graph = without_saturation(graph)
-
     def write(folder: Path) -> None:
         """Saves the optimised model with its weights already packed, which a later session only has to map."""
         prepared = prepare(graph, settings)
@@ -36,4 +34,6 @@ def compile_for_cpu(graph: Graph, settings: Settings) -> Executable:
             Prepared(str(folder / _MODEL), options, json.loads((folder / _NAMES).read_text()), None), _PROVIDERS
         )
 
-    return cached(graph, settings, ("onnxruntime",), write, load) or Session(prepare(graph, settings), _PROVIDERS)
+    return from_cache(graph, settings.cache_dir, ("onnxruntime",), write, load) or Session(
+        prepare(graph, settings), _PROVIDERS
+    )

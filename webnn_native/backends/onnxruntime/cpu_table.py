@@ -2,21 +2,25 @@
 
 from dataclasses import replace
 
+from ...formats.onnx import transformer
 from ...formats.onnx.conditions import normalizes_last_axes
 from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.graph import Node
-from ...passes.optimize.fuse import TunedTable
-from ...passes.support import Support, each
+from ...passes.target import TRANSFORMER_FUSIONS, Target
+from .saturation import without_saturation
 
-TUNED_CPU_TABLE = TunedTable(
-    CPU_TABLE.layout, CPU_TABLE | each("_attention _gelu_tanh _rms_norm _rotary", Support(("float32",)))
+CPU_TARGET = Target(
+    {**CPU_TABLE, **transformer.KERNELS},
+    fusions=TRANSFORMER_FUSIONS,
+    cancels_movement=True,
+    late_passes=(without_saturation,),
 )
 
 
-def table_for_old_releases() -> TunedTable:
+def target_for_old_releases() -> Target:
     """Without the kernels that are wrong or missing in 1.23."""
-    table = TunedTable(TUNED_CPU_TABLE.layout, TUNED_CPU_TABLE)
+    table = dict(CPU_TARGET.kernels)
     # The first four compare the low half of an int64 as if it had a sign. The last has no int32.
     faults = {"clamp": "int64", "max": "int64", "min": "int64", "sign": "int64", "triangular": "int32"}
     for op, faulty in faults.items():
@@ -24,7 +28,7 @@ def table_for_old_releases() -> TunedTable:
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
     table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)
     table["_rms_norm"] = replace(table["_rms_norm"], when=lambda node: dims.number(node.inputs[0].shape[-1]) > 1)
-    return table
+    return replace(CPU_TARGET, kernels=table)
 
 
 def _normalizes_several(node: Node) -> bool:

@@ -9,10 +9,11 @@ import numpy as np
 
 from ...errors import NotSupportedError, WebNNError
 from ...ir.graph import Graph
-from ...ops import Builder
-from ..base import Backend, DeviceLost, Executable, Settings, trial_graph
+from ...ops.ir_builder import IRBuilder
+from ...runtime.executable import DeviceLost, Executable
+from ..base import Backend, Settings, probe_graph
 from ..gpu import ALLOW_SOFTWARE, software_allowed
-from .directml_table import DIRECTML_TABLE, table_without_int64
+from .directml_table import DIRECTML_TARGET, target_without_int64
 from .providers import DIRECTML, Provider
 from .session import import_runtime
 
@@ -41,7 +42,7 @@ class DirectMLBackend(Backend):
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self._adapter = choose_adapter(_adapters(), settings.power_preference, settings.options.get("adapter"))
-        self.table = DIRECTML_TABLE if _compares_int64(self._adapter) else table_without_int64()
+        self.target = DIRECTML_TARGET if _compares_int64(self._adapter) else target_without_int64()
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -58,7 +59,7 @@ class DirectMLBackend(Backend):
         if device != "gpu":
             return 'it runs only on a GPU; pass device="gpu"'
         try:
-            cls(device, settings).compile(trial_graph())
+            cls(device, settings).compile(probe_graph())
         except NotSupportedError as error:
             return str(error)
         except WebNNError as error:
@@ -76,10 +77,10 @@ def _provider(adapter: Adapter) -> Provider:
 @functools.cache
 def _compares_int64(adapter: Adapter) -> bool:
     """An adapter without 64-bit shaders gets an emulation, which has been seen to take the low half as signed."""
-    b = Builder()
+    b = IRBuilder()
     y = b.greater(b.input("a", [1], "int64"), b.input("b", [1], "int64"))
     try:
-        trial = _provider(adapter).compile(Graph(b._inputs, b._nodes, {"y": y._value}), Settings())
+        trial = _provider(adapter).compile(b.finish({"y": y}), Settings())
         return bool(trial.run({"a": np.array([2**31], np.int64), "b": np.array([1], np.int64)})["y"][0])
     except DeviceLost:
         raise

@@ -11,13 +11,14 @@ from dataclasses import replace
 import numpy as np
 
 from ...formats.onnx import conditions
-from ...formats.onnx.lowerings import quantization_attributes
+from ...formats.onnx.low_precision import quantization_attributes
 from ...ir.data_types import ALL, BYTES, FLOATS, INTEGER_RANGE, NIBBLES, STANDARD
 from ...ir.graph import Node
 from ...ops import MLOperand
 from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
+from ...passes.target import Target
 
 _LONG = ("int64", "uint64")
 _SIGNED = (*FLOATS, "int8", "int32", "int64")
@@ -33,12 +34,12 @@ def _open_bounds_in_float32(b: Rewriter, node: Node) -> Results | None:
     """In float16 an infinite bound becomes the largest finite value."""
     if node.data_type != "float16" or all(np.isfinite(bound) for bound in node.options.values()):
         return None
-    return b.cast(b.clamp(b.cast(b._operand(node.inputs[0]), "float32"), **node.options), "float16")
+    return b.cast(b.clamp(b.cast(b.operand(node.inputs[0]), "float32"), **node.options), "float16")
 
 
 def _wrapped_into_bytes(b: Rewriter, node: Node) -> Results | None:
     """A store into 8 bits saturates, where an integer has to lose its high bits. So those are taken off first."""
-    x, target = b._operand(node.inputs[0]), node.options["data_type"]
+    x, target = b.operand(node.inputs[0]), node.options["data_type"]
     if target not in BYTES or x.data_type in (*FLOATS, target):
         return guards.saturated_nibbles(b, node)
 
@@ -65,52 +66,50 @@ def _quantizes(node: Node) -> bool:
     return conditions.quantizes_to_bytes(node) and _shares_scales_as_the_kernel_does(node)
 
 
-DIRECTML_TABLE = Table(
-    "nchw",
-    {
-        **each("ceil cos elu erf exp floor gelu hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
-        **each("reciprocal relu round_even sigmoid sin softmax softsign sqrt tan tanh _swish", Support(FLOATS)),
-        **each("add sub mul max min equal greater greater_or_equal lesser lesser_or_equal", Support(STANDARD)),
-        **each("arg_max arg_min sign triangular where", Support(STANDARD)),
-        **each("concat expand identity reshape slice split", Support(STANDARD)),
-        **each("abs neg", Support(_SIGNED)),
-        **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
-        **each("gather gather_elements", Support(STANDARD, guard=guards.clamped_indices(("int64", "int32")))),
-        **each("reduce_l2 reduce_log_sum reduce_mean", Support(FLOATS, when=has_axes)),
-        **each("reduce_l1 reduce_product reduce_sum reduce_sum_square", Support(_SUMMED, when=has_axes)),
-        **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
-        **each("average_pool2d l2_pool2d max_pool2d", Support(FLOATS, when=conditions.pools_channels_first)),
-        **each("tile transpose", Support(STANDARD, min_rank=1)),
-        "_dynamic_quantize": Support(("float32",)),
-        "_matmul_integer": Support(BYTES, max_rank=4),
-        "_matmul_packed": Support(FLOATS, max_rank=4),
-        "_top_k": Support(STANDARD),
-        "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
-        "cast": Support(ALL, guard=_wrapped_into_bytes),
-        "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_open_bounds_in_float32),
-        "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
-        "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
-        "cumulative_sum": Support(_SUMMED),
-        "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_the_kernel_does),
-        "div": Support(STANDARD, guard=guards.safe_divisor),
-        "gather_nd": Support(STANDARD, guard=guards.clamped_indices(("int64",))),
-        "gemm": Support(FLOATS, guard=_with_an_addend),
-        "gru": Support(FLOATS, when=having(layout="zrn")),
-        "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
-        "is_infinite": Support(("float32",)),
-        "layer_normalization": Support(FLOATS, when=conditions.normalizes_last_axes),
-        "lstm": Support(FLOATS, when=conditions.plain_lstm),
-        "matmul": Support(FLOATS, max_rank=4),
-        "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
-        "prelu": Support(FLOATS, when=conditions.keeps_input_shape),
-        "quantize_linear": Support(FLOATS, when=_quantizes),
-        "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),
-    },
-)
+DIRECTML_TABLE: Table = {
+    **each("ceil cos elu erf exp floor gelu hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
+    **each("reciprocal relu round_even sigmoid sin softmax softsign sqrt tan tanh _swish", Support(FLOATS)),
+    **each("add sub mul max min equal greater greater_or_equal lesser lesser_or_equal", Support(STANDARD)),
+    **each("arg_max arg_min sign triangular where", Support(STANDARD)),
+    **each("concat expand identity reshape slice split", Support(STANDARD)),
+    **each("abs neg", Support(_SIGNED)),
+    **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
+    **each("gather gather_elements", Support(STANDARD, guard=guards.clamped_indices(("int64", "int32")))),
+    **each("reduce_l2 reduce_log_sum reduce_mean", Support(FLOATS, when=has_axes)),
+    **each("reduce_l1 reduce_product reduce_sum reduce_sum_square", Support(_SUMMED, when=has_axes)),
+    **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
+    **each("average_pool2d l2_pool2d max_pool2d", Support(FLOATS, when=conditions.pools_channels_first)),
+    **each("tile transpose", Support(STANDARD, min_rank=1)),
+    "_dynamic_quantize": Support(("float32",)),
+    "_matmul_integer": Support(BYTES, max_rank=4),
+    "_matmul_packed": Support(FLOATS, max_rank=4),
+    "_top_k": Support(STANDARD),
+    "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
+    "cast": Support(ALL, guard=_wrapped_into_bytes),
+    "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_open_bounds_in_float32),
+    "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
+    "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
+    "cumulative_sum": Support(_SUMMED),
+    "dequantize_linear": Support((*BYTES, *NIBBLES), when=_shares_scales_as_the_kernel_does),
+    "div": Support(STANDARD, guard=guards.safe_divisor),
+    "gather_nd": Support(STANDARD, guard=guards.clamped_indices(("int64",))),
+    "gemm": Support(FLOATS, guard=_with_an_addend),
+    "gru": Support(FLOATS, when=having(layout="zrn")),
+    "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
+    "is_infinite": Support(("float32",)),
+    "layer_normalization": Support(FLOATS, when=conditions.normalizes_last_axes),
+    "lstm": Support(FLOATS, when=conditions.plain_lstm),
+    "matmul": Support(FLOATS, max_rank=4),
+    "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
+    "prelu": Support(FLOATS, when=conditions.keeps_input_shape),
+    "quantize_linear": Support(FLOATS, when=_quantizes),
+    "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),
+}
+DIRECTML_TARGET = Target(DIRECTML_TABLE)
 
 
 @functools.cache
-def table_without_int64() -> Table:
+def target_without_int64() -> Target:
     """For an adapter that gets 64-bit integers wrong. They are then narrowed, and only positions are widened again."""
 
     def casts(node: Node) -> bool:
@@ -123,4 +122,4 @@ def table_without_int64() -> Table:
     }
     for op in ("gather", "gather_elements", "gather_nd"):
         kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
-    return Table(DIRECTML_TABLE.layout, kernels | {"cast": replace(kernels["cast"], when=casts)})
+    return Target(kernels | {"cast": replace(kernels["cast"], when=casts)})

@@ -6,11 +6,12 @@ from dataclasses import replace
 from ...errors import NotSupportedError, OperationError
 from ...formats.onnx.table import CPU_TABLE
 from ...ir.graph import Graph, Node
-from ...passes.support import Support, Table
-from ..base import DeviceLost
+from ...passes.support import Support
+from ...passes.target import Target
+from ...runtime.executable import DeviceLost
 
 
-def trial_table(compile: Callable[[Graph], object]) -> Table:
+def probed_target(compile: Callable[[Graph], object]) -> Target:
     """A node stands for all those of its kind, so a model takes a few dozen trials however deep it is."""
     verdicts: dict[Hashable, bool] = {}
 
@@ -31,7 +32,7 @@ def trial_table(compile: Callable[[Graph], object]) -> Table:
         types = (*cpu.types, "float16") if "float32" in cpu.types else cpu.types
         return replace(cpu, types=types, when=lambda node: (cpu.when is None or cpu.when(node)) and compiles(node))
 
-    return Table(CPU_TABLE.layout, {op: tried(support) for op, support in CPU_TABLE.items()})
+    return Target({op: tried(support) for op, support in CPU_TABLE.items()})
 
 
 def _kind(node: Node) -> Hashable:

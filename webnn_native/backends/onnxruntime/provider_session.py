@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import NotSupportedError, OperationError
 from ...ir.data_types import Array
-from ..base import DeviceLost, Executable
+from ...runtime.executable import DeviceLost, Executable
 from .session import Prepared, Session
 
 _LEFT_ON_THE_CPU = "fallback to CPU EP has been explicitly disabled"

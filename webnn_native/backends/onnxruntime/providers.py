@@ -10,7 +10,8 @@ from typing import Any
 
 from ...errors import NotSupportedError
 from ...ir.graph import Graph
-from ..base import Executable, Settings
+from ...runtime.executable import Executable
+from ..base import Settings
 from ..gpu import why_no_gpu
 from .provider_session import ProviderSession
 from .session import Prepared, import_runtime, prepare

@@ -6,13 +6,14 @@ answers and no error. Its kernels for uint8 weights do not, and the same numbers
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Weight
-from ...ops import Builder
+from ...ops.ir_builder import IRBuilder
 from ...passes.rewriter import Rewriter
 from ..base import Settings
 from .session import Session, prepare
@@ -32,11 +33,12 @@ def without_saturation(graph: Graph) -> Graph:
     # The runtime itself turns a quantise that one dequantise reads to uint8.
     paired = {node.outputs[0] for node in graph.nodes if node.op == "quantize_linear" and readers[node.outputs[0]] == 1}
     b = Rewriter()
-    for node in graph.nodes:
-        b.origin = node.origin
+
+    def visit(node: Node) -> Sequence[Value] | None:
         is_paired = node.op == "dequantize_linear" and node.inputs[0] in paired
-        b._accept(node if is_paired else _with_unsigned_weights(b, node))
-    return Graph(graph.inputs, b._nodes, graph.outputs)
+        return None if is_paired else b.keep(_with_unsigned_weights(b, node))
+
+    return b.rewrite(graph, visit)
 
 
 def _with_unsigned_weights(b: Rewriter, node: Node) -> Node:
@@ -67,14 +69,14 @@ def _may_saturate(value: Value) -> bool:
 def _unsigned(b: Rewriter, value: Value) -> Value:
     if (weight := value.weight) is not None:
         return Value.of(Weight.borrowing((weight.stored_bytes() ^ 0x80).reshape(weight.shape), "uint8"))
-    return b.cast(b.cast(b._operand(value), "int32") + 128, "uint8")._value
+    return b.cast(b.cast(b.operand(value), "int32") + 128, "uint8")._value
 
 
 @functools.cache
 def _saturates() -> bool:
-    b, depth = Builder(), 64
+    b, depth = IRBuilder(), 64
     weights, zeros = b.constant(np.full((depth, 16), 127, np.int8)), [b.constant(0, name) for name in ("uint8", "int8")]
     product = b._matmul_integer(b.input("x", [4, depth], "uint8"), weights, *zeros)
-    trial = prepare(Graph(b._inputs, b._nodes, {"y": product._value}), Settings(threads=1))
+    trial = prepare(b.finish({"y": product}), Settings(threads=1))
     found = Session(trial, ["CPUExecutionProvider"]).run({"x": np.full((4, depth), 255, np.uint8)})["y"]
     return bool((found != 255 * 127 * depth).any())

@@ -11,7 +11,8 @@ from ...errors import OperationError
 from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
-from ..base import Executable, Settings
+from ...runtime.executable import Executable
+from ..base import Settings
 
 if TYPE_CHECKING:
     from ...formats.onnx.model import WrittenModel

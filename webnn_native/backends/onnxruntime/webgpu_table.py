@@ -13,7 +13,8 @@ from ...ir.data_types import Types
 from ...ir.graph import Node
 from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
-from ...passes.support import Support, Table, each
+from ...passes.support import Support, each
+from ...passes.target import Target
 
 _FLOAT = ("float32",)
 _WORDS = ("float32", "int32", "uint32")
@@ -34,7 +35,7 @@ def _into_bytes(b: Rewriter, node: Node) -> Results | None:
     It would merge it with a cast from a float before it, and then saturate where an integer has to wrap. And it would
     move the transpose of a channels-last image past it, though it has no transpose of bytes.
     """
-    x, result = b._operand(node.inputs[0]), node.outputs[0]
+    x, result = b.operand(node.inputs[0]), node.outputs[0]
     if result.data_type != "uint8":
         return None
     if x.data_type == "int32":
@@ -68,7 +69,7 @@ def _addend_as_matrix(b: Rewriter, node: Node) -> Results | None:
 
 
 @functools.cache
-def webgpu_table(has_float16: bool) -> Table:
+def webgpu_target(has_float16: bool) -> Target:
     """Shaders have float16 only on some devices."""
     half = ("float16",) if has_float16 else ()
     moved, cast = (*_WORDS, *half), (*_WORDS, *half, "uint8")
@@ -102,4 +103,4 @@ def webgpu_table(has_float16: bool) -> Table:
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),
     }
-    return Table("nchw", kernels)
+    return Target(kernels)

@@ -5,22 +5,21 @@ import numpy as np
 from ... import kernels
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Value
-from ..base import Backend, Executable, Settings
+from ...runtime.executable import Executable
+from ..base import Backend, Settings
 
 
 class ReferenceBackend(Backend):
     name = "reference"
-    table = None
+    target = None
+    float16_devices = ("cpu",)
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
         return None if device == "cpu" else "it runs only on the CPU"
 
     def compile(self, graph: Graph) -> Executable:
-        return _Interpreter(graph, rounds_to_half=self.settings.precision == "float16")
-
-    def computes_in(self, data_type: str) -> str:
-        return "float16" if data_type == "float32" and self.settings.precision == "float16" else data_type
+        return _Interpreter(graph, rounds_to_half=self.in_float16)
 
 
 class _Interpreter(Executable):

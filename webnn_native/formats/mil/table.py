@@ -12,11 +12,12 @@ from dataclasses import replace
 from ...ir.data_types import BYTES, FLOATS, NIBBLES
 from ...ir.graph import Node
 from ...ops.call import MAX_RANK as ANY_RANK
+from ...passes.analysis.quantization import quantization_of
 from ...passes.legalize import guards
 from ...passes.legalize.decompositions.elementwise import simple_exponent
-from ...passes.optimize.integer_kernels import quantization_of
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, pads_within_windows
+from ...passes.target import Target
 from .features import MAX_RANK
 
 _kernel = functools.partial(Support, max_rank=MAX_RANK)
@@ -96,43 +97,41 @@ def _has_both_bounds(node: Node) -> bool:
 
 _INDEXING = _kernel(_HELD, guard=_indices_from_zero)
 
-TABLE = Table(
-    "nchw",
-    {
-        **each("ceil cos erf exp floor leaky_relu log relu round_even sigmoid sin sqrt tan tanh", _kernel(FLOATS)),
-        **each("gelu matmul", _kernel(FLOATS)),
-        **each("elu hard_sigmoid softmax softplus softsign", _kernel(_FLOAT)),
-        **each("abs add mul sign sub", _kernel(_NUMERIC)),
-        **each("equal not_equal greater greater_or_equal lesser lesser_or_equal max min where", _kernel(_HELD)),
-        **each("logical_and logical_not logical_or logical_xor", _kernel(("uint8",))),
-        **each("arg_max arg_min concat slice split tile transpose _top_k", _kernel(_HELD, min_rank=1)),
-        **each("expand identity reshape", Support(_HELD)),
-        **each("gather_elements scatter_elements scatter_nd", _INDEXING),
-        **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
-        **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _summing(_FLOAT, when=has_axes)),
-        **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
-        **each("average_pool2d max_pool2d", Support(FLOATS, when=_pools_plainly)),
-        "_matmul_integer": _kernel(("int8",), when=_without_zero_points),
-        "batch_normalization": Support(
-            _FLOAT, 3, 4, when=lambda node: node.options["axis"] == 1 and _has_constant_parameters(node)
-        ),
-        "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
-        "clamp": _kernel(FLOATS, when=_has_both_bounds),
-        "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
-        "conv_transpose2d": Support(FLOATS, when=_plain_transpose),
-        "cumulative_sum": _kernel(_WORDS),
-        "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
-        "div": _kernel(_NUMERIC, guard=guards.safe_divisor),
-        "gather": replace(_INDEXING, max_rank=ANY_RANK),
-        "gemm": Support(FLOATS, when=_plain_product),
-        "instance_normalization": Support(
-            _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
-        ),
-        "layer_normalization": _summing(_FLOAT, when=_normalizes_last_axes),
-        "pad": _kernel(FLOATS, min_rank=1, when=_pads_natively),
-        # A GPU's power goes through a logarithm, which has no value for a negative base.
-        "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),
-        "quantize_linear": _kernel(_FLOAT, when=_quantizes),
-        "resample2d": Support(FLOATS, when=_magnifies_whole),
-    },
-)
+TABLE: Table = {
+    **each("ceil cos erf exp floor leaky_relu log relu round_even sigmoid sin sqrt tan tanh", _kernel(FLOATS)),
+    **each("gelu matmul", _kernel(FLOATS)),
+    **each("elu hard_sigmoid softmax softplus softsign", _kernel(_FLOAT)),
+    **each("abs add mul sign sub", _kernel(_NUMERIC)),
+    **each("equal not_equal greater greater_or_equal lesser lesser_or_equal max min where", _kernel(_HELD)),
+    **each("logical_and logical_not logical_or logical_xor", _kernel(("uint8",))),
+    **each("arg_max arg_min concat slice split tile transpose _top_k", _kernel(_HELD, min_rank=1)),
+    **each("expand identity reshape", Support(_HELD)),
+    **each("gather_elements scatter_elements scatter_nd", _INDEXING),
+    **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
+    **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _summing(_FLOAT, when=has_axes)),
+    **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
+    **each("average_pool2d max_pool2d", Support(FLOATS, when=_pools_plainly)),
+    "_matmul_integer": _kernel(("int8",), when=_without_zero_points),
+    "batch_normalization": Support(
+        _FLOAT, 3, 4, when=lambda node: node.options["axis"] == 1 and _has_constant_parameters(node)
+    ),
+    "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
+    "clamp": _kernel(FLOATS, when=_has_both_bounds),
+    "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
+    "conv_transpose2d": Support(FLOATS, when=_plain_transpose),
+    "cumulative_sum": _kernel(_WORDS),
+    "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
+    "div": _kernel(_NUMERIC, guard=guards.safe_divisor),
+    "gather": replace(_INDEXING, max_rank=ANY_RANK),
+    "gemm": Support(FLOATS, when=_plain_product),
+    "instance_normalization": Support(
+        _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
+    ),
+    "layer_normalization": _summing(_FLOAT, when=_normalizes_last_axes),
+    "pad": _kernel(FLOATS, min_rank=1, when=_pads_natively),
+    # A GPU's power goes through a logarithm, which has no value for a negative base.
+    "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),
+    "quantize_linear": _kernel(_FLOAT, when=_quantizes),
+    "resample2d": Support(FLOATS, when=_magnifies_whole),
+}
+CORE_ML_TARGET = Target(TABLE)

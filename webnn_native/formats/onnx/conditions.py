@@ -3,7 +3,7 @@
 from ...ir.data_types import BYTES, NIBBLES
 from ...ir.graph import Node
 from ...passes.support import pads_within_windows
-from .lowerings import quantization_attributes
+from .low_precision import quantization_attributes
 
 
 def normalizes_last_axes(node: Node) -> bool:

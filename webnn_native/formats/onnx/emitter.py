@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -145,3 +145,22 @@ class _Size:
     def __floordiv__(self, other: _Size) -> _Size:
         # Div truncates and Mod floors, so taking the remainder away first gives the floor.
         return self._apply("Sub", self._apply("Mod", other))._apply("Div", other)
+
+
+Sizes = Sequence[int]
+Lowering = Callable[..., str | Boolean | list[str]]
+
+
+def direct(op: str) -> Lowering:
+    """For an operator whose operands come in ONNX's order, and whose options have the names of its attributes."""
+
+    def lower(e: Emitter, **arguments: Any) -> str:
+        operands = [argument for argument in arguments.values() if isinstance(argument, Value)]
+        return e.op(op, *operands, **{name: value for name, value in arguments.items() if not isinstance(value, Value)})
+
+    return lower
+
+
+def onnx_pads(padding: Sizes) -> list[int]:
+    top, bottom, left, right = padding
+    return [top, left, bottom, right]

@@ -3,31 +3,16 @@
 A lowering takes the emitter and then the arguments of the operator's method. The tables say which nodes it is given.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ...ir import dims, windows
-from ...ir.data_types import NIBBLES
+from ...ir import windows
 from ...ir.dims import Dim
 from ...ir.graph import Value
-from ...ir.weights import Weight
-from ...passes.optimize.integer_kernels import Quantization
-from .emitter import Boolean, Emitter, Operand
+from . import low_precision, transformer
+from .emitter import Boolean, Emitter, Lowering, Operand, Sizes, direct, onnx_pads
 
 OPSET = 21
-
-Sizes = Sequence[int]
-Lowering = Callable[..., str | Boolean | list[str]]
-
-
-def _direct(op: str) -> Lowering:
-    """For an operator whose operands come in ONNX's order, and whose options have the names of its attributes."""
-
-    def lower(e: Emitter, **arguments: Any) -> str:
-        operands = [argument for argument in arguments.values() if isinstance(argument, Value)]
-        return e.op(op, *operands, **{name: value for name, value in arguments.items() if not isinstance(value, Value)})
-
-    return lower
 
 
 def _test(op: str) -> Lowering:
@@ -65,11 +50,6 @@ def _gemm(
     return e.op("Gemm", a, b, c, transA=int(a_transpose), transB=int(b_transpose), **factors)
 
 
-def _pads(padding: Sizes) -> list[int]:
-    top, bottom, left, right = padding
-    return [top, left, bottom, right]
-
-
 def _convolution(op: str) -> Lowering:
     def lower(
         e: Emitter,
@@ -83,47 +63,10 @@ def _convolution(op: str) -> Lowering:
         **sliding: Sizes,
     ) -> str:
         return e.op(
-            op, input, filter, bias, kernel_shape=filter.sizes[2:], pads=_pads(padding), group=groups, **sliding
+            op, input, filter, bias, kernel_shape=filter.sizes[2:], pads=onnx_pads(padding), group=groups, **sliding
         )
 
     return lower
-
-
-def _quantized_conv2d(
-    e: Emitter,
-    input: Value,
-    filter: Value,
-    parameters: Sequence[Quantization],
-    result: Quantization,
-    padding: Sizes,
-    strides: Sizes,
-    dilations: Sizes,
-    groups: int,
-    bias: Value | None = None,
-    **_: str,
-) -> str:
-    def stored(found: Quantization, data_type: str) -> list[Value]:
-        shape = () if found.per_tensor else (-1,)
-        arrays = (found.scales, "float32"), (found.zero_points.astype(data_type), data_type)
-        return [Value.of(Weight.copying(array.reshape(shape), name)) for array, name in arrays]
-
-    operands = [
-        input,
-        *stored(parameters[0], input.data_type),
-        filter,
-        *stored(parameters[1], filter.data_type),
-        *stored(result, input.data_type),
-        bias,
-    ]
-    return e.op(
-        "QLinearConv",
-        *operands,
-        kernel_shape=filter.sizes[2:],
-        pads=_pads(padding),
-        strides=strides,
-        dilations=dilations,
-        group=groups,
-    )
 
 
 def _pool(op: str) -> Lowering:
@@ -144,7 +87,7 @@ def _pool(op: str) -> Lowering:
         )
         # The runtime copies the attributes to its quantised average pool, which has no dilations.
         dilated = {} if tuple(dilations) == (1, 1) else {"dilations": dilations}
-        return e.op(op, input, kernel_shape=window_dimensions, pads=_pads(pads), strides=strides, **dilated)
+        return e.op(op, input, kernel_shape=window_dimensions, pads=onnx_pads(pads), strides=strides, **dilated)
 
     return lower
 
@@ -177,36 +120,6 @@ def _layer_normalization(
     return e.op("LayerNormalization", input, factor, bias, axis=-len(axes), epsilon=epsilon)
 
 
-def quantization_attributes(x: Value, scale: Value) -> dict[str, int] | None:
-    """How ONNX says which elements share a scale: all, those at one index of an axis, or blocks along one axis."""
-    varying = [axis for axis, blocks in enumerate(scale.shape) if blocks != 1]
-    coarser = [axis for axis, blocks in enumerate(scale.shape) if blocks != x.shape[axis]]
-    if not varying:
-        return {}
-    if len(varying) == 1 and varying[0] not in coarser:
-        return {"axis": varying[0]}
-    if len(coarser) == 1 and x.rank > 1:
-        return {"axis": coarser[0], "block_size": dims.number(x.shape[coarser[0]] // scale.shape[coarser[0]])}
-    return None
-
-
-def _quantization(op: str) -> Lowering:
-    def lower(e: Emitter, input: Value, scale: Value, zero_point: Value) -> str:
-        attributes = quantization_attributes(input, scale)
-        assert attributes is not None
-        shape = scale.sizes if "block_size" in attributes else (scale.sizes[attributes["axis"]],) if attributes else ()
-
-        def parameter(value: Value) -> Operand:
-            return e.op("Reshape", value, shape) if value.weight is None else Value.of(value.weight.reshaped(shape))
-
-        if input.data_type in NIBBLES and input.weight is not None and zero_point.weight is not None:
-            packed, packed_zero = e.stored(input.weight), e.stored(zero_point.weight.reshaped(shape))
-            return e.op(op, packed, parameter(scale), packed_zero, **attributes)
-        return e.op(op, input, parameter(scale), parameter(zero_point), **attributes)
-
-    return lower
-
-
 def _pad(e: Emitter, input: Value, beginning_padding: Sizes, ending_padding: Sizes, mode: str, value: float) -> str:
     filler = e.filled([], value, input.data_type) if mode == "constant" else None
     return e.op("Pad", input, [*beginning_padding, *ending_padding], filler, mode=mode.removesuffix("ion"))
@@ -219,16 +132,6 @@ def _reshape(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> str:
     if copies or len(named) == 1:
         return e.op("Reshape", input, [dim if isinstance(dim, int) else 0 if copies else -1 for dim in new_shape])
     return e.op("Reshape", input, new_shape, allowzero=1)
-
-
-def _matmul_packed(
-    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
-) -> str:
-    columns, _, block_bytes = b.sizes
-    sizes = {"K": dims.number(a.shape[-1]), "N": columns, "block_size": block_bytes * 8 // bits}
-    return e.op(
-        "com.microsoft.MatMulNBits", a, b, scales, zero_points, bits=bits, accuracy_level=accuracy_level, **sizes
-    )
 
 
 def _reverse(e: Emitter, input: Value, axes: Sizes) -> str:
@@ -291,21 +194,13 @@ _DIRECT = {
 }  # fmt: skip
 
 LOWERINGS: dict[str, Lowering] = {
-    **{op: _direct(onnx_op) for op, onnx_op in _DIRECT.items()},
+    **{op: direct(onnx_op) for op, onnx_op in _DIRECT.items()},
+    **low_precision.LOWERINGS,
+    **transformer.LOWERINGS,
     "_arange": lambda e, count: e.op(
         "Range", e.filled([], 0, "int64"), e.op("Squeeze", [count]), e.filled([], 1, "int64")
     ),
-    "_attention": lambda e, query, key, value, heads, scale, mask=None: e.op(
-        "com.microsoft.MultiHeadAttention", query, key, value, None, None, mask, num_heads=heads, scale=scale
-    ),
-    "_gelu_tanh": lambda e, input: e.op("Gelu", input, approximate="tanh"),
-    "_rms_norm": _direct("SimplifiedLayerNormalization"),
-    "_rotary": _direct("com.microsoft.RotaryEmbedding"),
     "_dimensions": lambda e, values: e.name(values),
-    "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
-    "_matmul_integer": _direct("MatMulInteger"),
-    "_matmul_packed": _matmul_packed,
-    "_quantized": _quantized_conv2d,
     "_swish": lambda e, input: e.op("Mul", input, e.op("Sigmoid", input)),
     "_top_k": lambda e, input, k, axis, largest: e.op_with_outputs(
         "TopK", 2, input, [k], axis=axis, largest=int(largest)
@@ -320,7 +215,6 @@ LOWERINGS: dict[str, Lowering] = {
     "conv2d": _convolution("Conv"),
     "conv_transpose2d": _convolution("ConvTranspose"),
     "cumulative_sum": _cumulative_sum,
-    "dequantize_linear": _quantization("DequantizeLinear"),
     "equal": _test("Equal"),
     "expand": lambda e, input, new_shape: e.op("Expand", input, new_shape),
     "gemm": _gemm,
@@ -341,7 +235,6 @@ LOWERINGS: dict[str, Lowering] = {
     "lstm": _recurrent("LSTM"),
     "max_pool2d": _pool("MaxPool"),
     "pad": _pad,
-    "quantize_linear": _quantization("QuantizeLinear"),
     "reduce_l1": _reduce("ReduceL1"),
     "reduce_l2": _reduce("ReduceL2"),
     "reduce_log_sum": _reduce("ReduceLogSum"),

@@ -11,8 +11,8 @@ import numpy as np
 from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Value
 from ...ir.weights import Weight
+from ...passes.analysis.quantization import Quantization
 from ...passes.optimize.deferred import Derived
-from ...passes.optimize.integer_kernels import Quantization
 
 SIGNATURE = "serving_default"
 

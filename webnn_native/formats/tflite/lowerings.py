@@ -14,8 +14,8 @@ import numpy as np
 from ...ir import windows
 from ...ir.data_types import STORAGE
 from ...ir.graph import Node
+from ...passes.analysis.quantization import Quantization, quantization_of
 from ...passes.optimize.deferred import Derived
-from ...passes.optimize.integer_kernels import Quantization, quantization_of
 from .emitter import Emitter, Tensor, as_signed, like
 
 Sizes = Sequence[int]

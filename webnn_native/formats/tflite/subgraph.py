@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
-from ...passes.optimize.deferred import fold_when_read
 from .emitter import Emitter, Operator, Tensor, like
 from .lowerings import lower_node
 
@@ -23,8 +22,8 @@ class Subgraph(NamedTuple):
     outputs: dict[str, Tensor]
 
 
-def emit(source: Graph) -> Subgraph:
-    graph, e = fold_when_read(source), Emitter()
+def emit(graph: Graph) -> Subgraph:
+    e = Emitter()
     inputs = {name: Tensor(value.sizes, STORAGE[value.data_type].name) for name, value in graph.inputs.items()}
     for name, value in graph.inputs.items():
         e.bind(value, inputs[name])
@@ -38,7 +37,7 @@ def emit(source: Graph) -> Subgraph:
         outputs[name] = e.reshape(tensor, tensor.shape) if tensor in taken or tensor.weight is not None else tensor
         taken.add(outputs[name])
     operators = _live(_merged(_live(e.operators, outputs), outputs), outputs)
-    return Subgraph(source, inputs, _without_overwriting(operators, outputs), outputs)
+    return Subgraph(graph, inputs, _without_overwriting(operators, outputs), outputs)
 
 
 def _live(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:

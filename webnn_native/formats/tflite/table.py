@@ -12,11 +12,13 @@ import numpy as np
 from ...ir import windows
 from ...ir.data_types import ALL, BYTES, FLOATS, STANDARD, Array
 from ...ir.graph import Node
+from ...passes.analysis.quantization import Quantization, quantization_of
 from ...passes.legalize import guards
 from ...passes.legalize.decompositions.elementwise import simple_exponent
-from ...passes.optimize.integer_kernels import Quantization, quantization_of
+from ...passes.optimize.deferred import fold_when_read
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, pads_within_windows, resamples_without_ties
+from ...passes.target import Target
 from .lowerings import same_padding
 
 _FLOAT = ("float32",)
@@ -28,7 +30,7 @@ _MAX_XNNPACK_CONCAT = 5
 
 def _outside_xnnpack(b: Rewriter, node: Node) -> Results | None:
     """XNNPACK's sine and cosine drift from a million on, and end in NaN. TFLite's own, which rank 7 gets, do not."""
-    x = b._operand(node.inputs[0])
+    x = b.operand(node.inputs[0])
     if node.rank > 6:
         return None
     return b.reshape(b.call(node.op, input=b.reshape(x, (1,) * (7 - node.rank) + x.shape))[0], x.shape)
@@ -124,56 +126,54 @@ def _has_integer_kernel(node: Node) -> bool:
     return moves and all(map(unchanged, parameters, types))
 
 
-CPU_TABLE = Table(
-    "nhwc",
-    {
-        **each("ceil floor gelu leaky_relu relu round_even tanh", Support(_FLOAT, max_rank=6)),
-        **each("exp log sqrt", Support(_FLOAT, max_rank=6, guard=guards.away_from_overflow)),
-        **each("cos sin", Support(_FLOAT, guard=_outside_xnnpack)),
-        **each("add sub mul", Support(_SIGNED, max_rank=6)),
-        **each("max min neg", Support(_SIGNED, max_rank=5)),
-        **each("equal not_equal greater greater_or_equal lesser lesser_or_equal", Support(_SIGNED, max_rank=4)),
-        **each("logical_and logical_not logical_or", Support(("uint8",), max_rank=4)),
-        **each("arg_max arg_min", Support(_TO_INT32)),
-        **each("identity reshape", Support(STANDARD)),
-        **each("reduce_max reduce_min reduce_sum", Support(_SIGNED, max_rank=6, when=has_axes)),
-        **each("reduce_mean reduce_product", Support(_FLOAT, max_rank=6, when=has_axes)),
-        "_last_positions": Support(("int32",)),
-        "_matmul_integer": Support(("int8",), max_rank=5, when=_without_zero_points),
-        "_quantized": Support(BYTES, max_rank=4, when=_has_integer_kernel),
-        "_top_k": Support(_SIGNED, when=lambda node: node.options["largest"] and _on_last_axis(node)),
-        "abs": Support(_FLOAT, max_rank=6),
-        "average_pool2d": Support(_FLOAT, when=_pool(explicit_padding=False)),
-        "cast": Support(ALL, when=_casts_exactly, guard=guards.saturated_nibbles),
-        # A longer one would run outside XNNPACK, and cut its graph in two.
-        "concat": Support(
-            (*_MOVED, "float16"),
-            max_rank=6,
-            when=lambda node: node.data_type != "float32" or len(node.inputs) <= _MAX_XNNPACK_CONCAT,
-        ),
-        "conv2d": Support(_FLOAT, when=having(input_layout="nhwc", filter_layout="ohwi")),
-        "conv_transpose2d": Support(_FLOAT, when=_plain_transpose),
-        "cumulative_sum": Support(_SIGNED),
-        "dequantize_linear": Support((*BYTES, "int32"), max_rank=6, when=_dequantizes),
-        "div": Support(_TO_INT32, max_rank=5, guard=guards.safe_divisor),
-        "expand": Support(_MOVED, min_rank=1),
-        "gather": Support((*_MOVED, "float16"), guard=guards.gather_from_zero),
-        "gemm": Support(_FLOAT, when=_fully_connected),
-        "hard_swish": Support(_FLOAT, max_rank=6),
-        "matmul": Support(_FLOAT, max_rank=5),
-        "max_pool2d": Support(_FLOAT, when=_pool(explicit_padding=True)),
-        "pad": Support(_SIGNED, min_rank=1, max_rank=5, when=lambda node: node.options["mode"] != "edge"),
-        # POW runs outside XNNPACK, so the powers that have a cheaper form take that.
-        "pow": Support(_FLOAT, max_rank=4, when=lambda node: simple_exponent(*node.inputs) is None),
-        "quantize_linear": Support(_FLOAT, max_rank=6, when=_quantizes_whole_tensor),
-        "resample2d": Support(_FLOAT, when=resamples_without_ties([1, 2])),
-        "reverse": Support(_SIGNED, when=has_axes),
-        "sigmoid": Support(_FLOAT, max_rank=6, guard=guards.bounded_sigmoid),
-        "slice": Support(_MOVED, min_rank=1, max_rank=5),
-        "softmax": Support(_FLOAT, max_rank=6, when=_on_last_axis),
-        "split": Support(_MOVED, max_rank=6),
-        "tile": Support(_SIGNED, min_rank=1),
-        "transpose": Support(_MOVED, min_rank=2, max_rank=6),
-        "where": Support(_SIGNED, max_rank=5),
-    },
-)
+CPU_TABLE: Table = {
+    **each("ceil floor gelu leaky_relu relu round_even tanh", Support(_FLOAT, max_rank=6)),
+    **each("exp log sqrt", Support(_FLOAT, max_rank=6, guard=guards.away_from_overflow)),
+    **each("cos sin", Support(_FLOAT, guard=_outside_xnnpack)),
+    **each("add sub mul", Support(_SIGNED, max_rank=6)),
+    **each("max min neg", Support(_SIGNED, max_rank=5)),
+    **each("equal not_equal greater greater_or_equal lesser lesser_or_equal", Support(_SIGNED, max_rank=4)),
+    **each("logical_and logical_not logical_or", Support(("uint8",), max_rank=4)),
+    **each("arg_max arg_min", Support(_TO_INT32)),
+    **each("identity reshape", Support(STANDARD)),
+    **each("reduce_max reduce_min reduce_sum", Support(_SIGNED, max_rank=6, when=has_axes)),
+    **each("reduce_mean reduce_product", Support(_FLOAT, max_rank=6, when=has_axes)),
+    "_last_positions": Support(("int32",)),
+    "_matmul_integer": Support(("int8",), max_rank=5, when=_without_zero_points),
+    "_quantized": Support(BYTES, max_rank=4, when=_has_integer_kernel),
+    "_top_k": Support(_SIGNED, when=lambda node: node.options["largest"] and _on_last_axis(node)),
+    "abs": Support(_FLOAT, max_rank=6),
+    "average_pool2d": Support(_FLOAT, when=_pool(explicit_padding=False)),
+    "cast": Support(ALL, when=_casts_exactly, guard=guards.saturated_nibbles),
+    # A longer one would run outside XNNPACK, and cut its graph in two.
+    "concat": Support(
+        (*_MOVED, "float16"),
+        max_rank=6,
+        when=lambda node: node.data_type != "float32" or len(node.inputs) <= _MAX_XNNPACK_CONCAT,
+    ),
+    "conv2d": Support(_FLOAT, when=having(input_layout="nhwc", filter_layout="ohwi")),
+    "conv_transpose2d": Support(_FLOAT, when=_plain_transpose),
+    "cumulative_sum": Support(_SIGNED),
+    "dequantize_linear": Support((*BYTES, "int32"), max_rank=6, when=_dequantizes),
+    "div": Support(_TO_INT32, max_rank=5, guard=guards.safe_divisor),
+    "expand": Support(_MOVED, min_rank=1),
+    "gather": Support((*_MOVED, "float16"), guard=guards.gather_from_zero),
+    "gemm": Support(_FLOAT, when=_fully_connected),
+    "hard_swish": Support(_FLOAT, max_rank=6),
+    "matmul": Support(_FLOAT, max_rank=5),
+    "max_pool2d": Support(_FLOAT, when=_pool(explicit_padding=True)),
+    "pad": Support(_SIGNED, min_rank=1, max_rank=5, when=lambda node: node.options["mode"] != "edge"),
+    # POW runs outside XNNPACK, so the powers that have a cheaper form take that.
+    "pow": Support(_FLOAT, max_rank=4, when=lambda node: simple_exponent(*node.inputs) is None),
+    "quantize_linear": Support(_FLOAT, max_rank=6, when=_quantizes_whole_tensor),
+    "resample2d": Support(_FLOAT, when=resamples_without_ties([1, 2])),
+    "reverse": Support(_SIGNED, when=has_axes),
+    "sigmoid": Support(_FLOAT, max_rank=6, guard=guards.bounded_sigmoid),
+    "slice": Support(_MOVED, min_rank=1, max_rank=5),
+    "softmax": Support(_FLOAT, max_rank=6, when=_on_last_axis),
+    "split": Support(_MOVED, max_rank=6),
+    "tile": Support(_SIGNED, min_rank=1),
+    "transpose": Support(_MOVED, min_rank=2, max_rank=6),
+    "where": Support(_SIGNED, max_rank=5),
+}
+TFLITE_TARGET = Target(CPU_TABLE, "nhwc", defers_weights=True, late_passes=(fold_when_read,))

@@ -1,12 +1,13 @@
 """Which external data files an `.onnx` file refers to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ... import _native
+from ...files import protect_inputs, protect_side_file
 from . import wire
 
 
@@ -21,7 +22,14 @@ def data_files(model: onnx.ModelProto, path: Path) -> frozenset[Path]:
     return frozenset(data_path(tensor, path) for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
 
 
-def refers_to(path: Path, data: Path) -> bool:
+def protect_data_file(path: Path, read: Collection[Path]) -> None:
+    """Before a model is written to `path`, with its weights in a `.data` file beside it."""
+    data = path.with_name(f"{path.name}.data")
+    protect_inputs([data], read)
+    protect_side_file(data, path, lambda: _refers_to(path, data))
+
+
+def _refers_to(path: Path, data: Path) -> bool:
     """False too if `path` is not a model."""
     try:
         skeleton, _ = wire.without_raw_data(memoryview(_native.map_file(path, 0, path.stat().st_size)))

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -11,6 +10,7 @@ from google.protobuf.message import DecodeError
 from ... import _native
 from ...errors import NotSupportedError, OperationError
 from ..formats import why_unreadable
+from ..source import Declared
 from . import wire
 from .data_files import data_files
 from .structure import Functions, check_inlined_size, domain_of, live_nodes
@@ -19,17 +19,11 @@ from .tensors import Tensor, read_tensor, type_name
 OLDEST_OPSET = 7
 
 
-class Declared(NamedTuple):
-    """An input or output as the file describes it. The shape is None if even its rank is unknown."""
-
-    type: str
-    shape: tuple[int | str | None, ...] | None
-
-
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
     files: frozenset[Path]  # The model's own, and its external data.
+    metadata: Mapping[str, str]
     opsets: Mapping[str, int]
     functions: Functions
     nodes: Sequence[onnx.NodeProto]
@@ -89,6 +83,7 @@ def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
     return OnnxFile(
         path,
         data_files(model, path) | {path},
+        {entry.key: entry.value for entry in model.metadata_props},
         opsets,
         functions,
         nodes,

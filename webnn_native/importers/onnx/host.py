@@ -16,9 +16,10 @@ from ...ir import data_types, dims
 from ...ir.conditions import Condition
 from ...ir.data_types import Array
 from ...ir.dims import Dim
+from ..source import inner_type
 from . import geometry
 from .node import OnnxNode
-from .tensors import MAX_HOST_ELEMENTS, Tensor, element_type, inner_type, type_name
+from .tensors import MAX_HOST_ELEMENTS, Tensor, element_type, type_name
 
 _Evaluator = Callable[..., Any]
 PREDICATES = frozenset(

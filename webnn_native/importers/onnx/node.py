@@ -13,8 +13,10 @@ from ...ir.conditions import Condition
 from ...ir.data_types import Array
 from ...ir.dims import Dim, Shape
 from ...ir.graph import Origin, Value
-from ...ops import Builder, MLOperand
-from .tensors import Tensor, inner_type, read_tensor
+from ...ops import MLOperand
+from ...ops.ir_builder import IRBuilder
+from ..source import NeedsValues, inner_type
+from .tensors import Tensor, read_tensor
 
 _REQUIRED: Any = object()
 
@@ -27,16 +29,9 @@ class Invalid(Exception):
     """A node that breaks ONNX's own rules."""
 
 
-class NeedsValues(Exception):
-    """A node whose shape follows from the values of the model's `inputs`."""
-
-    def __init__(self, inputs: frozenset[str]) -> None:
-        self.inputs = inputs
-
-
 class OnnxNode:
     def __init__(
-        self, b: Builder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, path: Path
+        self, b: IRBuilder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, path: Path
     ) -> None:
         self.b = b
         self.op = proto.op_type
@@ -142,7 +137,7 @@ class OnnxNode:
         condition = Condition(left, "<=", right)
         verdict = condition.decide()
         if verdict is None:
-            self.b._conditions.setdefault(condition, Origin(self.op, self.b._default_label))
+            self.b.require(condition, Origin(self.op, self.b.label))
         return verdict is not False
 
     def empty(self, shape: Sequence[Dim]) -> Tensor:
@@ -159,12 +154,12 @@ def refuse_type(type: str) -> NoReturn:
     raise Unsupported(f"on {type}")
 
 
-def as_operand(b: Builder, tensor: Tensor) -> MLOperand:
+def as_operand(b: IRBuilder, tensor: Tensor) -> MLOperand:
     if tensor.operand is not None:
         return tensor.operand
     if tensor.weight is not None:
         b._call("constant", "").check_shape(tensor.shape, "a weight")
-        return b._operand(Value.of(tensor.weight))
+        return b.operand(Value.of(tensor.weight))
     if inner_type(tensor.type) not in data_types.ALL:
         refuse_type(tensor.type)
     if tensor.is_empty or tensor.array is None:

@@ -19,6 +19,7 @@ from ...ir.external_data import ExternalData
 from ...ir.weights import Weight
 from ...ops import MLOperand
 from ..formats import why_unreadable
+from ..source import inner_type
 from .data_files import data_path
 
 # Arrays up to this size are worked on at import. Shape arithmetic never needs more.
@@ -60,10 +61,6 @@ class Tensor:
         if self.array is not None or self.weight is None:
             return self.array
         return self.weight.array().view(bool) if self.type == "bool" else self.weight.array()
-
-
-def inner_type(type: str) -> str:
-    return "uint8" if type == "bool" else type
 
 
 def type_name(element_type: int) -> str:

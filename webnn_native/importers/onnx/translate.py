@@ -11,13 +11,15 @@ from onnx import helper, numpy_helper
 from ...errors import NotSupportedError, OperationError
 from ...ir import data_types, dims
 from ...ir.graph import Value
-from ...ops import Builder, MLOperand
+from ...ops import MLOperand
 from ...ops.call import Inexpressible
+from ...ops.ir_builder import IRBuilder
 from ...passes.optimize.folding import Folder
+from ..source import NeedsValues, inner_type
 from . import host, operators, structure
 from .file import OnnxFile
-from .node import Invalid, NeedsValues, OnnxNode, Result, Unsupported, empty_tensor
-from .tensors import Tensor, element_type, inner_type, read_tensor, type_name
+from .node import Invalid, OnnxNode, Result, Unsupported, empty_tensor
+from .tensors import Tensor, element_type, read_tensor, type_name
 
 MAX_MADE_CONSTANT_BYTES = 2 << 30
 
@@ -34,19 +36,18 @@ class _Scope(NamedTuple):
     depth: int
 
 
-def translate(file: OnnxFile, b: Builder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def translate(file: OnnxFile, b: IRBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The model's outputs.
 
     Raises `NeedsValues` if inputs that decide shapes have to be given as known tensors, and `NeedsNumber` or another
-    `TypeError` if the named dimensions cannot be followed.
+    `ValidationError` if the named dimensions cannot be followed.
     """
     translator = _Translator(file, b, any(dims.names_in(size) for t in inputs.values() for size in t.shape))
     scope = _Scope({**file.initializers, **inputs}, file.needed, file.opsets, {}, "", 0)
-    b._files |= file.files
     try:
         translator.run(file.nodes, scope)
     finally:
-        b._default_label = ""
+        b.label = ""
     outputs = {name: tensor for name in file.outputs if (tensor := scope.tensors[name]) is not None}
     for kind, tensors in (("input", inputs), ("output", outputs)):
         for name, tensor in tensors.items():
@@ -61,7 +62,7 @@ def translate(file: OnnxFile, b: Builder, inputs: Mapping[str, Tensor]) -> dict[
 
 
 class _Translator:
-    def __init__(self, file: OnnxFile, b: Builder, has_names: bool) -> None:
+    def __init__(self, file: OnnxFile, b: IRBuilder, has_names: bool) -> None:
         self.obstacles: dict[str, list[str]] = {}
         self.deciding_inputs: set[str] = set()
         self._file = file
@@ -115,7 +116,7 @@ class _Translator:
             return self._inline(function, proto, inputs, scope, label)
         if schema is not None and op != "If":
             _check_against_schema(proto, opset)
-        self._b._default_label = label
+        self._b.label = label
         n = OnnxNode(self._b, proto, inputs, opset, self._file.path)
         if op == "If":
             return self._branch(n, scope)
@@ -153,10 +154,10 @@ class _Translator:
         )
 
     def _lower(self, n: OnnxNode, op: str) -> list[Tensor | None]:
-        start = len(self._b._nodes)
+        start = len(self._b.nodes)
         made = operators.LOWERINGS[op](n)
         # What the new nodes make of constants is worked out too, in case a shape depends on it.
-        for node in self._b._nodes[start:]:
+        for node in self._b.nodes[start:]:
             folded = self._folder.fold(node.with_inputs(tuple(self._constants.get(v, v) for v in node.inputs)))
             self._constants.update(zip(node.outputs, folded or ()))
         results = [made] if isinstance(made, MLOperand | Tensor) else made

@@ -38,7 +38,7 @@ def clamped_in_int32(index_type: str) -> Rewrite:
     clamped = clamped_indices((index_type,))
 
     def guard(b: Rewriter, node: Node) -> Results | None:
-        indices = b._operand(node.input("indices"))
+        indices = b.operand(node.input("indices"))
         if indices.data_type == "uint32":
             signed = b.cast(b.clamp(indices, max_value=2**31 - 1), "int32")
             node = node.with_inputs((node.inputs[0], signed._value, *node.inputs[2:]))
@@ -55,7 +55,7 @@ def safe_divisor(b: Rewriter, node: Node) -> Results | None:
     weight = node.input("b").weight
     if weight is not None and weight.nbytes <= MAX_FOLDED_BYTES and not np.isin(weight.array(), traps).any():
         return None
-    dividend, divisor = map(b._operand, node.inputs)
+    dividend, divisor = map(b.operand, node.inputs)
     one = b.constant(1, node.data_type)
     tests = [b.equal(divisor, b.constant(trap, node.data_type)) for trap in traps]
     unsafe = b.logical_or(*tests) if len(tests) == 2 else tests[0]
@@ -64,7 +64,7 @@ def safe_divisor(b: Rewriter, node: Node) -> Results | None:
 
 def saturated_nibbles(b: Rewriter, node: Node) -> Results | None:
     """For a cast on a backend that holds 4-bit values in whole bytes, where nothing else would keep them in range."""
-    target, x = node.options["data_type"], b._operand(node.inputs[0])
+    target, x = node.options["data_type"], b.operand(node.inputs[0])
     if target not in NIBBLES:
         return None
     lowest, highest = INTEGER_RANGE[target]
@@ -84,7 +84,7 @@ def indices_from_zero(b: Builder, indices: MLOperand, sizes: Sequence[int]) -> M
 
 def gather_from_zero(b: Rewriter, node: Node) -> Results:
     """For a gather whose kernel refuses negative indices too."""
-    x, indices = map(b._operand, node.inputs)
+    x, indices = map(b.operand, node.inputs)
     axis = node.options["axis"]
     return b.gather(x, indices_from_zero(b, indices, [dims.number(x.shape[axis])]), axis=axis)
 
@@ -93,7 +93,7 @@ def bounded_sigmoid(b: Rewriter, node: Node) -> Results | None:
     """For a kernel that gives NaN far from 0, as on a mask. Beyond these bounds the result is 0 or 1."""
     if node.origin.op != "sigmoid":  # A swish or a recurrent gate is on a hot path, and never meets a mask.
         return None
-    return b.sigmoid(b.clamp(b._operand(node.inputs[0]), min_value=-128, max_value=128))
+    return b.sigmoid(b.clamp(b.operand(node.inputs[0]), min_value=-128, max_value=128))
 
 
 def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
@@ -103,7 +103,7 @@ def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
     """
     if node.origin.op not in (node.op, "pow"):  # Inside a softmax or a normalisation, values do not come so near.
         return None
-    x = b._operand(node.inputs[0])
+    x = b.operand(node.inputs[0])
     if node.op == "exp":
         excess = b.clamp(x - 87, min_value=0, max_value=1)
         return b.exp(x - excess) * b.exp(excess)
@@ -116,7 +116,7 @@ def reduced_angle(b: Rewriter, node: Node) -> Results:
 
     A turn is taken off in three parts. The first two have so few bits that up to 2**16 of them multiply exactly.
     """
-    x, rest = b._operand(node.inputs[0]), 2 * np.pi
+    x, rest = b.operand(node.inputs[0]), 2 * np.pi
     turns = b.floor(x * (1 / rest) + 0.5)
     for part in (201 * 2.0**-5, 253 * 2.0**-17):
         x, rest = x - turns * part, rest - part

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ...errors import ValidationError
 from ...ir.graph import Graph, Node, Origin, Value
 from ..optimize.deferred import deferred_results
 from ..optimize.folding import Folder
 from ..rewriter import Rewrite, Rewriter, as_list
 from ..support import Table
+from ..target import Target
 from .decompositions import DECOMPOSITIONS
 from .ranks import at_other_rank
 from .types import at_other_type
@@ -18,21 +20,19 @@ class Legalized(NamedTuple):
     refused: dict[Origin, str]  # Operators that stay in the graph as they were, each with what the table lacks.
 
 
-def legalize(graph: Graph, table: Table) -> Legalized:
+def legalize(graph: Graph, target: Target) -> Legalized:
     """For each node, take the first that works: the native kernel, another type, another rank, a decomposition."""
-    legalizer = _Legalizer(table)
-    replacements: dict[Value, Value] = {}
+    legalizer = _Legalizer(target)
     refused: dict[Origin, str] = {}
-    for original in graph.nodes:
-        node = original.with_inputs(tuple(replacements.get(value, value) for value in original.inputs))
-        legalizer.origin = node.origin
+
+    def visit(node: Node) -> Sequence[Value] | None:
         try:
-            replacements.update(zip(node.outputs, legalizer._accept(node)))
+            return legalizer.accept(node)
         except _NoKernel:
-            legalizer._nodes.append(node)
-            refused[node.origin] = _what_is_missing(node, table)
-    outputs = {name: replacements.get(value, value) for name, value in graph.outputs.items()}
-    return Legalized(Graph(graph.inputs, legalizer._nodes, outputs), refused)
+            refused[node.origin] = _what_is_missing(node, target.kernels)
+            return None
+
+    return Legalized(legalizer.rewrite(graph, visit), refused)
 
 
 class _NoKernel(Exception):
@@ -42,23 +42,23 @@ class _NoKernel(Exception):
 class _Legalizer(Rewriter):
     """Legalises each node as it is made, so a rewrite may use any operator, and fails if one of them cannot run."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self.layout = table.layout
-        self._table = table
+        self.layout = target.layout
+        self._target = target
         self._folder = Folder()
         self._under_way: set[Hashable] = set()
 
-    def _accept(self, node: Node) -> Sequence[Value]:
+    def accept(self, node: Node) -> Sequence[Value]:
         if (constants := self._folder.fold(node)) is not None:
             return constants
-        if self._table.needs_constants and (constants := deferred_results(node)) is not None:
+        if self._target.needs_constants and (constants := deferred_results(node)) is not None:
             return constants
-        support = self._table.get(node.op)
+        support = self._target.kernels.get(node.op)
         if support is not None and support.covers(node):
             # A guard makes the node again around safe operands, and that one comes back here to be accepted.
             guarded = None if support.guard is None else self._apply(support.guard, node)
-            return super()._accept(node) if guarded is None else guarded
+            return self.keep(node) if guarded is None else guarded
         by_rank = [at_other_rank] if support is not None and not support.has_rank(node.rank) else []
         for rewrite in (at_other_type, *by_rank, *DECOMPOSITIONS.get(node.op, ())):
             try:
@@ -74,12 +74,12 @@ class _Legalizer(Rewriter):
         if key in self._under_way:
             return None
         self._under_way.add(key)
-        start = len(self._nodes)
+        start = len(self.nodes)
         try:
             results = rewrite(self, node)
-        except (_NoKernel, TypeError) as error:
-            # A TypeError is the builder refusing a step: a type that the operator lacks, or a result that is too large.
-            del self._nodes[start:]
+        except (_NoKernel, ValidationError) as error:
+            # The builder may refuse a step: a type that the operator lacks, or a result that is too large.
+            self.discard_from(start)
             raise _NoKernel from error
         finally:
             self._under_way.remove(key)

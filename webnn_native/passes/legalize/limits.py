@@ -9,15 +9,15 @@ from ...ir.graph import Graph, Node, Value
 from ...ops import OPERATORS
 from ...ops.call import MAX_DIMENSION, MAX_RANK
 from ...ops.samples import sample_graphs, second_types
-from ..support import Table
+from ..target import Target
 from .legalizer import legalize
 from .narrowing import narrow
 
 
-def support_limits(table: Table | None) -> dict[str, Any]:
-    """The limits of a table; None stands for a backend that runs everything."""
+def support_limits(target: Target | None) -> dict[str, Any]:
+    """The limits of a target; None stands for a backend that runs everything."""
     limits: dict[str, Any] = {
-        "preferred_input_layout": "nchw" if table is None else table.layout,
+        "preferred_input_layout": "nchw" if target is None else target.layout,
         "max_tensor_byte_length": MAX_DIMENSION * 8,
     }
     everything: list[Value] = []
@@ -25,7 +25,7 @@ def support_limits(table: Table | None) -> dict[str, Any]:
         by_role: dict[str, list[Value]] = {}
         for graph in _samples(op):
             by_role |= {role: [] for role, _ in _operands(graph.nodes[0])}
-        for graph in supported_samples(op, table):
+        for graph in supported_samples(op, target):
             for role, value in _operands(graph.nodes[0]):
                 by_role[role].append(value)
                 everything.append(value)
@@ -33,7 +33,7 @@ def support_limits(table: Table | None) -> dict[str, Any]:
     return limits | {kind: _tensor_limits(everything) for kind in ("input", "constant", "output")}
 
 
-def supported_samples(op: str, table: Table | None) -> list[Graph]:
+def supported_samples(op: str, target: Target | None) -> list[Graph]:
     """The samples of the types and ranks to claim.
 
     Limits list types and ranks apart, which promises every pairing of them. So the ranks are those of the first
@@ -44,7 +44,9 @@ def supported_samples(op: str, table: Table | None) -> list[Graph]:
         for key in itertools.product(ALL, second_types(op), range(MAX_RANK + 1))
         if (graphs := sample_graphs(op, *key))
     }
-    working = [key for key, graphs in samples.items() if table is None or all(_runs(graph, table) for graph in graphs)]
+    working = [
+        key for key, graphs in samples.items() if target is None or all(_runs(graph, target) for graph in graphs)
+    ]
     if not working:
         return []
     works = set(working)
@@ -55,9 +57,9 @@ def supported_samples(op: str, table: Table | None) -> list[Graph]:
     return [graph for key in itertools.product(types, seconds, ranks) for graph in samples[key]]
 
 
-def _runs(graph: Graph, table: Table) -> bool:
-    narrowed = narrow(graph, table)
-    return not narrowed.refused and not legalize(narrowed.graph, narrowed.table).refused
+def _runs(graph: Graph, target: Target) -> bool:
+    narrowed = narrow(graph, target)
+    return not narrowed.refused and not legalize(narrowed.graph, narrowed.target).refused
 
 
 def _samples(op: str) -> Iterator[Graph]:

@@ -5,7 +5,7 @@ operator is narrowed only if all its operands and results fit. The others are re
 uint32 and uint64 go the same way if the table lacks them too, but are never assumed to fit.
 """
 
-import copy
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from ...ir.graph import Graph, Node, Origin, Value
 from ...ir.weights import Weight
 from ..analysis import ranges
 from ..analysis.ranges import MOVING, Range, roles_of
-from ..support import Support, Table
+from ..rewriter import Rewriter
+from ..support import Support
+from ..target import Target
 from .legalizer import legalize
 
 _INT32 = ranges.of_type("int32")
@@ -25,42 +27,42 @@ _LARGEST_FLOAT32_IN_INT32 = 2.0**31 - 128
 
 class Narrowed(NamedTuple):
     graph: Graph  # Inputs and outputs keep their names, but may have become int32.
-    table: Table  # The one to legalise it against.
+    target: Target  # The one to legalise it against.
     refused: dict[Origin, str]
     saturating: frozenset[str]  # Narrowed inputs that need no check, since nothing but indices comes of them.
     idle: frozenset[Origin]  # Casts that are gone.
 
 
-def types_to_narrow(table: Table) -> set[str]:
-    listed = {data_type for support in table.values() for data_type in support.types}
+def types_to_narrow(target: Target) -> set[str]:
+    listed = {data_type for support in target.kernels.values() for data_type in support.types}
     return {"int64", "uint32", "uint64"} - listed if "int32" in listed and "int64" not in listed else set()
 
 
-def narrow(graph: Graph, table: Table) -> Narrowed:
+def narrow(graph: Graph, target: Target) -> Narrowed:
     ends = (*graph.inputs.values(), *graph.outputs.values())
     types = {value.data_type for node in graph.nodes for value in (*node.inputs, *node.outputs)}
     types.update(value.data_type for value in ends)
-    if types.isdisjoint(("int64", "uint32", "uint64")) or not (wide := types_to_narrow(table)):
-        return Narrowed(graph, table, {}, frozenset(), frozenset())
-    return _Narrower(graph, _with_cast_of_positions(table), wide).run()
+    if types.isdisjoint(("int64", "uint32", "uint64")) or not (wide := types_to_narrow(target)):
+        return Narrowed(graph, target, {}, frozenset(), frozenset())
+    return _Narrower(graph, _with_cast_of_positions(target), wide).run()
 
 
-def _with_cast_of_positions(table: Table) -> Table:
+def _with_cast_of_positions(target: Target) -> Target:
     """`_top_k` has no int32 form, so a table that lists it also takes the cast that follows it at once."""
-    if "_top_k" not in table or "cast" not in table:
-        return table
-    cast, extended = table["cast"], copy.copy(table)
+    if "_top_k" not in target.kernels or "cast" not in target.kernels:
+        return target
+    cast = target.kernels["cast"]
 
     def covers(node: Node) -> bool:
         return node.outputs[0].data_type == "int32" if node.data_type == "int64" else cast.covers(node)
 
-    extended["cast"] = Support((*cast.types, "int64"), when=covers, guard=cast.guard)
-    return extended
+    extended = Support((*cast.types, "int64"), when=covers, guard=cast.guard)
+    return replace(target, kernels={**target.kernels, "cast": extended})
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, table: Table, wide: set[str]) -> None:
-        self._graph, self._table, self._wide = graph, table, wide
+    def __init__(self, graph: Graph, target: Target, wide: set[str]) -> None:
+        self._graph, self._target, self._wide = graph, target, wide
         self._inputs = set(graph.inputs.values())
         self._exact, self._bounded = self._demands()
         self._ranges: dict[Value, Range] = {}
@@ -70,7 +72,7 @@ class _Narrower:
         self._refused_readers: dict[Value, Origin] = {}
         self._nodes: list[Node] = []
         self._refused: dict[Origin, str] = {}
-        self._idle_casts: set[Node] = set()
+        self._idle_casts: dict[Value, Origin] = {}  # By their results.
 
     def run(self) -> Narrowed:
         for node in self._graph.nodes:
@@ -88,14 +90,14 @@ class _Narrower:
                 widening += [] if reader is None else [_cast(inputs[name], value, reader)]
         saturating = frozenset(name for name, value in self._graph.inputs.items() if value not in self._exact)
         graph = _without(self._idle_casts, Graph(inputs, widening + self._nodes, outputs))
-        idle = frozenset(node.origin for node in self._idle_casts)
-        return Narrowed(graph, self._table, self._refused, saturating, idle)
+        idle = frozenset(self._idle_casts.values())
+        return Narrowed(graph, self._target, self._refused, saturating, idle)
 
     def _is_wide(self, value: Value) -> bool:
         return value.data_type in self._wide
 
     def _demands(self) -> tuple[set[Value], set[Value]]:
-        """The values that are more than indices, and those whose bounds matter."""
+        """The values that must stay exact, as all but indices must, and those whose range has to be tracked."""
         exact = set(self._graph.outputs.values())
         bounded: set[Value] = set()
         for node in reversed(self._graph.nodes):
@@ -142,8 +144,8 @@ class _Narrower:
         }
         nodes = _in_int32(node, twins, saturate=makes_indices and node.data_type == "float32")
         if node.op == "cast" and nodes[0].data_type == nodes[0].outputs[0].data_type == "int32":
-            self._idle_casts.add(nodes[0])
-        if refused := legalize(Graph({}, nodes, {}), self._table).refused:
+            self._idle_casts[nodes[0].outputs[0]] = node.origin
+        if refused := legalize(Graph({}, nodes, {}), self._target).refused:
             return refused[node.origin]
         for value in dict.fromkeys(node.inputs):
             if value in self._refused_makers and value not in self._twins:
@@ -177,16 +179,8 @@ class _Narrower:
         return value if value in self._refused_makers else self._twins.get(value, value)
 
 
-def _without(casts: set[Node], graph: Graph) -> Graph:
-    sources: dict[Value, Value] = {}
-    nodes = []
-    for original in graph.nodes:
-        node = original.with_inputs(tuple(sources.get(value, value) for value in original.inputs))
-        if original in casts:
-            sources[node.outputs[0]] = node.inputs[0]
-        else:
-            nodes.append(node)
-    return Graph(graph.inputs, nodes, {name: sources.get(value, value) for name, value in graph.outputs.items()})
+def _without(casts: Container[Value], graph: Graph) -> Graph:
+    return Rewriter().rewrite(graph, lambda node: node.inputs if node.outputs[0] in casts else None)
 
 
 def _as_int32(value: Value) -> Value:

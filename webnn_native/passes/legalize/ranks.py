@@ -17,20 +17,20 @@ ELEMENTWISE = (
 
 def at_other_rank(b: Rewriter, node: Node) -> Results | None:
     def flat(value: Value) -> MLOperand:
-        operand, shape = b._operand(value), node.outputs[0].shape
+        operand, shape = b.operand(value), node.outputs[0].shape
         if dims.product(value.shape) == 1:
             return b.reshape(operand, [1])
         return b.reshape(operand if value.shape == shape else b.expand(operand, shape), [dims.product(shape)])
 
     def around_axis(value: Value) -> MLOperand:
         shape, axis = value.shape, node.options["axis"]
-        return b.reshape(b._operand(value), [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
+        return b.reshape(b.operand(value), [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
 
     def as_batch(value: Value) -> MLOperand:
         batch, matrix = node.outputs[0].shape[:-2], value.shape[-2:]
         if value.rank == 2:
-            return b._operand(value)
-        return b.reshape(b.expand(b._operand(value), batch + matrix), [dims.product(batch), *matrix])
+            return b.operand(value)
+        return b.reshape(b.expand(b.operand(value), batch + matrix), [dims.product(batch), *matrix])
 
     if node.op in ELEMENTWISE:
         results = b.call(node.op, **node.arguments(flat))
@@ -46,7 +46,7 @@ def at_other_rank(b: Rewriter, node: Node) -> Results | None:
 
 
 def _axis_by_axis(b: Rewriter, node: Node) -> MLOperand:
-    x, shape = b._operand(node.inputs[0]), list(node.inputs[0].shape)
+    x, shape = b.operand(node.inputs[0]), list(node.inputs[0].shape)
     for axis in node.options["axes"]:
         grouped = b.reshape(x, [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
         (x,) = b.call(node.op, input=grouped, axes=[1])

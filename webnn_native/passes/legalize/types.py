@@ -32,10 +32,10 @@ def at_other_type(b: Rewriter, node: Node) -> Results | None:
         return x + -(2**63) if reinterprets and node.op in _ORDERING else x
 
     def converted(value: Value) -> MLOperand:
-        operand = b._operand(value)
+        operand = b.operand(value)
         return flipped(b.cast(operand, target)) if value.data_type == source else operand
 
-    kept = {role: b._operand(node.input(role)) for role in ("condition", "indices") if role in node.roles}
+    kept = {role: b.operand(node.input(role)) for role in ("condition", "indices") if role in node.roles}
     results = b.call(node.op, **node.arguments(converted) | kept)
     return [
         result if result.data_type == value.data_type else b.cast(flipped(result), value.data_type)

@@ -12,6 +12,7 @@ from ... import kernels
 from ...ir.data_types import FLOATS, Array
 from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Weight
+from ..rewriter import Rewriter
 
 _REARRANGING = frozenset({"concat", "reshape", "reverse", "slice", "split", "transpose"})
 _STRIP = 64
@@ -48,15 +49,7 @@ def content_key(weight: Weight) -> str:
 
 
 def fold_when_read(graph: Graph) -> Graph:
-    constants: dict[Value, Value] = {}
-    nodes = []
-    for original in graph.nodes:
-        node = original.with_inputs(tuple(constants.get(value, value) for value in original.inputs))
-        if (results := deferred_results(node)) is None:
-            nodes.append(node)
-        else:
-            constants.update(zip(node.outputs, results))
-    return Graph(graph.inputs, nodes, {name: constants.get(value, value) for name, value in graph.outputs.items()})
+    return Rewriter().rewrite(graph, deferred_results)
 
 
 def deferred_results(node: Node) -> list[Value] | None:

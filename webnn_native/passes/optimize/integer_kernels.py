@@ -6,63 +6,36 @@ The node has the operator's roles and options, the integer tensors as its inputs
 
 from collections import Counter
 from collections.abc import Container
-from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.data_types import BYTES, INTEGER_RANGE, Array
+from ...ir.data_types import BYTES, INTEGER_RANGE
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ir.weights import Weight
-from ..support import Table
+from ..analysis.quantization import Quantization, quantization_of
+from ..target import Target
 from .dead_code import prune
 from .deferred import fold_when_read
-from .fuse import Fused
+from .fuse import Fused, Fusion
 
 
-class Quantization(NamedTuple):
-    """Constant parameters: one of each for the tensor, or one for each index of `axis`."""
-
-    scales: Array
-    zero_points: Array
-    axis: int
-
-    @property
-    def per_tensor(self) -> bool:
-        return self.scales.size == 1
-
-    def equals(self, other: "Quantization") -> bool:
-        return self.axis == other.axis and all(map(np.array_equal, self[:2], other[:2]))
-
-
-def quantization_of(node: Node) -> Quantization | None:
-    """The parameters of a quantise or dequantise node, if they are of the kind that integer kernels take."""
-    x, scale, zero_point = node.inputs
-    varying = [axis for axis, size in enumerate(scale.shape) if size != 1]
-    if scale.weight is None or zero_point.weight is None or scale.data_type != "float32":
-        return None
-    if len(varying) > 1 or any(scale.shape[axis] != x.shape[axis] for axis in varying):
-        return None
-    scales = scale.weight.array().reshape(-1)
-    if not (np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)).all():
-        return None
-    return Quantization(scales, zero_point.weight.array().reshape(-1).astype(np.int64), varying[0] if varying else 0)
-
-
-def use_integer_kernels(graph: Graph, table: Table, refused: Container[Origin]) -> Fused:
-    support = table.get("_quantized")
+def use_integer_kernels(graph: Graph, target: Target, refused: Container[Origin]) -> Fused:
+    support = target.kernels.get("_quantized")
     if support is None or not any(node.op == "quantize_linear" for node in graph.nodes):
         return Fused(graph, {})
-    if table.layout == "nhwc":  # A filter that is too large to fold still counts as a constant once it is transposed.
+    if target.defers_weights:  # A filter that is too large to fold still counts as a constant once it is transposed.
         graph = fold_when_read(graph)
     producers = {value: node for node in graph.nodes if node.origin not in refused for value in node.outputs}
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
     nodes = []
-    parts: dict[Origin, tuple[str, Origin]] = {}
+    parts: dict[Origin, Fusion] = {}
     for node in graph.nodes:
         match = _match(node, producers, readers) if node.op == "quantize_linear" else None
         if match is not None and support.covers(match[0]):
             node, absorbed = match
-            parts |= {part.origin: (f"an integer {node.options['op']}", node.origin) for part in absorbed}
+            parts |= {
+                part.origin: Fusion("quantized", f"an integer {node.options['op']}", node.origin) for part in absorbed
+            }
         nodes.append(node)
     result = prune(Graph(graph.inputs, nodes, graph.outputs))
     kept = {node.origin for node in result.nodes}

@@ -21,8 +21,8 @@ def channels_last(graph: Graph) -> Graph:
     mover = _Mover()
     for node in graph.nodes:
         mover.visit(node)
-    outputs = {name: mover.as_written(value)._value for name, value in graph.outputs.items()}
-    return cancel_movement(Graph(graph.inputs, mover._nodes, outputs))
+    outputs = {name: mover.as_written(value) for name, value in graph.outputs.items()}
+    return cancel_movement(mover.finish(outputs, graph.inputs))
 
 
 class _Mover(Rewriter):
@@ -37,7 +37,7 @@ class _Mover(Rewriter):
     def as_written(self, value: Value) -> MLOperand:
         if value not in self._written and value in self._last:
             self._written[value] = self._permuted(self._last[value], _TO_FIRST)
-        return self._written.get(value) or self._operand(value)
+        return self._written.get(value) or self.operand(value)
 
     def visit(self, node: Node) -> None:
         self.origin = node.origin
@@ -49,7 +49,7 @@ class _Mover(Rewriter):
         elif node.op == "transpose" and node.options["permutation"] == _TO_FIRST:
             self._last[node.outputs[0]] = self.as_written(node.inputs[0])
         elif (arguments := self._arguments_channels_last(node)) is None:
-            self._accept(node.with_inputs(tuple(self.as_written(value)._value for value in node.inputs)))
+            self.accept(node.with_inputs(tuple(self.as_written(value)._value for value in node.inputs)))
         elif node.op.startswith("reduce_") and not node.options["keep_dimensions"]:
             kept = [axis for axis in _TO_LAST if axis not in node.options["axes"]]
             (reduced,) = self.call(node.op, **arguments)

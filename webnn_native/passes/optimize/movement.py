@@ -42,20 +42,20 @@ def cancel_movement(graph: Graph) -> Graph:
         elif node.op in _ACTIVATIONS and before and before.moves and readers[original.inputs[0]] == 1:
             # It goes ahead of the movement, which may then cancel against what follows.
             early = Value(before.base.shape, result.data_type)
-            b._nodes.append(replace(node, inputs=(before.base,), outputs=(early,)))
+            b.keep(replace(node, inputs=(before.base,), outputs=(early,)))
             view = views[result] = before._replace(base=early)
         else:
-            b._nodes.append(node)
+            b.keep(node)
             continue
         if not view.moves and view.base.shape == result.shape and result not in outputs:
             same[result] = view.base
         elif view.base is node.inputs[0] and view.moves == (node.op == "transpose"):
-            b._nodes.append(node)
+            b.keep(node)
         else:
             b.origin = node.origin
             _make(b, view, result.shape)
-            b._nodes[-1] = replace(b._nodes[-1], outputs=node.outputs)
-    return prune(Graph(graph.inputs, b._nodes, graph.outputs))
+            b.redirect_last(node.outputs)
+    return prune(b.finish(graph.outputs, graph.inputs))
 
 
 def _long_axes(shape: Shape) -> tuple[int, ...]:
@@ -77,7 +77,7 @@ def _extended(node: Node, before: _View | None) -> _View:
 
 
 def _make(b: Rewriter, view: _View, shape: Shape) -> MLOperand:
-    x = b._operand(view.base)
+    x = b.operand(view.base)
     if view.moves:
         ones, long = (axis for axis, size in enumerate(x.shape) if size == 1), iter(view.order)
         if len(shape) == len(x.shape):

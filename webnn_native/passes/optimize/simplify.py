@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...ir.graph import Graph, Node, Origin, Value
+from ..rewriter import Rewriter
 from .dead_code import prune
 from .folding import Folder
 
@@ -17,35 +18,31 @@ class Simplified(NamedTuple):
 
 
 def simplify(graph: Graph) -> Simplified:
-    folder = Folder()
-    replacements: dict[Value, Value] = {}
+    b, folder = Rewriter(), Folder()
     constants: dict[Hashable, Value] = {}
     computed: dict[Hashable, Node] = {}
     merged: dict[Origin, Origin] = {}
     idle: set[Origin] = set()
     graph_outputs = set(graph.outputs.values())
 
-    def resolve(value: Value) -> Value:
-        value = replacements.get(value, value)
+    def unique(value: Value) -> Value:
         return value if value.weight is None else constants.setdefault(value.weight.identity(), value)
 
-    for original in graph.nodes:
-        node = original.with_inputs(tuple(map(resolve, original.inputs)))
-        results: Sequence[Value] | None = folder.fold(node)
-        if results is None and _changes_nothing(node) and node.outputs[0] not in graph_outputs:
-            results = node.inputs
+    def visit(node: Node) -> Sequence[Value]:
+        node = node.with_inputs(tuple(map(unique, node.inputs)))
+        if (folded := folder.fold(node)) is not None:
+            return folded
+        if _changes_nothing(node) and node.outputs[0] not in graph_outputs:
             idle.add(node.origin)
-        if results is None:
-            # Options are compared as text, which tells -0.0 from 0.0 and finds NaN equal to itself.
-            first = computed.setdefault((node.op, node.roles, node.inputs, repr(node.options)), node)
-            if first is node:
-                continue
-            results = first.outputs
-            merged[node.origin] = first.origin
-        replacements.update(zip(node.outputs, results))
+            return node.inputs
+        # Options are compared as text, which tells -0.0 from 0.0 and finds NaN equal to itself.
+        first = computed.setdefault((node.op, node.roles, node.inputs, repr(node.options)), node)
+        if first is node:
+            return b.keep(node)
+        merged[node.origin] = first.origin
+        return first.outputs
 
-    outputs = {name: resolve(value) for name, value in graph.outputs.items()}
-    return Simplified(prune(Graph(graph.inputs, list(computed.values()), outputs)), merged, idle)
+    return Simplified(prune(b.rewrite(graph, visit)), merged, idle)
 
 
 def _changes_nothing(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...compile.candidates import available_backends
+from ...backends.registry import available_backends
 from ...context import MLContext, create_context
 from ...errors import FallbackWarning, NotSupportedError, WebNNError
 from ...ir import arrays, dims
@@ -23,7 +23,7 @@ from ...placement import Placement
 from ..targets import Target, feeds_for, files_of, graph_on
 from .locate import Finding, Locator
 from .report import Comparison, Mismatch, ParityReport, describe_input
-from .stock import first_differing_node, run_stock
+from .stock import first_differing_node, onnx_file_of, run_stock
 from .tolerances import Difference, Tolerance, Tolerances
 
 _STOCK = "stock ONNX Runtime"
@@ -119,7 +119,7 @@ class _Session:
         with create_context(backend="reference") as context:
             built = graph_on(target, feeds, context)
             self._reference = context.compute(built, feeds)
-            source = built._live().graph
+            source = built._live().source.graph
         sources = dims.name_sources({name: value.shape for name, value in source.inputs.items()})
         self._graph: Graph = specialize(source, {n: feeds[name].shape[axis] for n, (name, axis) in sources.items()})
 
@@ -129,7 +129,7 @@ class _Session:
         except NotSupportedError as error:
             return _failed(name, None, str(error)) if demanded else Comparison(name, None, "skipped", None, str(error))
         with context:
-            device = context._selection.backends[0].device
+            device = context._candidates.first.device
             try:
                 results, placement = self._run(context)
             except (NotSupportedError, OverflowError) as error:
@@ -140,16 +140,12 @@ class _Session:
                 return Comparison(
                     name, device, "failed", None, "", self._mismatch(name, finding, str(error), "failure")
                 )
-        placed = [record for record in placement if record.backend is not None]
-        own = [record for record in placed if "fallback: " not in record.reason]
-        if placed and not own:
-            why = f"it ran nothing itself ({placed[0].reason})"
+        own, fell_back = placement._running()
+        if fell_back and not own:
+            why = f"it ran nothing itself ({fell_back[0].reason})"
             return _failed(name, device, why) if demanded else Comparison(name, device, "skipped", None, why)
-        note = f"{len(placed) - len(own)} of {len(placed)} operators fell back" if len(own) < len(placed) else ""
-        rounds = self._options.get("precision") == "float16" or (self._options.get("precision"), device) == (
-            None,
-            "npu",
-        )
+        note = f"{len(fell_back)} of {len(own) + len(fell_back)} operators fell back" if fell_back else ""
+        rounds = context._candidates.first.precision == "float16"
         return self._judge(Comparison(name, device, "ok", None, note), results, self._tolerances(rounds))
 
     def check_expected(self, expected: Mapping[str, ArrayLike]) -> Comparison:
@@ -232,7 +228,8 @@ class _Session:
         return replace(mismatch, _operator=(node, finding.inputs), _options=arguments, _read=files_of(self._target))
 
     def _in_the_file(self, label: str) -> list[str]:
-        nodes = self._target._source._file.nodes if isinstance(self._target, Model) else ()
+        file = onnx_file_of(self._target) if isinstance(self._target, Model) else None
+        nodes = () if file is None else file.nodes
         return [f"ONNX node: {n.op_type} {label!r}" for n in nodes if label == (n.name or n.output[0])][:1]
 
     def _tolerances(self, half: bool) -> Tolerances:

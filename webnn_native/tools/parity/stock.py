@@ -3,15 +3,25 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...backends.onnxruntime.session import import_runtime
 from ...context import create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array
-from ...model import Model, load_onnx
+from ...loading import load_onnx
+from ...model import Model
+
+if TYPE_CHECKING:
+    from ...importers.onnx.file import OnnxFile
 
 _VALUES_AT_ONCE = 64
+
+
+def onnx_file_of(model: Model) -> "OnnxFile | None":
+    from ...importers.onnx.source import OnnxSource
+
+    return model._source.file if isinstance(model._source, OnnxSource) else None
 
 
 def run_stock(path: Path, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None) -> dict[str, Array]:
@@ -48,7 +58,8 @@ def first_differing_node(
     model: Model, feeds: Mapping[str, Array], threads: int | None, differ: Callable[[Array, Array], str | None]
 ) -> tuple[Any, str] | None:
     """The first node of the file for whose result `differ(ours, stock)` has something to say, and what that is."""
-    file = model._source._file
+    file = onnx_file_of(model)
+    assert file is not None
     makers = {name: node for node in file.nodes for name in node.output if name in file.needed}
     for names in _batches(list(makers)):
         try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...compile.candidates import available_backends
+from ...backends.registry import available_backends
 from ...ops import OPERATORS
 from ...text import printable, table
 from ..reports import save_json

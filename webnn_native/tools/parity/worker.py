@@ -75,7 +75,7 @@ def _serve(pipe: Connection, arguments: dict[str, Any]) -> None:
         except (NotSupportedError, TypeError) as error:
             pipe.send(Answer("usage" if isinstance(error, TypeError) else "missing", str(error)))
             return
-        device = context._selection.backends[0].device
+        device = context._candidates.first.device
         half = (arguments.get("precision") or ("float16" if device == "npu" else "exact")) == "float16"
         while True:
             if request is None:

@@ -8,8 +8,9 @@ from ....ir import data_types
 from ....ir.data_types import FLOATS
 from ....ops import Builder, MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
+from ...source import inner_type
 from ..node import LOWERINGS, OnnxNode, empty_tensor, lowers, refuse_type
-from ..tensors import Tensor, inner_type, type_name
+from ..tensors import Tensor, type_name
 
 _SAME_OPERANDS = {
     "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos", "Div": "div", "Equal": "equal", "Erf": "erf",

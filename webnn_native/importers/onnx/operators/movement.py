@@ -9,9 +9,10 @@ from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ....passes.legalize.decompositions.movement import take
+from ...source import inner_type
 from .. import geometry
 from ..node import Invalid, OnnxNode, Result, Unsupported, as_operand, empty_tensor, lowers, refuse_type
-from ..tensors import Tensor, inner_type, type_name
+from ..tensors import Tensor, type_name
 from .elementwise import converted
 
 MAX_COUNTED = 1 << 26  # The longest run of indices that is written out.

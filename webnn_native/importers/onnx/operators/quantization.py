@@ -56,7 +56,7 @@ def _reshaped(n: OnnxNode, x: MLOperand, shape: dims.Shape) -> MLOperand:
     if x.shape == shape:
         return x
     if x._value.weight is not None and dims.product(x.shape) == dims.product(shape):
-        return n.b._operand(Value.of(x._value.weight.reshaped(dims.numbers(shape))))
+        return n.b.operand(Value.of(x._value.weight.reshaped(dims.numbers(shape))))
     if x.data_type in data_types.NIBBLES:
         return n.b.cast(n.b.reshape(n.b.cast(x, "int8"), shape), x.data_type)
     return n.b.reshape(x, shape)

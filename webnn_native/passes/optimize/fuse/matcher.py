@@ -7,26 +7,26 @@ from collections.abc import Iterator
 from ....ir.graph import Graph, Node, Value
 from ....ops import MLOperand
 from ...rewriter import Rewriter
-from ...support import Table
+from ...target import Target
 
 
 class Matcher:
     """A pattern takes one of these and its last node. It builds the replacement with `b`, or returns None."""
 
-    def __init__(self, graph: Graph, table: Table) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self.b = Rewriter()
-        self.table = table
+        self.target = target
         self._last: Node
         self.producers = {value: node for node in graph.nodes for value in node.outputs}
         self.readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
 
     def start(self, node: Node) -> None:
-        self.b._reset()
+        self.b = Rewriter()
         self.b.origin, self._last = node.origin, node
 
     def absorb(self) -> list[Node]:
         """Count the replacement in, and return the nodes that it has made needless."""
-        self.readers.update(value for node in self.b._nodes for value in node.inputs)
+        self.readers.update(value for node in self.b.nodes for value in node.inputs)
         gone = [self._last]
         for node in gone:
             for value in node.inputs:
@@ -47,10 +47,10 @@ class Matcher:
         return self.made_by(value, *ops) if self.readers[value] == 1 else None
 
     def operand(self, value: Value) -> MLOperand:
-        return self.b._operand(value)
+        return self.b.operand(value)
 
     def has_kernel(self, op: str) -> bool:
-        return op in self.table
+        return op in self.target.kernels
 
 
 def beside(node: Node | None, number: float) -> Value | None:

@@ -7,7 +7,7 @@ from ....ops import MLOperand
 from .matcher import Matcher, beside, orders, scalar
 
 
-def layer_norm(m: Matcher, node: Node) -> MLOperand | None:
+def layer_normalization(m: Matcher, node: Node) -> MLOperand | None:
     """`(x - mean) / sqrt(variance + epsilon)`, and the constant scale and bias that follow it."""
     affine: dict[str, MLOperand] = {}
     current: Node | None = node

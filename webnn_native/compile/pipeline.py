@@ -1,0 +1,81 @@
+"""The order of the passes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Origin
+from ..passes.legalize.legalizer import legalize
+from ..passes.legalize.narrowing import narrow, types_to_narrow
+from ..passes.optimize.fuse import Fusion, fuse
+from ..passes.optimize.integer_kernels import use_integer_kernels
+from ..passes.optimize.layout import channels_last
+from ..passes.optimize.movement import cancel_movement
+from ..passes.optimize.simplify import simplify
+from ..passes.target import Target
+from .tracing import traced
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    refused: dict[Origin, str]  # Operators that the target cannot run, each with what it lacks.
+    merged: dict[Origin, Origin]  # From a duplicate to the operator that does its work.
+    idle: set[Origin]  # Operators that were dropped because they change nothing.
+    fused: dict[Origin, Fusion]
+    saturating: frozenset[str]  # Inputs that were narrowed to int32 and need no check.
+
+
+def lower(source: Graph, target: Target) -> Lowered:
+    """Run the passes on a whole graph. The result keeps all of its inputs.
+
+    If the target has no int64, inputs and outputs may have become int32; see `runtime/boundary.py`.
+    """
+
+    def with_less_movement(graph: Graph) -> Graph:
+        return traced("cancel_movement", cancel_movement(graph)) if target.cancels_movement else graph
+
+    before = simplify(traced("source", source))
+    fused = fuse(with_less_movement(traced("simplify", before.graph)), target)
+    graph = with_less_movement(traced("fuse", fused.graph))
+    narrowed = narrow(Graph(source.inputs, graph.nodes, graph.outputs), target)
+    graph = traced("narrow", narrowed.graph)
+    if target.layout == "nhwc":
+        graph = traced("channels_last", channels_last(graph))
+    graph, refused = legalize(graph, narrowed.target)
+    refused |= narrowed.refused
+    after = simplify(traced("legalize", graph))  # Rewrites repeat one another's casts and constants.
+    integer = use_integer_kernels(traced("simplify", after.graph), target, refused)
+    graph = traced("integer_kernels", integer.graph)
+    remaining = {node.origin for node in graph.nodes}
+    return Lowered(
+        Graph(narrowed.graph.inputs, graph.nodes, graph.outputs),
+        {origin: reason for origin, reason in refused.items() if origin in remaining},
+        before.merged | after.merged,
+        before.idle | narrowed.idle,
+        fused.parts | integer.parts,
+        narrowed.saturating,
+    )
+
+
+def finish(piece: Graph, target: Target) -> Graph:
+    """Run the late passes on a lowered graph, or on one piece of it. It is then ready for the runtime."""
+    for late_pass in target.late_passes:
+        piece = traced(late_pass.__name__, late_pass(piece))
+    return piece
+
+
+def unheld_outputs(graph: Graph, target: Target) -> list[str]:
+    """The outputs of a lowered graph that are still of a type that its target has to narrow."""
+    lacking = types_to_narrow(target)
+    return [name for name, value in graph.outputs.items() if value.data_type in lacking]
+
+
+def describe_refusals(refused: Mapping[Origin, str]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for origin, reason in refused.items():
+        by_reason.setdefault(reason, []).append(str(origin))
+    return "; ".join(
+        f"{reason}: "
+        + ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in Counter(names).items())
+        for reason, names in by_reason.items()
+    )

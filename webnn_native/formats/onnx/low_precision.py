@@ -1,0 +1,97 @@
+"""The quantised operators as ONNX nodes."""
+
+from collections.abc import Sequence
+
+from ...ir import dims
+from ...ir.data_types import NIBBLES
+from ...ir.graph import Value
+from ...ir.weights import Weight
+from ...passes.analysis.quantization import Quantization
+from .emitter import Emitter, Lowering, Operand, Sizes, direct, onnx_pads
+
+
+def _quantized_conv2d(
+    e: Emitter,
+    input: Value,
+    filter: Value,
+    parameters: Sequence[Quantization],
+    result: Quantization,
+    padding: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    groups: int,
+    bias: Value | None = None,
+    **_: str,
+) -> str:
+    def stored(found: Quantization, data_type: str) -> list[Value]:
+        shape = () if found.per_tensor else (-1,)
+        arrays = (found.scales, "float32"), (found.zero_points.astype(data_type), data_type)
+        return [Value.of(Weight.copying(array.reshape(shape), name)) for array, name in arrays]
+
+    operands = [
+        input,
+        *stored(parameters[0], input.data_type),
+        filter,
+        *stored(parameters[1], filter.data_type),
+        *stored(result, input.data_type),
+        bias,
+    ]
+    return e.op(
+        "QLinearConv",
+        *operands,
+        kernel_shape=filter.sizes[2:],
+        pads=onnx_pads(padding),
+        strides=strides,
+        dilations=dilations,
+        group=groups,
+    )
+
+
+def quantization_attributes(x: Value, scale: Value) -> dict[str, int] | None:
+    """How ONNX says which elements share a scale: all, those at one index of an axis, or blocks along one axis."""
+    varying = [axis for axis, blocks in enumerate(scale.shape) if blocks != 1]
+    coarser = [axis for axis, blocks in enumerate(scale.shape) if blocks != x.shape[axis]]
+    if not varying:
+        return {}
+    if len(varying) == 1 and varying[0] not in coarser:
+        return {"axis": varying[0]}
+    if len(coarser) == 1 and x.rank > 1:
+        return {"axis": coarser[0], "block_size": dims.number(x.shape[coarser[0]] // scale.shape[coarser[0]])}
+    return None
+
+
+def _quantization(op: str) -> Lowering:
+    def lower(e: Emitter, input: Value, scale: Value, zero_point: Value) -> str:
+        attributes = quantization_attributes(input, scale)
+        assert attributes is not None
+        shape = scale.sizes if "block_size" in attributes else (scale.sizes[attributes["axis"]],) if attributes else ()
+
+        def parameter(value: Value) -> Operand:
+            return e.op("Reshape", value, shape) if value.weight is None else Value.of(value.weight.reshaped(shape))
+
+        if input.data_type in NIBBLES and input.weight is not None and zero_point.weight is not None:
+            packed, packed_zero = e.stored(input.weight), e.stored(zero_point.weight.reshaped(shape))
+            return e.op(op, packed, parameter(scale), packed_zero, **attributes)
+        return e.op(op, input, parameter(scale), parameter(zero_point), **attributes)
+
+    return lower
+
+
+def _matmul_packed(
+    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
+) -> str:
+    columns, _, block_bytes = b.sizes
+    sizes = {"K": dims.number(a.shape[-1]), "N": columns, "block_size": block_bytes * 8 // bits}
+    return e.op(
+        "com.microsoft.MatMulNBits", a, b, scales, zero_points, bits=bits, accuracy_level=accuracy_level, **sizes
+    )
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
+    "_matmul_integer": direct("MatMulInteger"),
+    "_matmul_packed": _matmul_packed,
+    "_quantized": _quantized_conv2d,
+    "dequantize_linear": _quantization("DequantizeLinear"),
+    "quantize_linear": _quantization("QuantizeLinear"),
+}

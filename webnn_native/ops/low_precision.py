@@ -1,0 +1,56 @@
+"""Private operators for products of quantised operands."""
+
+from ..ir import dims
+from ..ir.data_types import BYTES, FLOATS
+from .base import BuilderBase
+from .matrix import product_shape
+from .operand import MLOperand
+
+
+class LowPrecisionOps(BuilderBase):
+    def _dynamic_quantize(self, input: MLOperand, *, label: str = "") -> list[MLOperand]:
+        """uint8 values that span the input's range and 0, with their scalar scale and zero point."""
+        call = self._call("_dynamic_quantize", label)
+        x = call.operand("input", input, ("float32",))
+        return call.results_of([(x.shape, "uint8"), ((), "float32"), ((), "uint8")])
+
+    def _matmul_integer(
+        self, a: MLOperand, b: MLOperand, a_zero_point: MLOperand, b_zero_point: MLOperand, *, label: str = ""
+    ) -> MLOperand:
+        """`(a - a_zero_point) @ (b - b_zero_point)` in int32. The first is a scalar; the second may be per column."""
+        call = self._call("_matmul_integer", label)
+        left, right = call.operand("a", a, BYTES, min_rank=2), call.operand("b", b, BYTES, min_rank=2)
+        call.operand("a_zero_point", a_zero_point, (left.data_type,), rank=0)
+        call.operand(
+            "b_zero_point", b_zero_point, (right.data_type,), shape=right.shape[-1:][: len(b_zero_point.shape)]
+        )
+        return call.result(product_shape(call, left, right), "int32")
+
+    def _matmul_packed(
+        self,
+        a: MLOperand,
+        b: MLOperand,
+        scales: MLOperand,
+        bits: int,
+        accuracy_level: int,
+        zero_points: MLOperand | None = None,
+        *,
+        label: str = "",
+    ) -> MLOperand:
+        """`a` times the transpose of weights quantised in blocks along their rows, as ONNX Runtime's MatMulNBits.
+
+        `b` is `[columns, blocks, bytes]`, with values of `bits` bits packed from the low end of each byte, and the
+        last block padded. `zero_points` is packed in the same way; without it they lie in the middle of the range.
+        """
+        call = self._call("_matmul_packed", label)
+        left = call.operand("a", a, FLOATS, min_rank=1)
+        columns, blocks, block_bytes = call.operand("b", b, ("uint8",), rank=3).sizes
+        if call.keep("bits", bits) not in (2, 4, 8):
+            call.fail(f"bits must be 2, 4 or 8; got {bits}")
+        call.keep("accuracy_level", accuracy_level)
+        call.operand("scales", scales, (left.data_type,), shape=(columns, blocks))
+        if zero_points is not None:
+            call.operand("zero_points", zero_points, ("uint8",), shape=(columns, dims.ceil_divide(blocks * bits, 8)))
+        if call.differ(dims.ceil_divide(left.shape[-1], block_bytes * 8 // bits), blocks):
+            call.fail(f"the {left.shape[-1]} columns of a do not fill the {blocks} blocks of b")
+        return call.result((*left.shape[:-1], columns), left.data_type)

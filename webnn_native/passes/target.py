@@ -1,0 +1,25 @@
+"""All that the passes know about the runtime or the file format that they work for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..ir.graph import Graph
+from .support import Table
+
+# Patterns whose fused operator is one of WebNN's own, or as good as one. They do no harm anywhere.
+BASIC_FUSIONS = frozenset({"gelu", "layer_normalization", "swish"})
+# Only for runtimes on which they were measured. Core ML and DirectML fuse best what is left as it was written.
+TRANSFORMER_FUSIONS = BASIC_FUSIONS | {"attention", "gelu_tanh", "rms_norm", "rotary"}
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    kernels: Table
+    layout: str = "nchw"  # The one that the kernels take images in.
+    fusions: frozenset[str] = BASIC_FUSIONS
+    cancels_movement: bool = False  # Whether runs of reshapes and transposes are collapsed, before and after fusion.
+    # Whether a rearranged weight that is too large to fold counts as a constant, to be computed as it is written out:
+    defers_weights: bool = False  # when integer kernels are chosen,
+    needs_constants: bool = False  # and while the graph is legalised.
+    # These run last, on each piece by itself, since partitioning makes new inputs and outputs.
+    late_passes: tuple[Callable[[Graph], Graph], ...] = ()
