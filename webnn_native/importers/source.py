@@ -56,8 +56,10 @@ class Source(ABC):
         metadata: Mapping[str, str],
         cut_inputs: frozenset[str] = frozenset(),
         chosen_outputs: Sequence[str] | None = None,
+        content: bytes | None = None,
     ) -> None:
-        self.path = path
+        self.path = path  # Only a name for messages, if there is `content`.
+        self.content = content  # The bytes of a model that has no file of its own.
         self.files = files  # All that it was read from.
         self.metadata = metadata
         self.cut_inputs = cut_inputs  # Inputs that the chosen outputs do not need.

@@ -35,9 +35,10 @@ class OnnxFile:
     chosen_outputs: tuple[str, ...] | None  # None for the model's own.
 
 
-def read_file(path: Path, outputs: Sequence[str] | None) -> OnnxFile:
+def read_file(path: Path, outputs: Sequence[str] | None, content: bytes | None = None) -> OnnxFile:
+    """With `content`, there is no file, and `path` only names the model in messages."""
     try:
-        return _read(path, outputs)
+        return _read(path, outputs, content)
     except OSError as error:
         raise OperationError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, OverflowError, DecodeError) as error:
@@ -45,10 +46,10 @@ def read_file(path: Path, outputs: Sequence[str] | None) -> OnnxFile:
         raise OperationError(f"cannot read {path}: {cause}") from error
 
 
-def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
-    if path.is_dir():
+def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> OnnxFile:
+    if given is None and path.is_dir():
         raise ValueError("it is a folder; name the .onnx file in it")
-    content = memoryview(_native.map_file(path, 0, path.stat().st_size))
+    content = memoryview(_native.map_file(path, 0, path.stat().st_size) if given is None else given)
     if cause := why_unreadable(bytes(content[:64]), "an ONNX model"):
         raise ValueError(cause)
     skeleton, raw_data = wire.without_raw_data(content)
@@ -60,6 +61,11 @@ def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
         raise NotSupportedError(
             f"{path} has opset {opsets['']}; upgrade it to {OLDEST_OPSET} or later with onnx.version_converter"
         )
+
+    external = data_files(model, path)
+    if external and given is not None:
+        names = sorted(file.name for file in external)
+        raise ValueError(f"its weights are in the external files {names}, so load it by its path")
 
     stored = {tensor.name for tensor in graph.initializer}
     names = [info.name for info in graph.output] if chosen is None else list(chosen)
@@ -82,7 +88,7 @@ def _read(path: Path, chosen: Sequence[str] | None) -> OnnxFile:
         raise NotSupportedError(f"{path} has the sparse initializers {sparse}")
     return OnnxFile(
         path,
-        data_files(model, path) | {path},
+        external | {path} if given is None else frozenset(),
         {entry.key: entry.value for entry in model.metadata_props},
         opsets,
         functions,

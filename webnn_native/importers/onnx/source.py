@@ -17,8 +17,10 @@ MAX_DECIDING_ELEMENTS = 64
 
 
 class OnnxSource(Source):
-    def __init__(self, path: Path, outputs: Sequence[str] | None) -> None:
-        self.file = file = read_file(path, outputs)
+    def __init__(self, model: Path | bytes, outputs: Sequence[str] | None, name: str = "model.onnx") -> None:
+        """`name` stands for a model from bytes in messages."""
+        path, content = (model, None) if isinstance(model, Path) else (Path(name), model)
+        self.file = file = read_file(path, outputs, content)
         super().__init__(
             path,
             file.files,
@@ -27,6 +29,7 @@ class OnnxSource(Source):
             metadata=file.metadata,
             cut_inputs=file.cut_inputs,
             chosen_outputs=file.chosen_outputs,
+            content=content,
         )
 
     def add_operators(self, b: IRBuilder, inputs: Mapping[str, Value]) -> dict[str, tuple[Value, str]]:

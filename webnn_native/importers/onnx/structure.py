@@ -29,16 +29,15 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:
-    """A node's inputs, and whatever its subgraphs may take from around it."""
-    names: set[str] = set()
-    pending = [node]
-    while pending:
-        current = pending.pop()
-        names.update(current.input)
-        for graph in subgraphs(current):
-            pending.extend(graph.node)
-            names.update(info.name for info in graph.output)
-    return names - {""}
+    """A node's inputs, and what its subgraphs take from around it."""
+    return set(node.input).union(*map(names_captured, subgraphs(node))) - {""}
+
+
+def names_captured(graph: onnx.GraphProto) -> set[str]:
+    """What a subgraph reads and does not define. Its own names hide those of the graphs around it."""
+    own = {item.name for item in (*graph.input, *graph.initializer)}
+    own.update(*(node.output for node in graph.node), (sparse.values.name for sparse in graph.sparse_initializer))
+    return {info.name for info in graph.output}.union(*map(names_read, graph.node)) - own
 
 
 def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
