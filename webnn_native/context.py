@@ -1,15 +1,15 @@
 """Contexts: the choice of backend and device, and running graphs on it."""
 
-import asyncio
 import contextlib
 import copy
 import functools
+import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,13 +20,14 @@ from .compile.graphs import CompiledGraph
 from .errors import InvalidStateError
 from .graph import MLGraph
 from .ir import arrays, dims
-from .ir.data_types import ALL, Array, DataTypeLike
+from .ir.data_types import ALL, STORAGE, Array, DataTypeLike
 from .ir.external_data import ExternalData
 from .ir.graph import Value
 from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
 from .passes.legalize.limits import support_limits
+from .runtime.buffer import Buffer
 from .runtime.executable import DeviceLost
 from .signature import check_names
 from .tensor import MLTensor, contents
@@ -39,6 +40,7 @@ class _Destroyable(Protocol):
 
 
 _Resource = TypeVar("_Resource", bound=_Destroyable)
+_Result = TypeVar("_Result")
 
 
 def create_context(
@@ -101,6 +103,12 @@ def create_context(
     return MLContext(candidates, arguments)
 
 
+async def _in_a_thread(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    import asyncio  # Slow to import, and whoever awaits has done so already.
+
+    return await asyncio.to_thread(function, *arguments)
+
+
 class MLContext:
     """Runs graphs, and owns them and their tensors. `create_context` makes one. It may be used from any thread."""
 
@@ -137,17 +145,17 @@ class MLContext:
 
     async def compute_async(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """`compute`, on a worker thread."""
-        return await asyncio.to_thread(self.compute, graph, inputs)
+        return await _in_a_thread(self.compute, graph, inputs)
 
     def dispatch(self, graph: MLGraph, inputs: Mapping[str, MLTensor], outputs: Mapping[str, MLTensor]) -> None:
-        """Run a graph on tensors, in their own memory. Each has the exact type and shape, and appears only once.
+        """Run a graph on tensors, on its device. Each has the exact type and shape, and appears only once.
 
         It may return before the work ends; `read_tensor` waits for it.
         """
         compiled = self._check_graph(graph)
         source = compiled.source.graph
         feeds, results = self._bind(inputs, source.inputs, "input"), self._bind(outputs, source.outputs, "output")
-        sizes = compiled.signature.sizes(feeds)
+        sizes = compiled.signature.sizes(cast(Any, feeds))  # It reads only their shapes.
         for name, value in source.outputs.items():
             shape = [dims.evaluate(dim, sizes) for dim in value.shape]
             if shape != list(results[name].shape):
@@ -155,15 +163,8 @@ class MLContext:
         tensors = {*inputs.values(), *outputs.values()}
         if len(tensors) < len(inputs) + len(outputs):
             raise TypeError("dispatch: a tensor may be only one of the inputs and outputs")
-        try:
-            executable = compiled.executable(sizes)
-            with contextlib.ExitStack() as held:
-                for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
-                    held.enter_context(tensor._lock)
-                executable.run_into(feeds, results)
-        except DeviceLost as error:
-            self._lose(str(error))
-            raise
+        with self._using(*tensors):
+            compiled.executable(sizes).dispatch(feeds, results)
 
     def create_tensor(
         self, shape: Sequence[int], data_type: DataTypeLike, *, readable: bool = False, writable: bool = False
@@ -174,7 +175,7 @@ class MLContext:
         sizes = dims.numbers(call.check_shape(call.check_dims("shape", shape), "the tensor"))
         name = call.check_data_type(data_type, ALL)
         access = call.flag("readable", readable), call.flag("writable", writable)
-        return self._adopt(MLTensor(self, arrays.aligned_zeros(sizes, name), name, *access))
+        return self._adopt(MLTensor(self, Buffer(arrays.aligned_zeros(sizes, name)), name, *access))
 
     def create_constant_tensor(
         self, value: ArrayLike | ExternalData, data_type: DataTypeLike | None = None
@@ -192,39 +193,34 @@ class MLContext:
         if not tensor.writable:
             raise TypeError("write_tensor: the tensor was not created with writable=True")
         what = "write_tensor: the value"
+        shape, size, dtype = tensor.shape, math.prod(tensor.shape), STORAGE[tensor.data_type]
         if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and value.itemsize == 1):
-            if len(raw := bytes(value)) != target.nbytes:
-                raise TypeError(f"{what} must have {target.nbytes} bytes; got {len(raw)}")
-            value = np.frombuffer(raw, target.dtype)
+            if len(raw := bytes(value)) != size * dtype.itemsize:
+                raise TypeError(f"{what} must have {size * dtype.itemsize} bytes; got {len(raw)}")
+            value = np.frombuffer(raw, dtype)
         given = arrays.as_array(value, what)
-        if given.shape not in (target.shape, (target.size,)):
-            raise TypeError(
-                f"{what} must have the shape {list(target.shape)} or [{target.size}]; got {list(given.shape)}"
-            )
-        converted = arrays.convert(given, tensor.data_type, what).reshape(target.shape)
-        with tensor._lock:
-            np.copyto(target, converted)
+        if given.shape not in (shape, (size,)):
+            raise TypeError(f"{what} must have the shape {list(shape)} or [{size}]; got {list(given.shape)}")
+        converted = arrays.convert(given, tensor.data_type, what).reshape(shape)
+        with self._using(tensor):
+            target.write(converted)
 
     def read_tensor(self, tensor: MLTensor, out: Array | None = None) -> Array:
         """Copy a readable tensor to a new array, or into `out`, which has its type and is of its shape or flat."""
         source = self._memory(tensor, "read_tensor: the tensor")
         if not tensor.readable:
             raise TypeError("read_tensor: the tensor was not created with readable=True")
-        if out is None:
-            out = np.empty_like(source)
-        elif not isinstance(out, np.ndarray) or not out.flags.writeable:
+        shape, size, dtype = tensor.shape, math.prod(tensor.shape), STORAGE[tensor.data_type]
+        if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
             raise TypeError(f"read_tensor: out must be a writable NumPy array; got {type(out).__name__}")
-        elif out.dtype.name != source.dtype.name or out.shape not in (source.shape, (source.size,)):
-            raise TypeError(
-                f"read_tensor: out must be {source.dtype} {list(source.shape)}; got {out.dtype} {list(out.shape)}"
-            )
-        with tensor._lock:
-            np.copyto(out, source.reshape(out.shape))
-        return out
+        if out is not None and (out.dtype.name != dtype.name or out.shape not in (shape, (size,))):
+            raise TypeError(f"read_tensor: out must be {dtype} {list(shape)}; got {out.dtype} {list(out.shape)}")
+        with self._using(tensor):
+            return source.read(out)
 
     async def read_tensor_async(self, tensor: MLTensor, out: Array | None = None) -> Array:
         """`read_tensor`, on a worker thread."""
-        return await asyncio.to_thread(self.read_tensor, tensor, out)
+        return await _in_a_thread(self.read_tensor, tensor, out)
 
     def op_support_limits(self) -> dict[str, Any]:
         """The types and ranks that run without fallback, by operator and operand. More may run than is listed.
@@ -258,6 +254,17 @@ class MLContext:
             for resource in list(self._resources):
                 resource.destroy()
 
+    @contextlib.contextmanager
+    def _using(self, *tensors: MLTensor) -> Iterator[None]:
+        try:
+            with contextlib.ExitStack() as held:
+                for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
+                    held.enter_context(tensor._lock)
+                yield
+        except DeviceLost as error:
+            self._lose(str(error))
+            raise
+
     def _check_alive(self) -> None:
         if self._lost is not None:
             raise InvalidStateError(self._lost)
@@ -276,14 +283,14 @@ class MLContext:
             self._resources.add(resource)
         return resource
 
-    def _memory(self, tensor: MLTensor, what: str) -> Array:
+    def _memory(self, tensor: MLTensor, what: str) -> Buffer:
         self._check_alive()
         data = contents(tensor, self, what)
         if isinstance(data, Weight):
             raise TypeError(f"{what} is constant, so only MLGraphBuilder.constant takes it")
         return data
 
-    def _bind(self, tensors: Mapping[str, MLTensor], declared: Mapping[str, Value], kind: str) -> dict[str, Array]:
+    def _bind(self, tensors: Mapping[str, MLTensor], declared: Mapping[str, Value], kind: str) -> dict[str, Buffer]:
         check_names(tensors, declared, kind)
         bound = {name: self._memory(tensor, f"{kind} {name!r}") for name, tensor in tensors.items()}
         for name, value in declared.items():

@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .errors import InvalidStateError
-from .ir.data_types import Array
 from .ir.weights import Weight
+from .runtime.buffer import Buffer
 
 if TYPE_CHECKING:
     from .context import MLContext
 
 
 class MLTensor:
-    """A context's buffer for `dispatch`, or its constant for builders. See `MLContext.create_tensor`."""
+    """A context's buffer for `dispatch`, or its constant for builders. See `MLContext.create_tensor`.
+
+    It moves to a graph's device at its first `dispatch` there, and stays until another device needs it.
+    """
 
     def __init__(
-        self, context: MLContext, data: Array | Weight, data_type: str, readable: bool, writable: bool
+        self, context: MLContext, data: Buffer | Weight, data_type: str, readable: bool, writable: bool
     ) -> None:
         self._context = context
-        self._data: Array | Weight | None = data
+        self._data: Buffer | Weight | None = data
         self._shape: tuple[int, ...] = data.shape
         self._data_type = data_type
         self._readable = readable
@@ -69,7 +72,7 @@ class MLTensor:
         return f"<MLTensor {self._data_type} {list(self._shape)}>"
 
 
-def contents(tensor: object, context: MLContext, what: str) -> Array | Weight:
+def contents(tensor: object, context: MLContext, what: str) -> Buffer | Weight:
     """The memory of a tensor that a user passed, once it is known to be a live one of `context`."""
     if not isinstance(tensor, MLTensor):
         raise TypeError(f"{what} must be an MLTensor; got {type(tensor).__name__}")

@@ -1,7 +1,7 @@
 """Starting and running an ONNX Runtime session, on any provider."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +11,7 @@ from ...errors import OperationError
 from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
+from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from ..base import Settings
 
@@ -34,6 +35,11 @@ def import_runtime() -> ModuleType:
     import onnxruntime
 
     return onnxruntime
+
+
+def stock_session_class() -> Any:
+    """From the module that defines it, where `patch_onnxruntime` does not replace it."""
+    return import_runtime().capi.onnxruntime_inference_collection.InferenceSession
 
 
 def is_old_release() -> bool:
@@ -140,15 +146,26 @@ class Session(Executable):
         except Exception as error:
             raise OperationError(f"ONNX Runtime failed: {error}") from error
 
-    def run_into(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        given = {name: buffer.host_memory() for name, buffer in self.writable(inputs, outputs).items()}
+        targets = {name: array for name, array in given.items() if array is not None}
+        if not targets:
+            return super().dispatch(inputs, outputs)
+        feeds = {name: buffer.on_host() for name, buffer in inputs.items()}
         try:
             binding = self._session.io_binding()
-            for name, array in inputs.items():
-                binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-            for name, array in outputs.items():
-                binding.bind_output(
-                    self._output_names[name], "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
-                )
+            for name, array in feeds.items():
+                binding.bind_cpu_input(name, array)
+            for name in outputs:
+                if (target := targets.get(name)) is None:
+                    binding.bind_output(self._output_names[name])
+                else:
+                    where = target.dtype.type, target.shape, target.ctypes.data
+                    binding.bind_output(self._output_names[name], "cpu", 0, *where)
             self._session.run_with_iobinding(binding)
+            if len(targets) < len(outputs):
+                targets = {name: value.numpy() for name, value in zip(outputs, binding.get_outputs())} | targets
         except Exception as error:
             raise OperationError(f"ONNX Runtime failed: {error}") from error
+        for name, buffer in outputs.items():
+            buffer.hold(targets[name])
