@@ -2,17 +2,18 @@
 
 import argparse
 import time
-from pathlib import Path
 
 import numpy as np
 
-from ..errors import NotSupportedError, OperationError
+from ..errors import NotSupportedError
+from ..importers.hub import HubName, download
 from ..loading import load_onnx
 from ..text import printable, table
 from . import options
 from .run import where_it_ran
 
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+_FILES = ("onnx/model.onnx", "tokenizer.json")
 _MAX_TOKENS = 256  # The length that the model was trained for.
 _QUESTION = "How do I make my bread rise?"
 _SENTENCES = (
@@ -34,10 +35,9 @@ def run(args: argparse.Namespace) -> int:
     with options.chosen_context(args) as context:
         try:
             from tokenizers import Tokenizer
-
-            model_path, tokenizer_path = _download("onnx/model.onnx"), _download("tokenizer.json")
         except ImportError as error:
-            raise NotSupportedError(f"the demo needs more: pip install huggingface-hub tokenizers ({error})") from error
+            raise NotSupportedError(f"the demo needs more: pip install tokenizers ({error})") from error
+        model_path, tokenizer_path = (download(HubName(_REPOSITORY, None, file)) for file in _FILES)
         tokenizer = Tokenizer.from_file(str(tokenizer_path)).compile()
         # An argument that was not valid in the terminal's encoding has surrogates, which the tokenizer refuses.
         texts = [text.encode(errors="replace").decode() for text in (args.question, *args.sentences)]
@@ -69,12 +69,3 @@ def run(args: argparse.Namespace) -> int:
         f"Loading and the first run took {1000 * (ready - start):.0f} ms; a run takes {1000 * (done - ready):.1f} ms."
     )
     return 0
-
-
-def _download(file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(_REPOSITORY, file))
-    except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
-        raise OperationError(f"cannot download {file} of {_REPOSITORY}: {error}") from error

@@ -1,6 +1,6 @@
 """Write a model as .onnx, .tflite or .mlpackage, for a stock runtime.
 
-The last two need a number for every dimension, from --dim or from the shapes of --inputs.
+The last two need a number for every dimension, from --dim or from the shapes of --inputs or --feed.
 """
 
 import argparse
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     # The file is the same whichever backend runs the graph, so it is built on the one that compiles nothing.
     with create_context(backend="reference", precision=args.precision) as context:
         model = options.load_model(args, context)
-        graph = model.build(inputs=args.inputs and options.read_arrays(args.inputs))
+        graph = model.build(inputs=options.load_inputs(args, model) if options.inputs_are_given(args) else None)
         named = any(isinstance(size, str) for found in graph.inputs.values() for size in found.shape)
         try:
             graph.export(args.out)

@@ -4,24 +4,28 @@ import argparse
 import contextlib
 import json
 import os
-import zipfile
-import zlib
-from collections.abc import Iterator
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import platformdirs
 
-from ..backends.base import DEVICES
+from ..backends.base import DEVICES, PRECISIONS
 from ..context import MLContext, create_context
 from ..errors import WebNNError
 from ..files import protect_inputs
+from ..importers import hub
+from ..importers.source import Source
 from ..ir.data_types import Array
-from ..loading import load_onnx
+from ..loading import local_path, open_source
 from ..model import Model
 from ..text import printable
-from ..tools.inputs import made_up_inputs
+from ..tools.inputs import dimension_names, made_up_inputs
+from .array_files import read_array_file
+from .feeds import Feed, parse_feed, read_feeds
+
+_MAX_LISTED = 6
 
 
 class UsageError(Exception):
@@ -44,13 +48,17 @@ def add_output(parser: argparse.ArgumentParser, name: str, metavar: str, help: s
 
 
 def files_read(args: argparse.Namespace, model: Model) -> list[Path]:
-    named = (vars(args).get(name) for name in ("inputs", "expected"))
-    return [*model._source.files, *filter(None, named)]
+    return _files_read(args, model._source)
 
 
-def _protect_inputs(args: argparse.Namespace, model: Model) -> None:
+def _files_read(args: argparse.Namespace, source: Source) -> list[Path]:
+    expected = vars(args).get("expected")
+    return [*source.files, *(feed.path for feed in _feeds(args, source.inputs)), *filter(None, [expected])]
+
+
+def _protect_inputs(args: argparse.Namespace, source: Source) -> None:
     written = [path for name in vars(args).get("output_arguments", ()) if (path := getattr(args, name))]
-    protect_inputs(written, files_read(args, model))
+    protect_inputs(written, _files_read(args, source))
     if len({os.path.realpath(path) for path in written}) < len(written):
         raise UsageError(f"each result needs a file of its own; got {', '.join(map(str, written))}")
 
@@ -90,16 +98,35 @@ def add_context_options(parser: argparse.ArgumentParser, several_backends: bool 
         help="an option that only this backend has; the value is JSON, or else text",
     )
     group.add_argument("--device", choices=DEVICES, help="the best one that there is, by default")
-    group.add_argument("--precision", choices=("exact", "float16"), help="exact by default, but float16 on an NPU")
+    group.add_argument("--precision", choices=PRECISIONS, help="exact by default, but float16 on an NPU")
     group.add_argument("--threads", type=int, metavar="N", help="on the CPU; the runtime chooses by default")
     group.add_argument("--no-fallback", action="store_true", help="fail rather than run anything on another backend")
     add_cache_dir(group)
     group.add_argument("--no-cache", action="store_true", help="neither read nor write compiled graphs")
 
 
+class HubModel(str):
+    """An `hf://` name, which `Path` would lose a slash of. Like a path, it has a `name` for reports."""
+
+    @property
+    def name(self) -> str:
+        return str(self)
+
+
+def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument(
+        "model",
+        type=lambda text: HubModel(text) if text.startswith(hub.SCHEME) else Path(text),
+        nargs=None if required else "?",
+        metavar="MODEL",
+        help="an .onnx or .tflite file, or hf://OWNER/REPO[@REVISION][/FILE]",
+    )
+
+
 def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("model", type=Path, nargs=None if required else "?", metavar="MODEL.onnx")
-    parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="an array for each input, by name")
+    """The model, its inputs, its dimensions, and where it ends."""
+    add_model(parser, required)
+    parser.add_argument("--inputs", type=Path, metavar="FILE", help="an array for each input, by name: .npz or .json")
     parser.add_argument(
         "--dim",
         action="append",
@@ -107,6 +134,21 @@ def add_model_options(parser: argparse.ArgumentParser, required: bool = True) ->
         default=[],
         metavar="NAME=N",
         help="fix a named dimension; repeatable",
+    )
+    parser.add_argument(
+        "--feed",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="one input, from .npy or .json; a model's only input needs no name; repeatable",
+    )
+    parser.add_argument(
+        "--cut",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="NAME,...",
+        help="end the model at these inner values",
     )
 
 
@@ -126,34 +168,76 @@ def chosen_context(args: argparse.Namespace) -> MLContext:
     return create_context(backend=args.backend, **context_options(args))
 
 
+def model_path(args: argparse.Namespace) -> Path:
+    """The model's file. One on the hub is downloaded first."""
+    with blaming_the_file():
+        return local_path(args.model)
+
+
+def load_source(args: argparse.Namespace, context: MLContext | None = None) -> Source:
+    """The model as it was read, with `--cut` and `--dim` applied. It may have operators that cannot run."""
+    with blaming_the_file():
+        source = open_source(model_path(args), vars(args).get("cut") or None, context or _reference())
+        # An axis without a name goes by its place, and only made-up inputs are given its size.
+        places = {f"{name}[{axis}]" for name, found in source.inputs.items() for axis in _unnamed_axes(found.shape)}
+        source = source.with_dims({name: size for name, size in vars(args).get("dim", ()) if name not in places})
+        _protect_inputs(args, source)
+    return source
+
+
+def _unnamed_axes(shape: Sequence[int | str | None] | None) -> list[int]:
+    return [axis for axis, dim in enumerate(shape or ()) if dim is None]
+
+
 def load_model(args: argparse.Namespace, context: MLContext | None = None) -> Model:
     """Without a context it is on the reference, for a command that builds it elsewhere or not at all."""
+    context = context or _reference()
     with blaming_the_file():
-        model = load_onnx(args.model, context or create_context(backend="reference"), dims=dict(args.dim))
-        _protect_inputs(args, model)
-    return model
+        return Model(load_source(args, context), context)
+
+
+def _reference() -> MLContext:
+    return create_context(backend="reference")
+
+
+def inputs_are_given(args: argparse.Namespace) -> bool:
+    return args.inputs is not None or bool(args.feed)
 
 
 def load_inputs(args: argparse.Namespace, model: Model) -> dict[str, Array]:
-    """Those of `--inputs`, or else made-up ones, which it then says."""
-    if args.inputs is not None:
-        return read_arrays(args.inputs)
+    """Those of `--inputs` and `--feed`, or else made-up ones, which it then says."""
+    if inputs_are_given(args):
+        with blaming_the_file():
+            return read_feeds(_feeds(args, model.inputs), model.inputs)
     inputs = made_up_inputs(model.inputs, dict(args.dim))
-    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in list(inputs.items())[:6])
-    more = f" and {len(inputs) - 6} more" if len(inputs) > 6 else ""
-    print(printable(f"No --inputs were given, so seeded ones are made up: {shapes}{more}"), end="\n\n")
+    shapes = [f"{name} {list(array.shape)}" for name, array in inputs.items()]
+    more = f" and {len(shapes) - _MAX_LISTED} more" if len(shapes) > _MAX_LISTED else ""
+    listed = ", ".join(shapes[:_MAX_LISTED]) + more
+    print(printable(f"No --inputs were given, so seeded ones are made up: {listed}"), end="\n\n")
+    args.advice = _advice_on_made_up(model, inputs)  # `main` adds it to the error, if the command fails.
     return inputs
 
 
+def _advice_on_made_up(model: Model, inputs: dict[str, Array]) -> str:
+    guesses = {
+        called: size
+        for name, found in model.inputs.items()
+        for called, size in zip(dimension_names(name, found), inputs[name].shape)
+        if called
+    }
+    sizes = " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in list(guesses.items())[:_MAX_LISTED])
+    other_sizes = f", as with {sizes}; give other sizes, or" if sizes else "; give"
+    return f"The inputs were made up{other_sizes} real inputs with --feed."
+
+
+def _feeds(args: argparse.Namespace, inputs: Collection[str]) -> list[Feed]:
+    whole = [Feed(None, path) for path in [vars(args).get("inputs")] if path]
+    return [*whole, *(parse_feed(text, inputs) for text in vars(args).get("feed", ()))]
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise UsageError(f"{path} is not an .npz file; numpy.savez(path, name=array) writes one")
-            file.seek(0)
-            return dict(np.load(file))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    with blaming_the_file():
+        return read_array_file(path).arrays
 
 
 def _dimension(text: str) -> tuple[str, int]:

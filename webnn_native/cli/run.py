@@ -3,21 +3,17 @@
 import argparse
 import collections
 import time
-import zipfile
-from pathlib import Path
 
-import numpy as np
-
-from ..files import staged
 from ..ir.data_types import Array
 from ..placement import Placement
 from ..text import printable, table
 from . import options
+from .array_files import write_array_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
-    options.add_output(parser, "--output", "FILE.npz", "save the outputs, by name")
+    options.add_output(parser, "--output", "FILE", "save the outputs: .json, .npy for one output, or else .npz")
     parser.add_argument("--placement", action="store_true", help="list where each operator ran, and why")
     options.add_context_options(parser)
 
@@ -25,13 +21,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with options.chosen_context(args) as context:
         model = options.load_model(args, context)
+        if args.output and args.output.suffix.lower() == ".npy" and len(model.outputs) > 1:
+            raise options.UsageError(
+                f"an .npy file holds one array, and the model has the outputs {list(model.outputs)}; "
+                "choose one with --cut, or write .npz or .json"
+            )
         inputs = options.load_inputs(args, model)
         start = time.perf_counter()
         outputs = model.run(inputs)
         seconds = time.perf_counter() - start
     if args.output:
         with options.blaming_the_file():
-            _save(outputs, args.output)
+            write_array_file(args.output, outputs)
     if args.placement:
         print(model.placement, end="\n\n")
     rows = [(name, array.dtype.name, list(array.shape), *_extremes(array)) for name, array in outputs.items()]
@@ -53,11 +54,3 @@ def where_it_ran(placement: Placement) -> str:
 def _extremes(array: Array) -> tuple[str | None, str | None]:
     form = ".6g" if array.dtype.kind == "f" else ""
     return (format(array.min(), form), format(array.max(), form)) if array.size else (None, None)
-
-
-def _save(outputs: dict[str, Array], path: Path) -> None:
-    # `numpy.savez` would take an output named "file" or "allow_pickle" for its own argument.
-    with staged(path) as target, zipfile.ZipFile(target, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)

@@ -1,0 +1,105 @@
+"""Arrays in files, as people have them: `.npz`, `.npy` and JSON."""
+
+import collections
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import OperationError, ValidationError
+from ..files import staged
+from ..ir import arrays
+from ..ir.data_types import Array
+
+UNNAMED = "arr_0"  # NumPy's name for an array that `savez` was given without one.
+
+_NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no such numbers, so they are written as the strings that `float` reads.
+
+
+class ArrayFile(NamedTuple):
+    arrays: dict[str, Array]
+    has_types: bool  # JSON has none: there, 1.0 is as good an integer as 1.
+
+
+def read_array_file(path: Path) -> ArrayFile:
+    """The format goes by the content. An array that has no name gets `UNNAMED`."""
+    try:
+        content = path.read_bytes()
+        if content.startswith((b"PK", np.lib.format.MAGIC_PREFIX)):
+            return ArrayFile(_from_numpy(content), has_types=True)
+        return ArrayFile(_from_json(content), has_types=False)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise OperationError(f"{path} is not an .npz or .npy file, and not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise OperationError(f"cannot read {path}: it is nested too deeply") from error
+    except (OSError, ValueError, ValidationError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise OperationError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _from_numpy(content: bytes) -> dict[str, Array]:
+    loaded = np.load(io.BytesIO(content))
+    found = {UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    if others := [name for name, item in found.items() if not isinstance(item, np.ndarray)]:
+        raise ValueError(f"it is a ZIP archive, but not an .npz file: {others[0]!r} is not an array")
+    return found
+
+
+def _from_json(content: bytes) -> dict[str, Array]:
+    document = json.loads(content, object_pairs_hook=_without_repeats)  # Given bytes, it finds their encoding.
+    if isinstance(document, dict):
+        return {name: _json_array(value, repr(name)) for name, value in document.items()}
+    return {UNNAMED: _json_array(document, "it")}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in collections.Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it has the names {repeated} more than once")
+    return dict(pairs)
+
+
+def _json_array(value: Any, what: str) -> Array:
+    items = np.array(value, object)
+    numbers = [float(item) if item in _NOT_FINITE else item for item in items.ravel()]
+    for position, item in enumerate(numbers):
+        if not isinstance(item, int | float):
+            if isinstance(item, list):
+                raise ValueError(f"{what} is not an array: its rows have different lengths")
+            index = [int(place) for place in np.unravel_index(position, items.shape)]
+            raise ValueError(f"{what} must hold numbers; got {json.dumps(item):.40} at index {index}")
+    return arrays.as_array(numbers, what).reshape(items.shape)
+
+
+def whole_numbers(array: Array) -> Array:
+    """Floats as integers, if every one is a whole number that a float holds exactly."""
+    if array.dtype.kind == "f" and (np.abs(array) < 2**53).all() and (array == np.trunc(array)).all():
+        return array.astype(np.int64)
+    return array
+
+
+def write_array_file(path: Path, named: Mapping[str, Array]) -> None:
+    """The suffix is the format: `.json`, `.npy` for one array, and else `.npz`."""
+    with staged(path) as target, target.open("wb") as file:
+        if path.suffix.lower() == ".json":
+            file.write(f"{json.dumps({name: _as_lists(array) for name, array in named.items()})}\n".encode())
+        elif path.suffix.lower() == ".npy":
+            (only,) = named.values()
+            np.save(file, only)
+        else:
+            # `numpy.savez` would take an array named "file" or "allow_pickle" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in named.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+
+
+def _as_lists(array: Array) -> Any:
+    if array.dtype.kind != "f":
+        return array.tolist()
+    items, not_finite = array.astype(object), ~np.isfinite(array)
+    items[not_finite] = array[not_finite].astype(str)
+    return items.tolist()
