@@ -6,6 +6,7 @@ import asyncio
 import importlib
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from .errors import InvalidStateError
 from .graph import MLGraph
 from .importers.source import Source
 from .ir.data_types import Array
+from .ir.graph import SourceGraph
 from .ops import MLOperand
 from .placement import Placement
 from .runtime.executable import DeviceLost
@@ -88,13 +90,13 @@ class Model:
         """
         source = self._source.with_dims(dims)
         if inputs is not None:
-            return MLGraph(self._context, source.translate_for(source.read_inputs(self._read_inputs(inputs))).source)
+            return self._graph_of(source.translate_for(source.read_inputs(self._read_inputs(inputs))).source)
         translation, obstacle = source.try_in_general()
         if translation is None:
             raise TypeError(
                 f"{source.path} cannot be built for all shapes at once: {obstacle}. Give dims, or example inputs"
             )
-        return MLGraph(self._context, translation.source)
+        return self._graph_of(translation.source)
 
     def apply(self, builder: MLGraphBuilder, inputs: Mapping[str, MLOperand]) -> dict[str, MLOperand]:
         """Add the model to a graph that is being built: an operand for each input, and one back for each output.
@@ -122,6 +124,9 @@ class Model:
     @property
     def _source(self) -> Source:
         return self._live()[0]
+
+    def _graph_of(self, source: SourceGraph) -> MLGraph:
+        return MLGraph(self._context, replace(source, metadata=self._metadata))
 
     def _read_inputs(self, inputs: Any) -> dict[str, Array]:
         return self._live()[1].read_inputs(inputs)

@@ -1,6 +1,6 @@
 """Where each operator of a graph runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from enum import Enum
 from typing import NamedTuple, overload
@@ -50,6 +50,15 @@ class Site(NamedTuple):
     device: str | None = None
     data_type: str | None = None
     notes: tuple[str, ...] = ()
+    # For a runtime that chooses devices by itself. Finding out is slow, so it waits until a placement is read.
+    ask_device: Callable[[], str | None] | None = None
+
+    def settled(self) -> "Site":
+        if self.ask_device is None:
+            return self
+        chosen = self.ask_device()
+        moved = (f"{self.backend} chose the {chosen.upper()}",) if chosen and chosen != self.device else ()
+        return self._replace(device=chosen, notes=(*moved, *self.notes), ask_device=None)
 
     def noting(self, note: str) -> "Site":
         return self if self.backend is None else self._replace(notes=(*self.notes, note))
@@ -66,7 +75,7 @@ class Placement(Sequence[OperatorPlacement]):
     """A record for each operator, in the order in which they were written. It prints as a table."""
 
     def __init__(self, sites: Iterable[tuple[Origin, Site]]) -> None:
-        self._sites = tuple(sites)
+        self._sites = tuple((origin, site.settled()) for origin, site in sites)
         self._records = tuple(
             OperatorPlacement(
                 origin.op.lstrip("_"), origin.label, site.backend, site.device, site.data_type, site.reason

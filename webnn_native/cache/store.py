@@ -21,6 +21,7 @@ from .. import _native
 
 FORMAT_VERSION = 1
 LIMIT_VARIABLE = "WEBNN_NATIVE_CACHE_LIMIT_MB"
+MODEL_NAME = "model-name.txt"
 
 _DEFAULT_LIMIT_MB = 10_240
 _MANIFEST = "manifest.json"
@@ -32,6 +33,13 @@ class Entry(NamedTuple):
     folder: Path
     size: int
     last_used: float
+
+    @property
+    def model(self) -> str | None:
+        """The name of the model that it was compiled for, if it was for one."""
+        with contextlib.suppress(OSError):
+            return (self.folder / MODEL_NAME).read_text("utf-8", "replace")
+        return None
 
     @property
     def kind(self) -> str:

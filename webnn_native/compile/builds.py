@@ -36,7 +36,7 @@ class Builds:
             dim
             for node in graph.nodes
             if node.op not in _SAFE_WHEN_EMPTY
-            for value in (*node.inputs, *node.outputs)
+            for value in (*(node.inputs[:1] if node.op == "_cached_attention" else node.inputs), *node.outputs)
             for dim in value.shape
             if not isinstance(dim, int)
         }

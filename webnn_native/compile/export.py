@@ -10,6 +10,7 @@ from ..formats.mil import package
 from ..formats.mil.library import why_unusable
 from ..formats.mil.table import CORE_ML_TARGET
 from ..formats.onnx.table import ONNX_TARGET
+from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_TARGET
 from ..ir.graph import Graph, SourceGraph
 from ..passes.target import Target
@@ -20,13 +21,18 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
     """`precision` is the one that the user named, if any."""
     graph, read = source.graph, source.files
     protect_inputs([path], read)
+    if precision == "bfloat16":
+        raise NotSupportedError('no format is written in bfloat16; export at "float16", or with no precision')
+    # Our own keys describe the file that they were read from, and not this one.
+    kept = {key: text for key, text in source.metadata.items() if not key.startswith("webnn_native.")}
+    options = FileOptions(precision == "float16", kept)
     suffix = path.suffix.lower()
     if suffix == ".onnx":
         from ..formats.onnx import file
         from ..importers.onnx.data_files import protect_data_file
 
         protect_data_file(path, read)
-        file.write(_lowered(graph, ONNX_TARGET, suffix), path)
+        file.write(_lowered(graph, ONNX_TARGET, suffix, precision), path, options)
     elif suffix == ".tflite":
         if reason := TfliteBackend.missing("cpu", Settings()):
             raise NotSupportedError(f"writing .tflite needs LiteRT: {reason}")
@@ -34,12 +40,12 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
         from ..formats.tflite import flatbuffer
 
         with staged(path) as target:
-            flatbuffer.write(_lowered(graph, TFLITE_TARGET, suffix), target)
+            flatbuffer.write(_lowered(graph, TFLITE_TARGET, suffix, precision), target, options)
     elif suffix == ".mlpackage":
         _require_numbers(graph, suffix)
         if empty := [name for name, value in {**graph.inputs, **graph.outputs}.items() if 0 in value.shape]:
             raise NotSupportedError(f"{suffix} cannot hold the empty inputs and outputs {empty}")
-        lowered = _lowered(graph, CORE_ML_TARGET, suffix)
+        lowered = _lowered(graph, CORE_ML_TARGET, suffix, precision)
         if reason := why_unusable():
             raise NotSupportedError(f"writing .mlpackage needs coremltools: {reason}")
         with staged_folder(path, package.MANIFEST) as target:
@@ -48,8 +54,8 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
         raise TypeError(f"export: the path must end in .onnx, .tflite or .mlpackage; got {path.name!r}")
 
 
-def _lowered(graph: Graph, target: Target, suffix: str) -> Graph:
-    lowered = lower(graph, target)
+def _lowered(graph: Graph, target: Target, suffix: str, precision: str | None) -> Graph:
+    lowered = lower(graph, target, precision or "exact")
     if lowered.refused:
         raise NotSupportedError(f"{suffix} has {describe_refusals(lowered.refused)}")
     for name in unheld_outputs(lowered.graph, target):

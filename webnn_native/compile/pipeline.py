@@ -11,6 +11,8 @@ from ..passes.optimize.fuse import Fusion, fuse
 from ..passes.optimize.integer_kernels import use_integer_kernels
 from ..passes.optimize.layout import channels_last
 from ..passes.optimize.movement import cancel_movement
+from ..passes.optimize.precision import reduce_precision
+from ..passes.optimize.precision.quantized_files import use_dynamic_kernels
 from ..passes.optimize.simplify import simplify
 from ..passes.target import Target
 from .tracing import traced
@@ -22,10 +24,11 @@ class Lowered(NamedTuple):
     merged: dict[Origin, Origin]  # From a duplicate to the operator that does its work.
     idle: set[Origin]  # Operators that were dropped because they change nothing.
     fused: dict[Origin, Fusion]
+    precisions: dict[Origin, str]  # Operators that run in bfloat16, int8 or int4.
     saturating: frozenset[str]  # Inputs that were narrowed to int32 and need no check.
 
 
-def lower(source: Graph, target: Target) -> Lowered:
+def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     """Run the passes on a whole graph. The result keeps all of its inputs.
 
     If the target has no int64, inputs and outputs may have become int32; see `runtime/boundary.py`.
@@ -41,6 +44,8 @@ def lower(source: Graph, target: Target) -> Lowered:
     graph = traced("narrow", narrowed.graph)
     if target.layout == "nhwc":
         graph = traced("channels_last", channels_last(graph))
+    graph, precisions = reduce_precision(graph, target, precision)
+    graph = traced("dynamic_kernels", use_dynamic_kernels(traced("reduce_precision", graph), target))
     graph, refused = legalize(graph, narrowed.target)
     refused |= narrowed.refused
     after = simplify(traced("legalize", graph))  # Rewrites repeat one another's casts and constants.
@@ -53,6 +58,7 @@ def lower(source: Graph, target: Target) -> Lowered:
         before.merged | after.merged,
         before.idle | narrowed.idle,
         fused.parts | integer.parts,
+        precisions,
         narrowed.saturating,
     )
 

@@ -6,14 +6,19 @@ from typing import NamedTuple
 from ..backends.base import Backend
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Origin
+from ..passes.optimize.precision import reduce_precision
+from ..passes.support import Support, each
 from ..passes.target import Target
-from ..placement import Site
+from ..placement import Kind, Site
 from ..runtime.boundary import converting
 from ..runtime.executable import Executable
 from ..runtime.plan import Plan, Step
 from .partition import Piece, partition
 from .pipeline import describe_refusals, finish, lower, unheld_outputs
 from .sites import sites_of_nodes, with_removed_operators
+from .tracing import traced
+
+_EVERY_PRECISION = Target(each("_conv2d_dynamic _matmul_dynamic _round_bfloat16", Support(("float32",))))
 
 
 class Program(NamedTuple):
@@ -35,9 +40,8 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     """Compile on the first backend, handing what it refuses to the next."""
     backend, *fallbacks = backends
     if (target := backend.target) is None:
-        executable = backend.compile(graph)
-        return Program(executable, sites_of_nodes(graph.nodes, backend, executable), {})
-    lowered = lower(graph, target)
+        return _simulated(graph, backend)
+    lowered = lower(graph, target, backend.precision)
     if lowered.refused and not fallbacks:
         raise NotSupportedError(f"{backend} has {describe_refusals(lowered.refused)}")
     sites: dict[Origin, Site] = {}
@@ -53,7 +57,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
                     raise NotSupportedError(f"{backend} has {describe_refusals(turned_down)}") from error
                 refused.update(turned_down)
             else:
-                sites.update(sites_of_nodes(piece.graph.nodes, backend, executable))
+                sites.update(sites_of_nodes(piece.graph.nodes, backend, executable, lowered.precisions))
                 return executable
         program = compile_graph(piece.graph, fallbacks)
         for origin, site in program.sites.items():
@@ -64,11 +68,21 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
         pieces = partition(lowered.graph, lowered.refused)
         steps = [Step(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
         outputs = lowered.graph.outputs
-        executable = Plan(lowered.graph.inputs, steps, outputs, {v: v.weight for v in outputs.values() if v.weight})
+        executable: Executable = Plan(
+            lowered.graph.inputs, steps, outputs, {v: v.weight for v in outputs.values() if v.weight}
+        )
     else:
         executable = compile_piece(Piece(lowered.graph, refused=False))
     executable = converting(executable, graph, lowered.graph, lowered.saturating)
     return Program(executable, with_removed_operators(sites, graph, lowered), refused)
+
+
+def _simulated(graph: Graph, backend: Backend) -> Program:
+    """For the reference, which gets no pass but the one that brings a lower precision in."""
+    reduced, precisions = reduce_precision(graph, _EVERY_PRECISION, backend.precision)
+    executable = backend.compile(traced("reduce_precision", reduced))
+    sites = sites_of_nodes(reduced.nodes, backend, executable, precisions)
+    return Program(executable, {node.origin: sites.get(node.origin, Site(Kind.FOLDED)) for node in graph.nodes}, {})
 
 
 def _hands_on_outputs_itself(graph: Graph, backend: Backend, target: Target) -> bool:

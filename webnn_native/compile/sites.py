@@ -1,6 +1,6 @@
 """Works out where each of the user's operators ended up, from the nodes that the passes made of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..backends.base import Backend
 from ..ir.graph import Graph, Node, Origin
@@ -8,22 +8,31 @@ from ..placement import Kind, Site
 from ..runtime.executable import Executable, SelfPlacing
 from .pipeline import Lowered
 
+_STANDS_FOR = {"_conv2d_dynamic": ("conv2d",), "_matmul_dynamic": ("gemm", "matmul", "_matmul_packed")}
 
-def sites_of_nodes(nodes: Sequence[Node], backend: Backend, executable: Executable) -> dict[Origin, Site]:
+
+def sites_of_nodes(
+    nodes: Sequence[Node], backend: Backend, executable: Executable, precisions: Mapping[Origin, str]
+) -> dict[Origin, Site]:
     sites = {}
     for origin, parts in _by_origin(nodes).items():
-        own = [node for node in parts if origin.op in (node.op, node.options.get("op"))]
+        own = [node for node in parts if origin.op in (node.op, node.options.get("op"), *_STANDS_FOR.get(node.op, ()))]
         working = own or _working(parts)
         site = Site(Kind.NATIVE) if own else Site(Kind.DECOMPOSED, _listed(working))
-        data_type, device = working[-1].data_type, backend.device
+        site = site._replace(backend=backend.name, device=backend.device, data_type=working[-1].data_type)
         if isinstance(executable, SelfPlacing):
-            chosen = executable.devices.get(origin)
-            data_type = "float16" if data_type == "float32" and origin in executable.in_float16 else data_type
-            moved = (f"{backend.name} chose the {chosen.upper()}",) if chosen and chosen != device else ()
-            sites[origin] = site._replace(backend=backend.name, device=chosen, data_type=data_type, notes=moved)
+            halved = site.data_type == "float32" and origin in executable.in_float16
+            site = site._replace(
+                data_type="float16" if halved else site.data_type, ask_device=_asking(executable, origin)
+            )
         else:
-            sites[origin] = site._replace(backend=backend.name, device=device, data_type=backend.computes_in(data_type))
+            site = site._replace(data_type=backend.computes_in(working[-1].data_type))
+        sites[origin] = site._replace(data_type=precisions.get(origin, site.data_type))
     return sites
+
+
+def _asking(executable: SelfPlacing, origin: Origin) -> Callable[[], str | None]:
+    return lambda: executable.devices.get(origin)
 
 
 def with_removed_operators(sites: dict[Origin, Site], source: Graph, lowered: Lowered) -> dict[Origin, Site]:

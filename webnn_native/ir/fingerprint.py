@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from .graph import Graph, Value
+from .weights import content_key
 
 
 def fingerprint(graph: Graph) -> str:
@@ -16,14 +17,16 @@ def fingerprint(graph: Graph) -> str:
     def number(value: Value) -> int:
         if value not in numbers:
             numbers[value] = len(numbers)
-            content = value.weight and xxhash.xxh3_128_hexdigest(value.weight.stored_bytes().data)
+            content = value.weight and content_key(value.weight)
             digest.update(repr((value.shape, value.data_type, content)).encode())
         return numbers[value]
 
     digest.update(repr([(name, number(value)) for name, value in graph.inputs.items()]).encode())
     for node in graph.nodes:
         values = [number(value) for value in (*node.inputs, *node.outputs)]
-        digest.update(repr((node.op, node.roles, values, _in_full(tuple(node.options.items())))).encode())
+        digest.update(
+            repr((node.op, node.origin.precision, node.roles, values, _in_full(tuple(node.options.items())))).encode()
+        )
     digest.update(repr([(name, number(value)) for name, value in graph.outputs.items()]).encode())
     return digest.hexdigest()
 

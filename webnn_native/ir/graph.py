@@ -6,7 +6,7 @@ Nothing points from a value back to its node. With no cycles, dropping a graph f
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ class Origin:
 
     op: str
     label: str
+    precision: str | None = None  # One that was chosen for this operator alone, which overrides the context's.
 
     def __str__(self) -> str:
         return f"{self.op} [{self.label}]" if self.label else self.op
@@ -128,3 +129,4 @@ class SourceGraph:
     origins: Sequence[Origin]  # Every call in the order written, those that no output needs too.
     conditions: Mapping[Condition, Origin]  # What each run has to check about the named dimensions.
     files: Collection[Path]  # What it was read from, which exporting it must not replace.
+    metadata: Mapping[str, str] = field(default_factory=dict)  # That of the model, which exporting keeps.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 
 import numpy as np
+import xxhash
 
 from .. import _native
 from . import arrays, external_data
@@ -15,6 +16,7 @@ from .external_data import ExternalData
 
 # Below this size a constant is told from others by its content, which is cheaper than keeping two of it.
 _COMPARED_BYTES = 1024
+_STRIP = 64
 
 
 class Weight:
@@ -78,3 +80,47 @@ def _unpack(packed: Array, data_type: str) -> Array:
     values = np.stack([packed << 4, packed], axis=-1).reshape(-1).view(STORAGE[data_type])
     values >>= 4
     return values
+
+
+class Derived(Weight):
+    """A weight that is computed from `sources` each time it is read. Equal text in `how` means an equal computation."""
+
+    __slots__ = ("depth", "how", "sources")
+
+    def __init__(
+        self, compute: Callable[..., Array], how: str, sources: Sequence[Weight], shape: tuple[int, ...], data_type: str
+    ) -> None:
+        def load() -> Array:
+            values = _contiguous(compute(*(source.array() for source in sources)))
+            return _pack(values) if data_type in NIBBLES else values.reshape(-1).view(np.uint8)
+
+        super().__init__(load, shape, data_type)
+        self.how, self.sources = how, sources
+        self.depth = 1 + max(map(depth_of, sources), default=0)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Weight:
+        return Derived(lambda array: array, "reshaped", [self], shape, self.data_type)
+
+    def identity(self) -> Hashable:
+        return self  # The address of its bytes would not do: the next one may be computed in the same memory.
+
+
+def content_key(weight: Weight) -> str:
+    """Equal for weights that hold the same values, and found without computing a derived one."""
+    if isinstance(weight, Derived):
+        return repr((weight.how, weight.shape, weight.data_type, [content_key(source) for source in weight.sources]))
+    return f"{weight.data_type}{weight.shape}{xxhash.xxh3_128_hexdigest(weight.stored_bytes().data)}"
+
+
+def depth_of(weight: Weight) -> int:
+    return weight.depth if isinstance(weight, Derived) else 0
+
+
+def _contiguous(array: Array) -> Array:
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return np.ascontiguousarray(array)
+    # A transposed matrix is copied in strips, which stay in the processor's cache.
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+    return copy

@@ -6,6 +6,7 @@ from typing import Literal
 from ..ir import windows
 from ..ir.data_types import FLOATS
 from ..ir.dims import Dim
+from ..ir.graph import Value
 from .base import BuilderBase
 from .call import MAX_DIMENSION, Call
 from .operand import MLOperand
@@ -37,19 +38,7 @@ class ConvolutionOps(BuilderBase):
         call = self._call("conv2d", label)
         x = call.operand("input", input, FLOATS, rank=4)
         kernel = call.operand("filter", filter, (x.data_type,), rank=4)
-        padding, strides, dilations = check_sliding(call, padding, strides, dilations)
-        groups = call.keep("groups", call.check_integer("groups", groups, 1))
-        call.choice("input_layout", input_layout, LAYOUTS)
-        call.choice("filter_layout", filter_layout, ("oihw", "hwio", "ohwi", "ihwo"))
-        batch, channels, *image = windows.rearranged(x.shape, input_layout, "nchw")
-        features, group_channels, *window = windows.rearranged(kernel.shape, filter_layout, "oihw")
-        if call.differ(channels, group_channels * groups):
-            call.fail(f"the input has {channels} channels, but the filter takes {group_channels} in {groups} group(s)")
-        if call.differ(features % groups, 0):
-            call.fail(f"the filter's {features} output channels do not divide into {groups} groups")
-        call.optional_operand("bias", bias, x, (features,))
-        sizes = [free // stride + 1 for free, stride in zip(slack(call, image, window, padding, dilations), strides)]
-        return call.result(windows.rearranged((batch, features, *sizes), "nchw", input_layout), x.data_type)
+        return convolved(call, x, kernel, padding, strides, dilations, groups, input_layout, filter_layout, bias)
 
     def conv_transpose2d(
         self,
@@ -124,3 +113,31 @@ def slack(
     if any(map(call.exceeds, covered, padded)):
         call.fail(f"the window covers {covered}, which is more than the padded image of {padded}")
     return [size - used for size, used in zip(padded, covered)]
+
+
+def convolved(
+    call: Call,
+    x: Value,
+    kernel: Value,
+    padding: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    groups: int,
+    input_layout: str,
+    filter_layout: str,
+    bias: MLOperand | None,
+) -> MLOperand:
+    """Checks the rest of a call of `conv2d`, and makes its result."""
+    padding, strides, dilations = check_sliding(call, padding, strides, dilations)
+    groups = call.keep("groups", call.check_integer("groups", groups, 1))
+    call.choice("input_layout", input_layout, LAYOUTS)
+    call.choice("filter_layout", filter_layout, ("oihw", "hwio", "ohwi", "ihwo"))
+    batch, channels, *image = windows.rearranged(x.shape, input_layout, "nchw")
+    features, group_channels, *window = windows.rearranged(kernel.shape, filter_layout, "oihw")
+    if call.differ(channels, group_channels * groups):
+        call.fail(f"the input has {channels} channels, but the filter takes {group_channels} in {groups} group(s)")
+    if call.differ(features % groups, 0):
+        call.fail(f"the filter's {features} output channels do not divide into {groups} groups")
+    call.optional_operand("bias", bias, x, (features,))
+    sizes = [free // stride + 1 for free, stride in zip(slack(call, image, window, padding, dilations), strides)]
+    return call.result(windows.rearranged((batch, features, *sizes), "nchw", input_layout), x.data_type)

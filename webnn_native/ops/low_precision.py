@@ -1,8 +1,11 @@
 """Private operators for products of quantised operands."""
 
+from collections.abc import Sequence
+
 from ..ir import dims
 from ..ir.data_types import BYTES, FLOATS
 from .base import BuilderBase
+from .convolution import convolved
 from .matrix import product_shape
 from .operand import MLOperand
 
@@ -54,3 +57,44 @@ class LowPrecisionOps(BuilderBase):
         if call.differ(dims.ceil_divide(left.shape[-1], block_bytes * 8 // bits), blocks):
             call.fail(f"the {left.shape[-1]} columns of a do not fill the {blocks} blocks of b")
         return call.result((*left.shape[:-1], columns), left.data_type)
+
+    def _matmul_dynamic(self, input: MLOperand, weights: MLOperand, scales: MLOperand, *, label: str = "") -> MLOperand:
+        """`input` times the transpose of `weights * scales`, where a kernel may quantise each row of `input` to 8 bits.
+
+        `weights` is `[columns, depth]`. int8 has a scale for each row, and int4 one for each block of a row, so
+        `scales` is `[columns, blocks]`. uint8 stands for int8 with 128 added.
+        """
+        call = self._call("_matmul_dynamic", label)
+        x = call.operand("input", input, ("float32",), min_rank=1)
+        columns, depth = call.operand("weights", weights, (*BYTES, "int4"), rank=2).sizes
+        blocks = scales._value.sizes[-1] if weights.data_type == "int4" else 1
+        call.operand("scales", scales, ("float32",), shape=(columns, blocks))
+        if call.differ(x.shape[-1], depth) or depth % blocks:
+            call.fail(f"the {x.shape[-1]} columns of input do not match {depth} weights in {blocks} blocks")
+        return call.result((*x.shape[:-1], columns), "float32")
+
+    def _conv2d_dynamic(
+        self,
+        input: MLOperand,
+        filter: MLOperand,
+        scales: MLOperand,
+        *,
+        padding: Sequence[int],
+        strides: Sequence[int],
+        dilations: Sequence[int],
+        groups: int,
+        input_layout: str,
+        filter_layout: str,
+        bias: MLOperand | None = None,
+        label: str = "",
+    ) -> MLOperand:
+        """`conv2d` with an int8 filter and a scale for each output channel. A kernel may quantise each image."""
+        call = self._call("_conv2d_dynamic", label)
+        x = call.operand("input", input, ("float32",), rank=4)
+        kernel = call.operand("filter", filter, ("int8",), rank=4)
+        call.operand("scales", scales, ("float32",), shape=(kernel.shape[filter_layout.index("o")],))
+        return convolved(call, x, kernel, padding, strides, dilations, groups, input_layout, filter_layout, bias)
+
+    def _round_bfloat16(self, input: MLOperand, *, label: str = "") -> MLOperand:
+        """The nearest bfloat16, held in float32."""
+        return self._unary("_round_bfloat16", input, label, ("float32",))

@@ -21,5 +21,8 @@ class Target:
     # Whether a rearranged weight that is too large to fold counts as a constant, to be computed as it is written out:
     defers_weights: bool = False  # when integer kernels are chosen,
     needs_constants: bool = False  # and while the graph is legalised.
+    # A lower precision goes to the kernels `_matmul_dynamic`, `_conv2d_dynamic` and `_round_bfloat16`, where they are
+    # listed. With this, any other product gets integer weights all the same, and a `dequantize_linear` before it.
+    compresses_weights: bool = False
     # These run last, on each piece by itself, since partitioning makes new inputs and outputs.
     late_passes: tuple[Callable[[Graph], Graph], ...] = ()

@@ -30,6 +30,13 @@ CPU_TARGET = replace(
     kernels={**TFLITE_TARGET.kernels, "_gelu_tanh": Support(("float32",), max_rank=6)},
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
+    compresses_weights=False,  # Without an integer kernel they would be dequantised at each run.
+)
+# Quantising activations at run time is XNNPACK's. An NPU takes floats, or integers with fixed scales.
+NPU_TARGET = replace(
+    TFLITE_TARGET,
+    kernels={op: support for op, support in TFLITE_TARGET.kernels.items() if not op.endswith("_dynamic")},
+    compresses_weights=False,
 )
 
 _MODEL = "model.tflite"
@@ -42,7 +49,7 @@ class TfliteBackend(Backend):
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
-        self.target = {"cpu": CPU_TARGET, "gpu": GPU_TARGET, "npu": TFLITE_TARGET}[device]
+        self.target = {"cpu": CPU_TARGET, "gpu": GPU_TARGET, "npu": NPU_TARGET}[device]
         self._has_many_shapes = False
         self._packer: Packer | None = None
         self._threads = settings.threads or _usable_cores()

@@ -25,8 +25,7 @@ from ...formats.tflite.emitter import Tensor
 from ...formats.tflite.subgraph import Subgraph
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
-from ...ir.weights import Weight
-from ...passes.optimize.deferred import content_key
+from ...ir.weights import Weight, content_key
 from ...runtime.executable import Executable
 from ..base import Settings
 
@@ -62,7 +61,8 @@ class SharedWeights:
 
 def _described(tensor: Tensor) -> tuple[Any, ...]:
     parameters = tensor.quantization and [np.asarray(part).tolist() for part in tensor.quantization]
-    return tensor.type, tensor.weight and not tensor.shapes_depend_on_it and tensor.shape, parameters
+    blocks = tensor.block_scales and tensor.block_scales.weight and content_key(tensor.block_scales.weight)
+    return tensor.type, tensor.weight and not tensor.shapes_depend_on_it and tensor.shape, parameters, blocks
 
 
 class _Folder(HeldFolder):

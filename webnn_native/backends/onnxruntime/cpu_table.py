@@ -7,11 +7,12 @@ from ...formats.onnx.conditions import normalizes_last_axes
 from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.graph import Node
+from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .saturation import without_saturation
 
 CPU_TARGET = Target(
-    {**CPU_TABLE, **transformer.KERNELS},
+    {**CPU_TABLE, **transformer.KERNELS, "_matmul_dynamic": Support(("float32",), min_rank=2)},
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
     late_passes=(without_saturation,),
@@ -21,6 +22,7 @@ CPU_TARGET = Target(
 def target_for_old_releases() -> Target:
     """Without the kernels that are wrong or missing in 1.23."""
     table = dict(CPU_TARGET.kernels)
+    table.pop("_cached_attention", None)  # The sliding window of GroupQueryAttention was one position longer.
     # The first four compare the low half of an int64 as if it had a sign. The last has no int32.
     faults = {"clamp": "int64", "max": "int64", "min": "int64", "sign": "int64", "triangular": "int32"}
     for op, faulty in faults.items():

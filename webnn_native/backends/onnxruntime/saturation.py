@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...ir.graph import Graph, Node, Value
-from ...ir.weights import Weight
+from ...ir.weights import Derived
 from ...ops.ir_builder import IRBuilder
 from ...passes.rewriter import Rewriter
 from ..base import Settings
@@ -24,7 +24,8 @@ _SAFE_WEIGHT = 64  # Twice 255 times this still fits int16.
 def without_saturation(graph: Graph) -> Graph:
     """A legal graph, with uint8 for each int8 operand that could saturate on this machine."""
     multiplies_integers = any(
-        node.op in ("_matmul_integer", "_quantized") or (node.op == "dequantize_linear" and not node.inputs[0].weight)
+        node.op in ("_matmul_dynamic", "_matmul_integer", "_quantized")
+        or (node.op == "dequantize_linear" and not node.inputs[0].weight)
         for node in graph.nodes
     )
     if not multiplies_integers or not _saturates():
@@ -44,6 +45,7 @@ def without_saturation(graph: Graph) -> Graph:
 def _with_unsigned_weights(b: Rewriter, node: Node) -> Node:
     roles = {
         "dequantize_linear": ("input", "zero_point"),
+        "_matmul_dynamic": ("weights",),
         "_matmul_integer": ("b", "b_zero_point"),
         "_quantized": ("filter",),
     }.get(node.op)
@@ -68,7 +70,7 @@ def _may_saturate(value: Value) -> bool:
 
 def _unsigned(b: Rewriter, value: Value) -> Value:
     if (weight := value.weight) is not None:
-        return Value.of(Weight.borrowing((weight.stored_bytes() ^ 0x80).reshape(weight.shape), "uint8"))
+        return Value.of(Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [weight], weight.shape, "uint8"))
     return b.cast(b.cast(b.operand(value), "int32") + 128, "uint8")._value
 
 

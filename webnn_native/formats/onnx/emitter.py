@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from ...ir.weights import Weight
+from ...passes.optimize.precision.halving import halved
 from ..inlining import goes_inline
 
 # TensorProto.DataType. Naming them here keeps the table importable without the onnx package's start-up time.
@@ -45,13 +46,17 @@ Operand: TypeAlias = Value | str | Sequence[Dim] | None
 
 
 class Emitter:
-    def __init__(self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]]) -> None:
+    def __init__(
+        self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]], halves_weights: bool = False
+    ) -> None:
         self.nodes: list[OnnxNode] = []
         self.initializers: dict[str, Initializer] = {}
         self.label = ""
         self._prefix = prefix
         self._dimension_sources = dimension_sources
         self._count = 0
+        self._halves_weights = halves_weights
+        self._shared: dict[Hashable, list[str]] = {}
         self._names: dict[Value, str] = {}
         self._booleans: dict[Value, str] = {}
         self._integer_lists: dict[tuple[Dim, ...], str] = {}
@@ -71,10 +76,18 @@ class Emitter:
         if operand not in self._names:
             if operand.weight is None:
                 self._names[operand] = self.cast(self._booleans[operand], "uint8")
+            elif self._halves_weights and (half := halved(operand.weight)):
+                self._names[operand] = self.cast(self.stored(half), "float32")
             else:
                 stored = self.stored(operand.weight)
                 self._names[operand] = self.cast(stored, operand.data_type) if operand.data_type in NIBBLES else stored
         return self._names[operand]
+
+    def once(self, key: Hashable, make: Callable[[], list[str]]) -> list[str]:
+        """For tensors that several lowerings need, and the runtime might not merge."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def boolean(self, value: Value) -> str:
         if value not in self._booleans:

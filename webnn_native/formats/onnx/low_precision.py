@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...ir import dims
 from ...ir.data_types import NIBBLES
 from ...ir.graph import Value
-from ...ir.weights import Weight
+from ...ir.weights import Derived, Weight
+from ...passes.analysis.constants import transpose_of
 from ...passes.analysis.quantization import Quantization
 from .emitter import Emitter, Lowering, Operand, Sizes, direct, onnx_pads
 
@@ -87,7 +90,34 @@ def _matmul_packed(
     )
 
 
+def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value) -> str:
+    assert weights.weight is not None and scales.weight is not None
+    (columns, depth), blocks = weights.sizes, scales.sizes[1]
+    if weights.data_type == "int4":
+        shape = (columns, blocks, depth // blocks // 2)
+        nibbles = Derived(lambda array: array + np.int8(8), "unsigned", [weights.weight], weights.sizes, "uint4")
+        return _matmul_packed(e, input, Value.of(Weight(nibbles.stored_bytes, shape, "uint8")), scales, 4, 4)
+    integers, row_scales = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
+    zero_point = e.filled([columns], 128 if weights.data_type == "uint8" else 0, weights.data_type)
+    product = e.op(
+        "com.microsoft.MatMulIntegerToFloat",
+        *(integers, Value.of(transpose_of(weights.weight))),
+        *(e.filled([], 1, "float32"), Value.of(scales.weight.reshaped((columns,)))),
+        *(e.filled([], 128, "uint8"), zero_point),
+    )
+    return e.op("Mul", product, row_scales)
+
+
+def _quantized_rows(e: Emitter, x: Value) -> list[str]:
+    """DynamicQuantizeLinear has one scale for the whole tensor, so a row's answer would depend on its batch."""
+    reach = e.op("ReduceMax", e.op("Abs", x), [-1], keepdims=1)
+    scales = e.op("Add", e.op("Mul", reach, e.filled([], 1 / 127, "float32")), e.filled([], 1e-37, "float32"))
+    steps = e.op("Div", x, scales)
+    return [e.op("QuantizeLinear", steps, e.filled([], 1, "float32"), e.filled([], 128, "uint8")), scales]
+
+
 LOWERINGS: dict[str, Lowering] = {
+    "_matmul_dynamic": _matmul_dynamic,
     "_dynamic_quantize": lambda e, input: e.op_with_outputs("DynamicQuantizeLinear", 3, input),
     "_matmul_integer": direct("MatMulInteger"),
     "_matmul_packed": _matmul_packed,

@@ -11,6 +11,7 @@ from ...ir import dims
 from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Graph, Value
 from ...ir.weights import Weight
+from ..options import PLAIN, FileOptions
 from .emitter import ELEMENT_TYPES, Emitter, Initializer
 from .lowerings import LOWERINGS, OPSET
 
@@ -22,12 +23,16 @@ class WrittenModel(NamedTuple):
     output_names: dict[str, str]  # From the graph's names to the model's.
 
 
-def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> WrittenModel:
+def write_model(
+    graph: Graph, locate: Callable[[Weight], tuple[str, int]], options: FileOptions = PLAIN
+) -> WrittenModel:
     """`locate` takes each weight that is not inline, and returns the file name and offset that it will have."""
     prefix = "_"
     while any(name.startswith(prefix) for name in (*graph.inputs, *graph.outputs)):
         prefix += "_"
-    e = Emitter(prefix, dims.name_sources({name: value.shape for name, value in graph.inputs.items()}))
+    e = Emitter(
+        prefix, dims.name_sources({name: value.shape for name, value in graph.inputs.items()}), options.in_float16
+    )
     for name, value in graph.inputs.items():
         e.bind(value, name)
     for node in graph.nodes:
@@ -66,6 +71,8 @@ def write_model(graph: Graph, locate: Callable[[Weight], tuple[str, int]]) -> Wr
         )
     for name, initializer in e.initializers.items():
         _add_initializer(model.graph, name, initializer, locate)
+    for key, text in options.metadata.items():
+        model.metadata_props.add(key=key, value=text)
     _record_changes(model, graph, output_names)
     return WrittenModel(model, output_names)
 

@@ -59,4 +59,4 @@ CPU_TABLE: Table = {
     "transpose": Support(STANDARD, min_rank=1),
     "where": Support((*_SIGNED, "uint8")),
 }
-ONNX_TARGET = Target(CPU_TABLE)
+ONNX_TARGET = Target(CPU_TABLE, compresses_weights=True)

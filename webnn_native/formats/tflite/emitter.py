@@ -10,9 +10,8 @@ import numpy as np
 
 from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Value
-from ...ir.weights import Weight
+from ...ir.weights import Derived, Weight
 from ...passes.analysis.quantization import Quantization
-from ...passes.optimize.deferred import Derived
 
 SIGNATURE = "serving_default"
 
@@ -26,6 +25,7 @@ class Tensor:
     weight: Weight | None = None
     shapes_depend_on_it: bool = False
     quantization: Quantization | None = None
+    block_scales: Tensor | None = None  # For int4 weights that are quantised in blocks along their rows.
 
 
 class Operator(NamedTuple):

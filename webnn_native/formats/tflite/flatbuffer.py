@@ -1,7 +1,7 @@
 """Writes a legal graph as one `.tflite` file: the flatbuffer, then the weights that it points to by offset."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,8 +13,9 @@ from ...ir.data_types import NIBBLES, Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ..inlining import goes_inline
+from ..options import PLAIN, FileOptions
 from .emitter import SIGNATURE, Operator, Tensor
-from .subgraph import Subgraph, emit
+from .subgraph import Subgraph, emit, with_halved_weights
 
 _ALIGNMENT = 64
 _TRAILING_BYTES = 128  # XNNPACK's kernels may read a little past the end of a tensor.
@@ -31,16 +32,21 @@ _OPTIONS_TABLES = {
 _VERSIONS = {"BROADCAST_TO": 2}  # It has no version 1.
 
 
-def write(graph: Graph, path: Path) -> None:
-    write_subgraph(emit(graph), path)
+def write(graph: Graph, path: Path, options: FileOptions = PLAIN) -> None:
+    subgraph = emit(graph)
+    write_subgraph(with_halved_weights(subgraph) if options.in_float16 else subgraph, path, metadata=options.metadata)
 
 
-def write_subgraph(subgraph: Subgraph, path: Path, first: Sequence[Weight] = ()) -> None:
+def write_subgraph(
+    subgraph: Subgraph, path: Path, first: Sequence[Weight] = (), metadata: Mapping[str, str] = PLAIN.metadata
+) -> None:
     """The file's inputs and outputs are in the graph's order, and its one signature has their names.
 
     The weights in `first` get the first buffers, in that order.
     """
     model = _Model(subgraph, first)
+    for key, text in metadata.items():
+        model.record(key, text)
     model.record_types(subgraph.graph)
     # Offsets count from the start of the file, so the flatbuffer is packed once to learn its length.
     model.place_weights(start=_ALIGNMENT)
@@ -126,8 +132,11 @@ class _Model:
     def record_types(self, graph: Graph) -> None:
         for key, values in (("input_types", graph.inputs), ("output_types", graph.outputs)):
             if changed := {name: value.data_type for name, value in values.items() if value.data_type in NIBBLES}:
-                self._model.metadata.append(_make("Metadata", name=f"webnn_native.{key}", buffer=len(self._buffers)))
-                self._buffers.append(_make("Buffer", data=np.frombuffer(json.dumps(changed).encode(), np.uint8)))
+                self.record(f"webnn_native.{key}", json.dumps(changed))
+
+    def record(self, key: str, text: str) -> None:
+        self._model.metadata.append(_make("Metadata", name=key, buffer=len(self._buffers)))
+        self._buffers.append(_make("Buffer", data=np.frombuffer(text.encode(), np.uint8)))
 
     def place_weights(self, start: int) -> None:
         for (buffer, weight), offset in zip(self.outside, _offsets([weight for _, weight in self.outside], start)):
@@ -174,6 +183,13 @@ class _Model:
                     "QuantizationParameters", scale=found.scales, zeroPoint=found.zero_points, quantizedDimension=axis
                 )
             self._tensors.append(made)
+            if (scales := tensor.block_scales) is not None:
+                block = tensor.shape[1] // scales.shape[1]
+                made.quantization = _make(
+                    "QuantizationParameters",
+                    detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+                    details=_make("BlockwiseQuantization", scales=self._index(scales), zeroPoints=-1, blockSize=block),
+                )
         return self._indices[tensor]
 
     def _buffer(self, weight: Weight, shapes_depend_on_it: bool) -> int:

@@ -14,8 +14,8 @@ import numpy as np
 from ...ir import windows
 from ...ir.data_types import STORAGE
 from ...ir.graph import Node
+from ...ir.weights import Derived
 from ...passes.analysis.quantization import Quantization, quantization_of
-from ...passes.optimize.deferred import Derived
 from .emitter import Emitter, Tensor, as_signed, like
 
 Sizes = Sequence[int]
@@ -250,6 +250,21 @@ def _matmul_integer(e: Emitter, out: Tensor, a: Tensor, b: Tensor, **_: Tensor) 
     return e.op("BATCH_MATMUL", [a, b], out)
 
 
+def _with_scales(integers: Tensor, scales: Tensor) -> Tensor:
+    """A weight in the form that makes a kernel quantise its float input as it runs."""
+    assert scales.weight is not None
+    if integers.type == "int4":
+        halves = Derived(lambda array: array.astype(np.float16), "halved", [scales.weight], scales.shape, "float16")
+        return replace(integers, block_scales=Tensor(scales.shape, "float16", halves))
+    found = scales.weight.array().reshape(-1)
+    return replace(integers, quantization=Quantization(found, np.zeros(found.size, np.int64), 0))
+
+
+def _matmul_dynamic(e: Emitter, out: Tensor, input: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+    options = {"keepNumDims": len(input.shape) != 2, "asymmetricQuantizeInputs": True}
+    return e.op("FULLY_CONNECTED", [input, _with_scales(weights, scales), None], out, **options)
+
+
 _DIRECT = {
     "abs": "ABS", "add": "ADD", "ceil": "CEIL", "cos": "COS", "div": "DIV", "exp": "EXP", "floor": "FLOOR",
     "gelu": "GELU", "hard_swish": "HARD_SWISH", "log": "LOG", "max": "MAXIMUM", "min": "MINIMUM", "mul": "MUL",
@@ -265,6 +280,10 @@ _BOOLEAN = {
 _LOWERINGS: dict[str, _Lowering] = {
     **{op: _direct(code) for op, code in _DIRECT.items()},
     **{op: _direct(code, "bool") for op, code in _BOOLEAN.items()},
+    "_conv2d_dynamic": lambda e, out, filter, scales, **rest: _conv2d(
+        e, out, filter=_with_scales(filter, scales), **rest
+    ),
+    "_matmul_dynamic": _matmul_dynamic,
     "_gelu_tanh": _direct("GELU", approximate=True),
     "_last_positions": _last_positions,
     "_matmul_integer": _matmul_integer,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
+from ...passes.optimize.precision.halving import halved
 from .emitter import Emitter, Operator, Tensor, like
 from .lowerings import lower_node
 
@@ -38,6 +39,20 @@ def emit(graph: Graph) -> Subgraph:
         taken.add(outputs[name])
     operators = _live(_merged(_live(e.operators, outputs), outputs), outputs)
     return Subgraph(graph, inputs, _without_overwriting(operators, outputs), outputs)
+
+
+def with_halved_weights(subgraph: Subgraph) -> Subgraph:
+    """Weights in float16, each behind a DEQUANTIZE, which is how TFLite's converter stores them."""
+    operators, widened = [], {}
+    for operator in subgraph.operators:
+        for tensor in operator.inputs:
+            if tensor and tensor.weight and tensor not in widened and (half := halved(tensor.weight)):
+                widened[tensor] = like(tensor)
+                operators.append(Operator("DEQUANTIZE", [Tensor(tensor.shape, "float16", half)], [widened[tensor]], {}))
+        operators.append(
+            operator._replace(inputs=[tensor and widened.get(tensor, tensor) for tensor in operator.inputs])
+        )
+    return subgraph._replace(operators=operators)
 
 
 def _live(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:

@@ -93,6 +93,14 @@ def _without_zero_points(node: Node) -> bool:
     )
 
 
+def _has_dynamic_kernel(node: Node) -> bool:
+    """XNNPACK takes blocks of a multiple of 32, with float16 scales."""
+    weights, scales = node.input("weights"), node.input("scales").weight
+    if weights.weight is None or scales is None or weights.data_type != "int4":
+        return weights.weight is not None and scales is not None and weights.data_type == "int8"
+    return weights.sizes[1] // scales.shape[1] % 32 == 0 and bool(np.abs(scales.array()).max() < 65504)
+
+
 def _has_integer_kernel(node: Node) -> bool:
     op, result = node.options["op"], node.options["result"]
     first, *others = parameters = node.options["parameters"]
@@ -138,6 +146,8 @@ CPU_TABLE: Table = {
     **each("identity reshape", Support(STANDARD)),
     **each("reduce_max reduce_min reduce_sum", Support(_SIGNED, max_rank=6, when=has_axes)),
     **each("reduce_mean reduce_product", Support(_FLOAT, max_rank=6, when=has_axes)),
+    "_conv2d_dynamic": Support(_FLOAT, when=having(input_layout="nhwc", filter_layout="ohwi", groups=1)),
+    "_matmul_dynamic": Support(_FLOAT, min_rank=2, max_rank=6, when=_has_dynamic_kernel),
     "_last_positions": Support(("int32",)),
     "_matmul_integer": Support(("int8",), max_rank=5, when=_without_zero_points),
     "_quantized": Support(BYTES, max_rank=4, when=_has_integer_kernel),
@@ -176,4 +186,4 @@ CPU_TABLE: Table = {
     "transpose": Support(_MOVED, min_rank=2, max_rank=6),
     "where": Support(_SIGNED, max_rank=5),
 }
-TFLITE_TARGET = Target(CPU_TABLE, "nhwc", defers_weights=True, late_passes=(fold_when_read,))
+TFLITE_TARGET = Target(CPU_TABLE, "nhwc", defers_weights=True, compresses_weights=True, late_passes=(fold_when_read,))

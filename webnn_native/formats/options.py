@@ -1,0 +1,12 @@
+"""What an exported file has beyond its graph."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class FileOptions(NamedTuple):
+    in_float16: bool = False  # Whether float32 weights are stored as float16. Core ML computes in it too.
+    metadata: Mapping[str, str] = {}  # The model's own.
+
+
+PLAIN = FileOptions()

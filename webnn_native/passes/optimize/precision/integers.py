@@ -1,0 +1,58 @@
+"""Rounds float weights to integers and scales. The integers are computed only when they are read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ....ir.data_types import Array
+from ....ir.weights import Derived, Weight
+
+INT4_BLOCK = 32
+
+_ELEMENTS_AT_ONCE = 1 << 20
+_LEAST_SCALE = {"int8": float(np.finfo(np.float32).tiny), "int4": 2.0**-24}
+
+
+class IntegerWeights(NamedTuple):
+    """Symmetric, so there is no zero point. `scales` is `[rows, blocks]`, where a row is all but the first axis."""
+
+    integers: Weight
+    scales: Weight
+
+
+def to_integers(weight: Weight, data_type: str) -> IntegerWeights | None:
+    """int8 with a scale for each row, or int4 with one for each block. None if no scale can hold the weight.
+
+    A weight that was dequantised from this very form gets its own integers back.
+    """
+    blocks = weight.shape[1] // INT4_BLOCK if data_type == "int4" else 1
+
+    def grouped(array: Array) -> Array:
+        return array.reshape(weight.shape[0], blocks, -1)
+
+    values = grouped(weight.array())
+    with np.errstate(all="ignore"):
+        scales = _scales(values.min(2).astype(np.float32), values.max(2).astype(np.float32), data_type)
+    if not np.isfinite(scales).all():
+        return None
+    lowest, highest = (-8, 7) if data_type == "int4" else (-127, 127)
+
+    def rounded(array: Array) -> Array:
+        floats = grouped(array)
+        integers, rows = np.empty(floats.shape, np.int8), max(1, _ELEMENTS_AT_ONCE // floats[0].size)
+        for start in range(0, len(floats), rows):
+            part = slice(start, start + rows)
+            integers[part] = np.rint(floats[part] / scales[part, :, None]).clip(lowest, highest)
+        return integers
+
+    integers = Derived(rounded, f"rounded to {data_type}", [weight], weight.shape, data_type)
+    return IntegerWeights(integers, Weight.copying(scales, "float32"))
+
+
+def _scales(lowest: Array, highest: Array, data_type: str) -> Array:
+    if data_type == "int8":
+        return np.maximum(np.maximum(-lowest, highest) / np.float32(127), np.float32(_LEAST_SCALE["int8"]))
+    # Kernels want a positive scale. XNNPACK reads it as float16 and keeps it as bfloat16, so it is exact in both.
+    needed = np.maximum(np.maximum(lowest / -8, highest / 7), np.float32(_LEAST_SCALE["int4"]))
+    as_bfloat16 = ((needed.view(np.uint32) + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
+    return as_bfloat16.astype(np.float16).astype(np.float32)
