@@ -4,7 +4,7 @@ import functools
 import json
 import statistics
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,6 +15,7 @@ from ..cache.folders import from_cache
 from ..errors import NotSupportedError, OperationError
 from ..ir.data_types import Array
 from ..ir.graph import Graph
+from ..runtime.buffer import Buffer
 from ..runtime.executable import DeviceLost, Executable
 from .candidates import Candidates
 from .measuring import made_up, relative_error, take_turns
@@ -81,6 +82,9 @@ class _CheckedOnce(Executable):
                 if not self._checked:
                     return self._check(inputs)
         return self._executable.run(inputs)
+
+    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        (self._executable if self._checked else super()).dispatch(inputs, outputs)
 
     def _check(self, inputs: dict[str, Array]) -> dict[str, Array]:
         trusted = compile_graph(self._graph, self._on_cpu)

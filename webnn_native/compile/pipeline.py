@@ -13,6 +13,7 @@ from ..passes.optimize.layout import channels_last
 from ..passes.optimize.movement import cancel_movement
 from ..passes.optimize.precision import reduce_precision
 from ..passes.optimize.precision.quantized_files import use_dynamic_kernels
+from ..passes.optimize.precision.widening import widen_float16
 from ..passes.optimize.simplify import simplify
 from ..passes.target import Target
 from .tracing import traced
@@ -40,6 +41,7 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     before = simplify(traced("source", source))
     fused = fuse(with_less_movement(traced("simplify", before.graph)), target)
     graph = with_less_movement(traced("fuse", fused.graph))
+    graph = traced("widen_float16", widen_float16(graph, target))
     narrowed = narrow(Graph(source.inputs, graph.nodes, graph.outputs), target)
     graph = traced("narrow", narrowed.graph)
     if target.layout == "nhwc":

@@ -50,6 +50,7 @@ class Origin:
     op: str
     label: str
     precision: str | None = None  # One that was chosen for this operator alone, which overrides the context's.
+    imported: bool = False  # Whether it comes from a model's file, and so follows that format's rules, not WebNN's.
 
     def __str__(self) -> str:
         return f"{self.op} [{self.label}]" if self.label else self.op

@@ -51,6 +51,9 @@ class BuilderBase:
     def _call(self, op: str, label: str) -> Call:
         return Call(self, op, self._default_label if label == "" else label)
 
+    def _origin(self, op: str, label: str) -> Origin:
+        return Origin(op, label)
+
     def _broadcast(self, a: Shape, b: Shape) -> Shape:
         call = self._call("expand", "")
         shape = call.broadcast(a, b)

@@ -47,7 +47,7 @@ class Call:
         if not isinstance(label, str):
             raise TypeError(f"{op}: label must be a string; got {label!r}")
         self._builder = builder
-        self.origin = Origin(op, label)
+        self.origin = Origin(op, label) if builder is None else builder._origin(op, label)
         self._roles: list[str] = []
         self._inputs: list[Value] = []
         self._options: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 from ..ir.conditions import Condition
 from ..ir.graph import Graph, Node, Origin, SourceGraph, Value
@@ -12,6 +13,9 @@ from .operand import MLOperand
 
 class IRBuilder(Builder):
     """Every operator, and the access to values and nodes that users' builders do not give."""
+
+    # For an importer: the precision of each operator that has one of its own, by its label.
+    precisions: Mapping[str, str] = MappingProxyType({})
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -27,12 +31,15 @@ class IRBuilder(Builder):
 
     @property
     def label(self) -> str:
-        """The label of each call that has none of its own."""
+        """The label of each call that has none of its own. An importer sets it to that of the file's node."""
         return self._default_label
 
     @label.setter
     def label(self, label: str) -> None:
         self._default_label = label
+
+    def _origin(self, op: str, label: str) -> Origin:
+        return Origin(op, label, self.precisions.get(label), imported=bool(self._default_label))
 
     def operand(self, value: Value) -> MLOperand:
         return MLOperand(self, value)

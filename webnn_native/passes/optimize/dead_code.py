@@ -4,6 +4,11 @@ from ...ir import dims
 from ...ir.graph import Graph, Value
 
 
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Unlike `prune`, it keeps every input."""
+    return Graph(graph.inputs, prune(graph).nodes, graph.outputs)
+
+
 def prune(graph: Graph) -> Graph:
     """The graph without its dead nodes, and without the inputs that only they read."""
     needed: set[Value] = set(graph.outputs.values())

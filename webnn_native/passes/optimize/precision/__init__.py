@@ -14,7 +14,7 @@ from ....ops import MLOperand
 from ...analysis.constants import Constants, transpose_of
 from ...rewriter import Rewriter
 from ...target import Target
-from ..dead_code import prune
+from ..dead_code import without_dead_nodes
 from .integers import INT4_BLOCK, IntegerWeights, to_integers
 
 LOW_PRECISIONS = ("bfloat16", "int8", "int4")
@@ -36,8 +36,7 @@ def reduce_precision(graph: Graph, target: Target, precision: str) -> Reduced:
     if not any((node.origin.precision or precision) in LOW_PRECISIONS for node in graph.nodes):
         return Reduced(graph, {})
     b = _Reducer(graph, target, precision)
-    reduced = prune(b.rewrite(graph, b.visit))
-    return Reduced(Graph(graph.inputs, reduced.nodes, reduced.outputs), b.precisions)
+    return Reduced(without_dead_nodes(b.rewrite(graph, b.visit)), b.precisions)
 
 
 class _Reducer(Rewriter):

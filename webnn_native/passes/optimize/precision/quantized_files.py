@@ -15,7 +15,7 @@ from ....ops import MLOperand
 from ...analysis.constants import transpose_of
 from ...rewriter import Rewriter
 from ...target import Target
-from ..dead_code import prune
+from ..dead_code import without_dead_nodes
 
 # Packed weights that have to meet float activations are unpacked once, up to this size in all. Past it they stay
 # packed, and are unpacked at each run, which is several times slower.
@@ -38,8 +38,7 @@ def use_dynamic_kernels(graph: Graph, target: Target) -> Graph:
             return _on_blocks(b, node, target) or (_on_floats(b, node) if unpacks else None)
         return _on_dynamic_int8(b, node, makers) if node.op == "mul" and "_dynamic_quantize" in lacking else None
 
-    rewritten = prune(b.rewrite(graph, visit))
-    return Graph(graph.inputs, rewritten.nodes, rewritten.outputs)
+    return without_dead_nodes(b.rewrite(graph, visit))
 
 
 def _on_blocks(b: Rewriter, node: Node, target: Target) -> MLOperand | None:
