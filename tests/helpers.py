@@ -41,8 +41,8 @@ def noise(*shape, seed=0):
 
 def lowered_ops(graph):
     """The operators that the graph's first backend is handed."""
-    target = graph._context._candidates.first.target
-    return [node.op for node in lower(graph._live().source.graph, target).graph.nodes]
+    backend = graph._context._candidates.first
+    return [node.op for node in lower(graph._live().source.graph, backend.target, backend.precision).graph.nodes]
 
 
 def assert_as_reference(context, function, *arrays, atol=2e-5):

@@ -84,7 +84,10 @@ class _CheckedOnce(Executable):
         return self._executable.run(inputs)
 
     def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
-        (self._executable if self._checked else super()).dispatch(inputs, outputs)
+        if self._checked:
+            self._executable.dispatch(inputs, outputs)
+        else:
+            super().dispatch(inputs, outputs)
 
     def _check(self, inputs: dict[str, Array]) -> dict[str, Array]:
         trusted = compile_graph(self._graph, self._on_cpu)

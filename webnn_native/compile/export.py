@@ -15,6 +15,7 @@ from ..formats.tflite.table import TFLITE_TARGET
 from ..ir.graph import Graph, SourceGraph
 from ..passes.target import Target
 from .pipeline import describe_refusals, finish, lower, unheld_outputs
+from .warner import Warner
 
 
 def export(source: SourceGraph, path: Path, precision: str | None) -> None:
@@ -23,6 +24,9 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
     protect_inputs([path], read)
     if precision == "bfloat16":
         raise NotSupportedError('no format is written in bfloat16; export at "float16", or with no precision')
+    if source.fixed_inputs:
+        cause = "they decide shapes or branches, so their example values are built in. Model.save keeps them"
+        Warner()(UserWarning, f"{path.name} ignores the inputs {sorted(source.fixed_inputs)}: {cause}")
     # Our own keys describe the file that they were read from, and not this one.
     kept = {key: text for key, text in source.metadata.items() if not key.startswith("webnn_native.")}
     options = FileOptions(precision == "float16", kept)

@@ -97,23 +97,35 @@ def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value) -> 
         shape = (columns, blocks, depth // blocks // 2)
         nibbles = Derived(lambda array: array + np.int8(8), "unsigned", [weights.weight], weights.sizes, "uint4")
         return _matmul_packed(e, input, Value.of(Weight(nibbles.stored_bytes, shape, "uint8")), scales, 4, 4)
-    integers, row_scales = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
-    zero_point = e.filled([columns], 128 if weights.data_type == "uint8" else 0, weights.data_type)
+    # The kernel takes one zero point for all rows, so each row's own is taken off afterwards.
+    shift = 128 if weights.data_type == "uint8" else 0
+    sums = Derived(
+        lambda integers, factors: ((shift * depth - integers.sum(1, np.int64)) * factors.T).astype(np.float32),
+        "negated sums",
+        [weights.weight, scales.weight],
+        (1, columns),
+        "float32",
+    )
+    integers, row_scales, zero_points = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
     product = e.op(
         "com.microsoft.MatMulIntegerToFloat",
         *(integers, Value.of(transpose_of(weights.weight))),
         *(e.filled([], 1, "float32"), Value.of(scales.weight.reshaped((columns,)))),
-        *(e.filled([], 128, "uint8"), zero_point),
+        *(e.filled([], 0, "uint8"), e.filled([], shift, weights.data_type)),
     )
-    return e.op("Mul", product, row_scales)
+    y = e.op("Mul", e.op("Gemm", zero_points, Value.of(sums), product), row_scales)
+    return e.op("Reshape", y, [*input.shape[:-1], columns])
 
 
 def _quantized_rows(e: Emitter, x: Value) -> list[str]:
     """DynamicQuantizeLinear has one scale for the whole tensor, so a row's answer would depend on its batch."""
-    reach = e.op("ReduceMax", e.op("Abs", x), [-1], keepdims=1)
-    scales = e.op("Add", e.op("Mul", reach, e.filled([], 1 / 127, "float32")), e.filled([], 1e-37, "float32"))
-    steps = e.op("Div", x, scales)
-    return [e.op("QuantizeLinear", steps, e.filled([], 1, "float32"), e.filled([], 128, "uint8")), scales]
+    rows, zero = e.op("Flatten", x, axis=x.rank - 1), e.filled([], 0, "float32")
+    below = e.op("Relu", e.op("Neg", e.op("ReduceMin", rows, [1])))
+    span = e.op("Add", e.op("Max", e.op("ReduceMax", rows, [1]), zero), below)
+    scales = e.op("Max", e.op("Div", span, e.filled([], 255, "float32")), e.filled([], 2.0**-126, "float32"))
+    zero_points = e.op("Round", e.op("Div", below, scales))
+    vectors = (e.op("Reshape", column, [-1]) for column in (scales, e.cast(zero_points, "uint8")))
+    return [e.op("QuantizeLinear", rows, *vectors, axis=0), scales, zero_points]
 
 
 LOWERINGS: dict[str, Lowering] = {

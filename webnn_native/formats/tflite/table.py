@@ -94,11 +94,12 @@ def _without_zero_points(node: Node) -> bool:
 
 
 def _has_dynamic_kernel(node: Node) -> bool:
-    """XNNPACK takes blocks of a multiple of 32, with float16 scales."""
+    """XNNPACK takes blocks of a multiple of 32, with positive float16 scales."""
     weights, scales = node.input("weights"), node.input("scales").weight
     if weights.weight is None or scales is None or weights.data_type != "int4":
         return weights.weight is not None and scales is not None and weights.data_type == "int8"
-    return weights.sizes[1] // scales.shape[1] % 32 == 0 and bool(np.abs(scales.array()).max() < 65504)
+    in_range = (scales.array() >= 2.0**-24) & (scales.array() <= 65504)
+    return weights.sizes[1] // scales.shape[1] % 32 == 0 and bool(in_range.all())
 
 
 def _has_integer_kernel(node: Node) -> bool:

@@ -36,13 +36,13 @@ def reduce_precision(graph: Graph, target: Target, precision: str) -> Reduced:
     if not any((node.origin.precision or precision) in LOW_PRECISIONS for node in graph.nodes):
         return Reduced(graph, {})
     b = _Reducer(graph, target, precision)
-    return Reduced(without_dead_nodes(b.rewrite(graph, b.visit)), b.precisions)
+    return Reduced(without_dead_nodes(b.rewrite(graph, b.visit)), b.lowered)
 
 
 class _Reducer(Rewriter):
     def __init__(self, graph: Graph, target: Target, precision: str) -> None:
         super().__init__()
-        self.precisions: dict[Origin, str] = {}
+        self.lowered: dict[Origin, str] = {}
         self._target, self._precision = target, precision
         self._constants = Constants(graph)
         self._dequantized = {node.outputs[0] for node in graph.nodes if node.op == "dequantize_linear"}
@@ -55,7 +55,7 @@ class _Reducer(Rewriter):
         if wanted == "bfloat16":
             return self._in_bfloat16(node)
         if node.op == "_matmul_packed":
-            self.precisions[node.origin] = "int8" if node.options["bits"] == 8 else "int4"
+            self.lowered[node.origin] = "int8" if node.options["bits"] == 8 else "int4"
             return self.call(node.op, **self.arguments(node) | {"accuracy_level": 4})[0]
         if node.op == "gather":
             return self._from_integer_table(node)
@@ -72,7 +72,7 @@ class _Reducer(Rewriter):
         is_product = node.op in ("conv2d", "conv_transpose2d", "gemm", "matmul") and node.data_type == "float32"
         if not is_product or "_round_bfloat16" not in self._target.kernels:
             return None
-        self.precisions[node.origin] = "bfloat16"
+        self.lowered[node.origin] = "bfloat16"
         factors = {role: self._round_bfloat16(self.operand(x)) for role, x in zip(node.roles[:2], node.inputs)}
         return self._round_bfloat16(self.call(node.op, **self.arguments(node) | factors)[0])
 
@@ -143,7 +143,7 @@ class _Reducer(Rewriter):
             if not self._target.compresses_weights:
                 return None
             result = dequantizing(found)
-        self.precisions[self.origin] = data_type
+        self.lowered[self.origin] = data_type
         return result
 
     def _from_integer_table(self, node: Node) -> MLOperand | None:
@@ -155,7 +155,7 @@ class _Reducer(Rewriter):
         is_large = table.shape[1] >= _LEAST_TABLE_WIDTH and math.prod(table.shape) >= _LEAST_TABLE_ELEMENTS
         if not is_large or (found := self._integers(table, "int8")) is None:
             return None
-        self.precisions[node.origin] = "int8"
+        self.lowered[node.origin] = "int8"
         rows, scales = (self.gather(self._constant_of(weight), indices) for weight in found)
         return self._as(self.cast(rows, "float32") * scales, node.data_type)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .... import kernels
 from ....ir import dims
+from ....ir.data_types import Array
 from ....ir.graph import Graph, Node, Value
 from ....ir.weights import Derived, Weight
 from ....ops import MLOperand
@@ -42,21 +43,34 @@ def use_dynamic_kernels(graph: Graph, target: Target) -> Graph:
 
 
 def _on_blocks(b: Rewriter, node: Node, target: Target) -> MLOperand | None:
-    x, packed, scales, *zero_points = node.inputs
-    columns, blocks, block_bytes = packed.sizes
-    is_plain = not zero_points and node.data_type == "float32" and x.shape[-1] == 2 * blocks * block_bytes
-    if (node.options["bits"], node.options["accuracy_level"]) != (4, _INT8_ACTIVATIONS) or not is_plain:
+    """The kernel has no zero points, and takes only positive scales, where ONNX Runtime's quantiser gives either sign.
+
+    So such a block is stored mirrored or shifted, and what that leaves out is added as a multiple of its inputs' sum.
+    """
+    x, (packed, scales, *zero_points) = b.operand(node.inputs[0]), (v.weight for v in node.inputs[1:] if v.weight)
+    columns, blocks, block_bytes = packed.shape
+    is_whole = node.data_type == "float32" and x.shape[-1] == 2 * blocks * block_bytes
+    if (node.options["bits"], node.options["accuracy_level"]) != (4, _INT8_ACTIVATIONS) or not is_whole:
         return None
-    assert packed.weight is not None
-    signed = Derived(
-        lambda array: np.stack([array & 15, array >> 4], -1).view(np.int8) - np.int8(8),
-        "centred",
-        [packed.weight],
-        (columns, 2 * blocks * block_bytes),
-        "int4",
-    )
-    result = b._matmul_dynamic(b.operand(x), b.operand(Value.of(signed)), b.operand(scales))
-    return result if target.kernels["_matmul_dynamic"].covers(b.nodes[-1]) else None
+
+    def nibbles(array: Array) -> Array:
+        return np.stack([array & 15, array >> 4], -1).reshape(*array.shape[:-1], -1).view(np.int8) - np.int8(8)
+
+    def mirrored(array: Array, factors: Array) -> Array:
+        steps, signs = nibbles(array), factors[..., None]
+        return np.where(signs < 0, ~steps, steps) * (signs != 0)
+
+    signed = Derived(mirrored, "mirrored", [packed, scales], (columns, 2 * blocks * block_bytes), "int4")
+    factors = scales.array()
+    y = b._matmul_dynamic(x, b.operand(Value.of(signed)), b.constant(np.maximum(np.abs(factors), 2.0**-24)))
+    if not target.kernels["_matmul_dynamic"].covers(b.nodes[-1]):
+        return None
+    zeros = nibbles(zero_points[0].array())[:, :blocks] if zero_points else 0
+    left_out = np.maximum(-factors, 0) - factors * zeros
+    if not left_out.any():
+        return y
+    by_block = b.reshape(x, [*x.shape[:-1], blocks, 2 * block_bytes])
+    return y + b.reduce_sum(by_block, axes=[len(x.shape)]) @ left_out.T
 
 
 def _on_floats(b: Rewriter, node: Node) -> MLOperand | None:
