@@ -10,7 +10,7 @@ from .errors import FallbackWarning, InvalidStateError, NotSupportedError, Opera
 from .graph import MLGraph
 from .importers.safetensors import load_weights
 from .ir.external_data import ExternalData
-from .loading import load_onnx
+from .loading import load, load_onnx
 from .model import Model
 from .ops import MLOperand
 from .tensor import MLTensor
@@ -33,6 +33,7 @@ __all__ = [
     "available_backends",
     "bench",
     "create_context",
+    "load",
     "load_onnx",
     "load_weights",
     "parity",

@@ -29,11 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             return args.command.run(args)
-    except (UsageError, TypeError, OverflowError) as error:
+    except (UsageError, TypeError, OverflowError, IndexError) as error:
         _say("error", error)
+        _advise(args)
         return _BAD_USAGE
     except (WebNNError, MemoryError) as error:
         _say("error", str(error) or "out of memory")
+        _advise(args)
         return _FAILED
     except BrokenPipeError:  # As when the output goes to `head`.
         sys.stdout = io.StringIO()
@@ -45,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="webnn-native",
-        description="Run, export, measure and compare ONNX models through WebNN.",
+        description="Run, export, measure and compare ONNX and TFLite models through WebNN.",
         epilog="Exit status: 0 fine, 1 a mismatch or a failed run, 2 bad usage or a bad file.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {package_versions().get('webnn-native')}")
@@ -66,6 +68,12 @@ def _silence_native_logs() -> None:
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
     faulthandler.enable(sys.stderr)  # A runtime that crashes must not do so unseen.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def _advise(args: argparse.Namespace) -> None:
+    """A run on made-up inputs leaves word of what to give in their place."""
+    if advice := vars(args).get("advice"):
+        _say("note", advice)
 
 
 def _say(kind: str, message: object) -> None:
