@@ -1,0 +1,1 @@
+"""Reads TFLite files. It needs no runtime."""

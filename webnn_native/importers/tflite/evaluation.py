@@ -1,0 +1,95 @@
+"""Works out, at import, the values that decide shapes, axes and the ends of loops."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ... import kernels
+from ...ir import dims
+from ...ir.data_types import STORAGE, Array
+from ...ir.graph import Node, Value
+from ...ops.ir_builder import IRBuilder
+from ..source import NeedsValues
+from .tensors import Unsupported
+
+# A tensor larger than this is data. A shape that follows from it would cost a build at every run.
+_MAX_DECIDING_ELEMENTS = 64
+_MAX_COMPUTED_ELEMENTS = 1 << 16
+
+# The arithmetic that converters do on shapes, for arrays of named dimensions.
+_ON_NAMES: dict[str, Callable[..., Any]] = {
+    "_dimensions": lambda values: np.array(values, object),
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "cast": lambda input, data_type: input,
+    "concat": lambda inputs, axis: np.concatenate(inputs, axis),
+    "gather": lambda input, indices, axis: np.take(input, np.reshape(dims.numbers(indices.flat), indices.shape), axis),
+    "reduce_product": lambda input, axes, keep_dimensions: np.prod(input, axes, keepdims=keep_dimensions),
+    "reshape": lambda input, new_shape: input.reshape(new_shape),
+    "slice": lambda input, starts, sizes, strides: input[
+        tuple(slice(start, start + size, stride) for start, size, stride in zip(starts, sizes, strides))
+    ],
+    "split": lambda input, splits, axis: np.split(input, np.cumsum(splits)[:-1], axis),
+}
+
+
+class Evaluator:
+    """Runs only the nodes that an asked value depends on, and each once."""
+
+    def __init__(self, b: IRBuilder, inputs: Mapping[str, Value]) -> None:
+        self._b = b
+        self._names = {value: name for name, value in inputs.items()}
+        self._makers: dict[Value, int] = {}
+        self._indexed = 0
+        self._known: dict[Value, Array] = {}
+
+    def values(self, value: Value) -> Array:
+        """An array of objects, if any element is a named dimension."""
+        nodes, leaves = self._unknown_behind(value)
+        counts = [dims.product(v.shape) for v in (*leaves, *(v for node in nodes for v in node.outputs))]
+        limit = _MAX_DECIDING_ELEMENTS if leaves else _MAX_COMPUTED_ELEMENTS
+        if any(count > limit for count in counts if isinstance(count, int)):
+            raise Unsupported("with a shape, an option or a condition that depends on data")
+        if not all(isinstance(count, int) for count in counts):
+            raise dims.NeedsNumber("it needs values that follow from a tensor of a named size")
+        if leaves:
+            raise NeedsValues(frozenset(self._names[leaf] for leaf in leaves))
+        for node in nodes:
+            self._known.update(zip(node.outputs, _run(node, [self._read(v) for v in node.inputs])))
+        return self._read(value)
+
+    def _read(self, value: Value) -> Array:
+        return self._known[value] if value.weight is None else value.weight.array()
+
+    def _unknown_behind(self, value: Value) -> tuple[list[Node], set[Value]]:
+        """The nodes still to run, in order, and the model's inputs that they read."""
+        nodes = self._b.nodes
+        for index in range(self._indexed, len(nodes)):
+            self._makers.update(dict.fromkeys(nodes[index].outputs, index))
+        self._indexed = len(nodes)
+        pending, found, leaves = [value], set(), set()
+        while pending:
+            value = pending.pop()
+            if value.weight is not None or value in self._known:
+                continue
+            if (maker := self._makers.get(value)) is None:
+                leaves.add(value)
+            elif maker not in found:
+                found.add(maker)
+                pending += nodes[maker].inputs
+        return [nodes[index] for index in sorted(found)], leaves
+
+
+def _run(node: Node, inputs: list[Array]) -> list[Array]:
+    if node.op != "_dimensions" and all(array.dtype != object for array in inputs) and not node.dimension_names():
+        return kernels.evaluate(node, inputs)
+    if node.op not in _ON_NAMES or node.outputs[0].data_type not in ("int32", "int64"):
+        raise dims.NeedsNumber("it works on shapes in a way that cannot be followed")
+    made = _ON_NAMES[node.op](**node.arguments({v: a.astype(object) for v, a in zip(node.inputs, inputs)}.__getitem__))
+    results = [np.array(result, object) for result in (made if isinstance(made, list) else [made])]
+    return [
+        array.astype(STORAGE[value.data_type]) if all(isinstance(item, int) for item in array.flat) else array
+        for array, value in zip(results, node.outputs)
+    ]

@@ -1,0 +1,140 @@
+"""One TFLite operator as its lowering sees it, and the table of lowerings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ...ir import dims
+from ...ir.data_types import FLOATS, STORAGE, Array
+from ...ir.dims import Dim, Shape
+from ...ir.graph import Value
+from ...ir.weights import Weight
+from ...ops import MLOperand
+from ...ops.ir_builder import IRBuilder
+from .evaluation import Evaluator
+from .file import Operator
+from .flatbuffer import Damaged
+from .quantization import dequantize
+from .tensors import StoredTensor, Unsupported, held_type
+
+
+class TfliteNode:
+    def __init__(
+        self,
+        b: IRBuilder,
+        operator: Operator,
+        inputs: Sequence[Value | None],
+        tensors: Sequence[StoredTensor],
+        evaluator: Evaluator,
+    ) -> None:
+        self.b, self.code = b, operator.code
+        self.count = len(inputs)
+        self.outputs = [tensors[index] for index in operator.outputs]
+        self._operator, self._inputs, self._tensors, self._evaluator = operator, inputs, tensors, evaluator
+
+    @property
+    def result_type(self) -> str:
+        return held_type(self.outputs[0].type)
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        return self._operator.options.get(name, default)
+
+    def has(self, index: int) -> bool:
+        return index < self.count and self._inputs[index] is not None
+
+    def value(self, index: int) -> Value:
+        if index >= self.count or (value := self._inputs[index]) is None:
+            raise Damaged(f"it lacks its input {index}")
+        return value
+
+    def shape(self, index: int = 0) -> Shape:
+        return self.value(index).shape
+
+    def stored(self, index: int = 0) -> MLOperand:
+        """An input as it is stored, which may be quantised integers."""
+        if 0 in self.shape(index):
+            raise Unsupported("on an empty tensor")
+        self.b._call("constant", "").check_shape(self.shape(index), "an input")
+        return self.b.operand(self.value(index))
+
+    def x(self, index: int = 0) -> MLOperand:
+        """An input as the numbers that it stands for."""
+        return self.real(self.stored(index), index)
+
+    def real(self, x: MLOperand, index: int = 0) -> MLOperand:
+        """`x` has elements of that input. They stay integers if the result is such integers, and is not quantised."""
+        tensor, result = self.tensor(index), self.outputs[0]
+        if tensor.is_quantized and (result.is_quantized or result.type != tensor.type):
+            return dequantize(self.b, x, tensor, self._tensors)
+        return x
+
+    def like(self, index: int, x: MLOperand) -> MLOperand:
+        """A weight in the type of the activations `x`, since it may be stored in float16."""
+        weight = self.x(index)
+        converts = weight.data_type != x.data_type and weight.data_type in FLOATS
+        return self.b.cast(weight, x.data_type) if converts else weight
+
+    def tensor(self, index: int) -> StoredTensor:
+        self.value(index)
+        return self._tensors[self._operator.inputs[index]]
+
+    def values(self, index: int) -> Array:
+        """An input that has to be known at import. It holds objects, if any element is a named dimension."""
+        return self._evaluator.values(self.value(index))
+
+    def dims(self, index: int) -> list[Dim]:
+        if "int" not in self.value(index).data_type:
+            raise Damaged(f"its input {index} must hold integers")
+        return self.values(index).reshape(-1).tolist()
+
+    def integers(self, index: int) -> list[int]:
+        return list(dims.numbers(self.dims(index)))
+
+    def integer(self, index: int) -> int:
+        if len(found := self.integers(index)) != 1:
+            raise Damaged(f"its input {index} must be one number")
+        return found[0]
+
+    def number(self, index: int) -> int | float:
+        """A scalar input, as the number that it stands for."""
+        if (found := self._evaluator.values(self.x(index)._value)).size != 1:
+            raise Damaged(f"its input {index} must be one number")
+        return dims.number(found.item()) if found.dtype == object else found.item()
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        """Counted from the start, of the first input unless `rank` is given."""
+        rank = len(self.shape()) if rank is None else rank
+        if not -rank <= axis < rank:
+            raise Damaged(f"it has the axis {axis}, at rank {rank}")
+        return axis % rank
+
+    def vector(self, sizes: Sequence[Dim]) -> MLOperand | Value:
+        """Sizes as a result."""
+        if not sizes:
+            return self.empty([0])
+        named = any(dims.names_in(size) for size in sizes)
+        return self.b.cast(self.b._dimensions(sizes) if named else self.b.constant(np.array(sizes)), self.result_type)
+
+    def empty(self, shape: Sequence[Dim]) -> Value:
+        """A result with no elements, which an operand cannot be."""
+        self.b._call("constant", "").check_shape(tuple(size for size in shape if size != 0))
+        if any(dims.names_in(size) for size in shape):
+            return Value(tuple(shape), self.result_type)
+        return Value.of(Weight.copying(np.zeros(dims.numbers(shape), STORAGE[self.result_type]), self.result_type))
+
+
+Result: TypeAlias = MLOperand | Value
+Lowering: TypeAlias = Callable[[TfliteNode], Result | Sequence[Result]]
+_Lowering = TypeVar("_Lowering", bound=Lowering)
+
+# A lowering computes on real numbers. The translator then applies the fused activation, and quantises the result.
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*codes: str) -> Callable[[_Lowering], _Lowering]:
+    def register(lowering: _Lowering) -> _Lowering:
+        LOWERINGS.update(dict.fromkeys(codes, lowering))
+        return lowering
+
+    return register
