@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import webnn_native as webnn
+from webnn_native.ir import dims
 
 from ..importers.onnx.models import (
     assert_matches_stock,
@@ -145,8 +146,8 @@ def test_greedy_decoding_from_an_empty_cache(context, decoder):
 
 def test_onnx_runtime_builds_once(onnxruntime, decoder, monkeypatch):
     runtime, sessions = pytest.importorskip("onnxruntime"), []
-    real = runtime.InferenceSession
-    monkeypatch.setattr(runtime, "InferenceSession", lambda *a, **k: sessions.append(real(*a, **k)) or sessions[-1])
+    real = runtime.InferenceSession.__init__
+    monkeypatch.setattr(runtime.InferenceSession, "__init__", lambda *a, **k: sessions.append(real(*a, **k)))
     model = webnn.load_onnx(decoder, onnxruntime)
     decode(model.run, 20)
     assert len(sessions) == 1
@@ -228,3 +229,23 @@ def test_a_model_that_keeps_rebuilding_warns_once(unfollowed):
     (warning,) = caught
     assert "Pad the inputs" in str(warning.message)
     assert warning.filename == __file__
+
+
+def test_expressions_agree_with_integers():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        sizes = {"a": int(random.integers(60)), "b": int(random.integers(60))}
+        known = [(dims.named(name), size) for name, size in sizes.items()]
+        for _ in range(6):
+            (x, x_size), (y, y_size) = known[-1], known[random.integers(len(known))]
+            factor, offset, divisor = (int(random.integers(*bounds)) for bounds in ((-2, 3), (-9, 9), (1, 7)))
+            known.append(((x + y * factor + offset) // divisor, (x_size + y_size * factor + offset) // divisor))
+        assert [dims.evaluate(dim, sizes) for dim, _ in known] == [size for _, size in known]
+
+
+def test_strided_layers_make_one_quotient():
+    b = webnn.MLGraphBuilder(webnn.create_context(backend="reference"))
+    x = b.input("x", [1, 1, 1, "t"])
+    for _ in range(14):
+        x = b.conv2d(x, b.constant(floats(1, 1, 1, 3)), padding=[0, 0, 1, 1], strides=[1, 2])
+    assert str(x.shape[3]) == "((t + 16383) // 16384)"

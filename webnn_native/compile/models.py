@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 
 class CompiledModel:
     def __init__(self, source: Source, candidates: Candidates) -> None:
-        self._source, self._candidates, self._warn = source, candidates, Warner()
+        self._source, self.candidates, self._warn = source, candidates, Warner()
         self._lock = threading.Lock()
         self._last: CompiledGraph | None = None
         self._general: CompiledGraph | None = None
@@ -90,7 +90,7 @@ class CompiledModel:
         if self._general is None and self._translation is not None:
             with self._lock:
                 if self._general is None:
-                    self._general = CompiledGraph(self._translation.source, self._candidates, self._warn)
+                    self._general = CompiledGraph(self._translation.source, self.candidates, self._warn)
         return self._general
 
     def _specific_graph(self, inputs: Mapping[str, ArrayLike], why: str = "") -> CompiledGraph:
@@ -110,7 +110,7 @@ class CompiledModel:
     def _kept_graph(self, inputs: Mapping[str, Array], keep_names: bool, why: str = "") -> CompiledGraph:
         def build() -> CompiledGraph:
             return CompiledGraph(
-                self._source.translate_for(inputs, keep_names).source, self._candidates, self._warn, why
+                self._source.translate_for(inputs, keep_names).source, self.candidates, self._warn, why
             )
 
         return self._specific.get(lambda: self._source.key(inputs, keep_names), build)

@@ -114,7 +114,7 @@ class Source(ABC):
         ]:
             return None, f"the inputs {unranked} have no declared rank"
         try:
-            return self._translate(self._shapes, {}), ""
+            return self.translate(self._shapes, {}), ""
         except NeedsValues as needed:
             self._deciding |= needed.inputs
             return None, f"the values of the inputs {sorted(needed.inputs)} decide shapes"
@@ -164,7 +164,7 @@ class Source(ABC):
                 for name, array in inputs.items()
             }
             try:
-                return self._translate(shapes, values)
+                return self.translate(shapes, values)
             except NeedsValues as needed:
                 self._deciding |= needed.inputs
 
@@ -215,7 +215,8 @@ class Source(ABC):
         )
         return declared._replace(shape=shape)
 
-    def _translate(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Translation:
+    def translate(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Translation:
+        """A translation for inputs of these shapes, of which those in `known` have those values."""
         b, inputs = IRBuilder(), {}
         for name, shape in shapes.items():
             inputs[name] = value = Value(shape, inner_type(self.inputs[name].type))

@@ -6,12 +6,17 @@ as a condition for each run to check. A name stands for 0 or more.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 from ..errors import ValidationError
+
+# A size that reads the one before it twice doubles in length at each layer. Past this, numbers are cheaper.
+MAX_DIVIDEND_CHARACTERS = 20_000
+_MAX_MERGED_DIVISOR = 2**31  # So that a runtime can work the quotient out in int64.
 
 
 class NeedsNumber(ValidationError):
@@ -24,10 +29,16 @@ class _Quotient:
 
     dividend: Dim
     divisor: Dim
+    text: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        dividend, divisor = (f"({part})" if " " in part else part for part in map(str, (self.dividend, self.divisor)))
+        if len(dividend) > MAX_DIVIDEND_CHARACTERS:
+            raise NeedsNumber("a size is too long an expression of the named dimensions to be followed")
+        object.__setattr__(self, "text", f"({dividend} // {divisor})")
 
     def __str__(self) -> str:
-        dividend, divisor = (f"({part})" if " " in str(part) else part for part in (self.dividend, self.divisor))
-        return f"({dividend} // {divisor})"
+        return self.text
 
 
 _Factors: TypeAlias = tuple[str | _Quotient, ...]
@@ -39,11 +50,12 @@ class Expression:
     It is a polynomial in canonical form, so equal sums and products compare equal however they were reached.
     """
 
-    __slots__ = ("_hash", "_terms")
+    __slots__ = ("_name", "_terms", "_text")
 
     def __init__(self, terms: Mapping[_Factors, int]) -> None:
         self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), [str(f) for f in term[0]])))
-        self._hash = hash(str(self))
+        self._text = _written(self._terms)
+        self._name = self._text if self._terms == {(self._text,): 1} else None
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expression):
@@ -94,22 +106,17 @@ class Expression:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
-            return self._terms == {(other,): 1}
+            return self._name == other
         return isinstance(other, Expression) and self._terms == other._terms
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._text)
 
     def __str__(self) -> str:
-        text = ""
-        for factors, coefficient in self._terms.items():
-            parts = [*factors, abs(coefficient)] if abs(coefficient) != 1 or not factors else factors
-            sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
-            text += sign + " * ".join(map(str, parts))
-        return text
+        return self._text
 
     def __reduce__(self) -> tuple[type, tuple[Mapping[_Factors, int]]]:
-        return Expression, (self._terms,)  # The hash of a string differs from one process to the next.
+        return Expression, (self._terms,)
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -119,15 +126,24 @@ Dim: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+def _written(terms: Mapping[_Factors, int]) -> str:
+    text = ""
+    for factors, coefficient in terms.items():
+        parts = [*factors, abs(coefficient)] if abs(coefficient) != 1 or not factors else factors
+        sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
+        text += sign + " * ".join(map(str, parts))
+    return text
+
+
 def _terms(dim: Dim) -> Mapping[_Factors, int]:
     return dim._terms if isinstance(dim, Expression) else {(): dim}
 
 
 def _collect(terms: Iterable[tuple[_Factors, int]]) -> Dim:
-    total: Counter[_Factors] = Counter()
+    sums: dict[_Factors, int] = {}
     for factors, coefficient in terms:
-        total[factors] += coefficient
-    kept = {factors: coefficient for factors, coefficient in total.items() if coefficient}
+        sums[factors] = sums.get(factors, 0) + coefficient
+    kept = {factors: coefficient for factors, coefficient in sums.items() if coefficient}
     return Expression(kept) if any(kept) else kept.get((), 0)
 
 
@@ -148,7 +164,29 @@ def _divide(dividend: Dim, divisor: Dim) -> Dim:
         return _collect(whole)
     if isinstance(remainder, int) and isinstance(divisor, int):
         return _collect(whole) + remainder // divisor
+    if isinstance(divisor, int) and divisor > 0:
+        return _collect(whole) + _by_number(remainder, divisor)
     return _collect([*whole, ((_Quotient(remainder, divisor),), 1)])
+
+
+def _by_number(dividend: Dim, divisor: int) -> Dim:
+    """In lowest terms, and with quotients inside it merged, so that any number of strided layers make one quotient."""
+    terms = dict(_terms(dividend))
+    for factors, sign in terms.items():
+        inner = factors[0] if len(factors) == 1 and abs(sign) == 1 else None
+        if (
+            isinstance(inner, _Quotient)
+            and isinstance(inner.divisor, int)
+            and 0 < inner.divisor * divisor <= _MAX_MERGED_DIVISOR
+        ):
+            # (p // a + r) // b is (p + r * a) // (a * b), and -(p // a) is (a - 1 - p) // a.
+            signed = inner.dividend if sign > 0 else inner.divisor - 1 - inner.dividend
+            rest = _collect(term for term in terms.items() if term[0] != factors)
+            return (signed + rest * inner.divisor) // (inner.divisor * divisor)
+    whole, offset = divmod(terms.pop((), 0), divisor)
+    common = math.gcd(divisor, *terms.values())
+    reduced = _collect([*((factors, c // common) for factors, c in terms.items()), ((), offset // common)])
+    return _collect([((_Quotient(reduced, divisor // common),), 1), ((), whole)])
 
 
 def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -187,7 +225,9 @@ def fold(dim: Dim, number: Callable[[int], Any], name: Callable[[str], Any]) -> 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     """The number that `dim` stands for, given every name in it."""
-    return dim if isinstance(dim, int) else fold(dim, int, sizes.__getitem__)
+    if isinstance(dim, int):
+        return dim
+    return fold(dim, int, sizes.__getitem__) if dim._name is None else sizes[dim._name]
 
 
 def names_in(dim: Dim) -> set[str]:
@@ -225,6 +265,11 @@ def name_sources(shapes: Mapping[str, Shape]) -> dict[str, tuple[str, int]]:
             if isinstance(dim, Expression) and dim == str(dim):
                 sources.setdefault(str(dim), (input_name, axis))
     return sources
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """Their sum, in one pass. Adding expressions one at a time takes quadratic time."""
+    return _collect(term for dim in dims for term in _terms(dim).items())
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -42,7 +42,8 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             arguments["inputs"] = [part for part in arguments["inputs"] if part is not None]
         elif node.op == "split":
             arguments["splits"] = [size for size in arguments["splits"] if size]
-        elif outputs and any(operand(value) is None for value in node.inputs):
+        elif outputs and node.op != "_cached_attention" and any(operand(value) is None for value in node.inputs):
+            # To attention, an empty past is as good as none.
             operands[outputs[0]] = _with_empty_input(b, node, arguments, fixed(outputs[0].shape))
             continue
         if outputs:

@@ -35,7 +35,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
 
 def names_captured(graph: onnx.GraphProto) -> set[str]:
     """What a subgraph reads and does not define. Its own names hide those of the graphs around it."""
-    own = {item.name for item in (*graph.input, *graph.initializer)}
+    own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
     own.update(*(node.output for node in graph.node), (sparse.values.name for sparse in graph.sparse_initializer))
     return {info.name for info in graph.output}.union(*map(names_read, graph.node)) - own
 

@@ -25,7 +25,7 @@ def without_raw_data(model: memoryview) -> tuple[bytes, list[memoryview | None]]
 def _rewritten(message: memoryview, number: int, rewrite: Callable[[memoryview], bytes]) -> bytes:
     key = number << 3 | _SIZED
     parts: list[bytes | memoryview] = []
-    for found, whole, payload in _fields(message):
+    for found, whole, payload in fields(message):
         if found == key:
             new = rewrite(payload)
             parts += [_encoded(key), _encoded(len(new)), new]
@@ -34,18 +34,18 @@ def _rewritten(message: memoryview, number: int, rewrite: Callable[[memoryview],
     return b"".join(parts)
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+def fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     end = 0
     while end < len(message):
         start = end
-        key, position = _varint(message, start)
+        key, position = varint(message, start)
         kind = key & 7
         if key < 8 or kind not in (_VARINT, _FIXED_64, _SIZED, _FIXED_32):
             raise ValueError("it is damaged, or is not an ONNX model")
         if kind == _VARINT:
-            end = _varint(message, position)[1]
+            end = varint(message, position)[1]
         elif kind == _SIZED:
-            length, position = _varint(message, position)
+            length, position = varint(message, position)
             end = position + length
         else:
             end = position + (8 if kind == _FIXED_64 else 4)
@@ -54,7 +54,7 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]
         yield key, message[start:end], message[position:end]
 
 
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
+def varint(message: memoryview, position: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(message[position : position + 10]):
         value |= (byte & 0x7F) << 7 * index
