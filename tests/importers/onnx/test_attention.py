@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from .models import floats, integers
+import webnn_native as webnn
+
+from .models import floats, integers, one_node
 
 MS = "com.microsoft."
 PADDING = np.array([[1, 1, 1], [1, 1, 0]], np.int32)
@@ -89,6 +91,64 @@ def test_packed_group_query_attention_where_each_sequence_has_its_own_past(check
         past[1, :, 2:] = 0
     inputs = [floats(2, 1, 64), None, None, *cache, np.array([4, 2], np.int32), np.int32(5), *rotary_caches(8, 8)]
     check(MS + "GroupQueryAttention", inputs, fed=range(7), outputs=3, num_heads=2, kv_num_heads=1, do_rotary=1)
+
+
+@pytest.mark.parametrize(("new", "keys", "past"), [(3, 5, 0), (5, 3, 0), (2, 4, 3)])
+def test_causal_attention_with_more_or_fewer_keys_than_queries(check, new, keys, past):
+    cache = [floats(2, 2, past, 4, seed=s) for s in range(2)] if past else []
+    inputs = [floats(2, new, 8), floats(2, keys, 8, seed=1), floats(2, keys, 8, seed=2), None, None, None, *cache]
+    check(MS + "MultiHeadAttention", inputs, fed=range(8), outputs=3 if past else 1, num_heads=2, unidirectional=1)
+
+
+def grouped(new, past, room, batch=1):
+    """The first seven inputs of a GroupQueryAttention with 2 heads and 1 key head."""
+    qkv = [floats(batch, new, 32), floats(batch, new, 16), floats(batch, new, 16, seed=1)]
+    cache = [floats(batch, 1, room, 16, seed=s) * (np.arange(room) < past)[:, None] for s in range(2)]
+    return [*qkv, *cache, np.full(batch, past + new - 1, np.int32), np.int32(past + new)]
+
+
+@pytest.mark.parametrize(("new", "past", "room"), [(3, 0, 0), (3, 0, 8), (1, 4, 4), (1, 4, 8), (2, 4, 8)])
+@pytest.mark.parametrize("more", ["nothing", "positions", "bias", "half a head turns"])
+def test_group_query_attention_in_a_growing_or_fixed_cache(check, new, past, room, more):
+    batch = 1 if past and new > 1 else 2
+    inputs = [*grouped(new, past, room, batch), *rotary_caches(20, 8)]
+    if more == "half a head turns":
+        inputs[:5] = [np.concatenate([x, -x], axis=-1) for x in inputs[:5]]
+    inputs += {"positions": [integers(1, 12, batch, new)], "bias": [None, floats(1, 2, new, past + new)]}.get(more, [])
+    options = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "softcap": 3.0}
+    check(MS + "GroupQueryAttention", inputs, fed=(0, 1, 2, 3, 4, 5, 9, 10), outputs=3, **options)
+
+
+def test_group_query_attention_is_one_operator(check):
+    model = check(MS + "GroupQueryAttention", grouped(1, 4, 4), fed=range(6), outputs=3, num_heads=2, kv_num_heads=1)
+    assert [record.op for record in model.placement] == ["cached_attention"]
+
+
+def test_the_norms_of_group_query_attention(reference, tmp_path):
+    """Against the same norms written out, since ONNX Runtime's CPU provider may refuse them."""
+
+    def run(inputs, **options):
+        options |= {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1}
+        path, feeds = one_node(tmp_path, MS + "GroupQueryAttention", inputs, **options)
+        with webnn.load_onnx(path, reference) as model:
+            return model.run(feeds)["out0"]
+
+    def normalized(x, weight, epsilon):
+        heads = x.reshape(1, 2, -1, 16)
+        return (heads * weight / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon)).reshape(x.shape)
+
+    (q, k, *rest), weights = [*grouped(2, 4, 4), *rotary_caches(8, 8)], [floats(16), floats(16, seed=1)]
+    expected = run([normalized(q, weights[0], 0.5), normalized(k, weights[1], 0.25), *rest])
+    found = run([q, k, *rest, *[None] * 5, *weights], qk_norm_epsilon=0.5, k_norm_epsilon=0.25)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("attribute", ["smooth_softmax", "sliding_window_cache", "of_a_later_release"])
+def test_what_is_not_honoured_is_refused(reference, tmp_path, attribute):
+    options = {"num_heads": 2, "kv_num_heads": 1, attribute: 1}
+    path, _ = one_node(tmp_path, MS + "GroupQueryAttention", grouped(1, 4, 4), outputs=3, **options)
+    with pytest.raises(webnn.NotSupportedError, match=attribute):
+        webnn.load_onnx(path, reference).build()
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])

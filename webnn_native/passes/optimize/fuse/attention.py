@@ -71,20 +71,26 @@ def _attention(
             k, v = shared_key, shared_value
     if mask is not None:
         mask = b.reshape(mask, (1,) * (4 - len(mask.shape)) + mask.shape)
-    if (
-        m.has_kernel("_attention")
-        and k.shape[1] == q.shape[1]
-        and all(isinstance(x.shape[a], int) for x in (q, v) for a in (1, 3))
-    ):
-        heads = dims.number(q.shape[1])
-        # A cache has its heads apart, and the kernel takes that too.
-        if not m.made_by(value, "concat") or k.shape != v.shape:
-            k, v = heads_together(b, k), heads_together(b, v)
-        bias = mask and b.expand(mask, [*mask.shape[:2], q.shape[2], key.shape[-2]])
-        result = heads_apart(b, b._attention(heads_together(b, q), k, v, heads, scale, bias), heads)
-    else:
-        result = attend(b, q, k, v, scale, mask)
+    result = _in_one_kernel(m, q, k, v, scale, mask, value) or attend(b, q, [k], [v], scale, mask)
     return b.reshape(result, [*query.shape[:-1], value.shape[-1]])
+
+
+def _in_one_kernel(
+    m: Matcher, q: MLOperand, k: MLOperand, v: MLOperand, scale: float, mask: MLOperand | None, written_value: Value
+) -> MLOperand | None:
+    if not m.has_kernel("_attention") or not all(isinstance(x.shape[axis], int) for x in (q, v) for axis in (1, 3)):
+        return None
+    b, heads, start = m.b, dims.number(q.shape[1]), len(m.b.nodes)
+    while node := m.made_by(written_value, "reshape"):
+        written_value = node.inputs[0]
+    # Heads that were only just taken apart go back together, and both moves cancel. A cache or an input stays.
+    if not m.made_by(written_value, "concat", "expand") and written_value in m.producers:
+        k, v = heads_together(b, k), heads_together(b, v)
+    result = b._attention(heads_together(b, q), k, v, heads, scale, mask)
+    if m.target.kernels["_attention"].covers(b.nodes[-1]):
+        return heads_apart(b, result, heads)
+    b.discard_from(start)
+    return None
 
 
 def _scores(m: Matcher, value: Value, steps: int = _MAX_STEPS) -> _Scores | None:
