@@ -47,7 +47,7 @@ def in_place_outputs(graph: Graph) -> dict[str, str]:
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
     inputs = {value: name for name, value in graph.inputs.items() if readers[value] == 1}
     outputs = {value: name for name, value in graph.outputs.items()}
-    found = {}
+    found: dict[str, str] = {}
     for node in graph.nodes:
         if node.op == "_cached_attention" and _keeps_its_room(node):
             pairs = list(zip(node.outputs[1:], map(node.input, ("past_key", "past_value"))))

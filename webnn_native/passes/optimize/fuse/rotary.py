@@ -33,7 +33,7 @@ def _rewritten(m: Matcher, x: Value, cos: Value, sin: Value) -> MLOperand | None
         rows = shape[0] * length
         tables = [b.slice(b.reshape(m.operand(table), [rows, width]), [0, 0], [rows, half]) for table in (cos, sin)]
         positions = b.expand(b.reshape(b._arange(rows), [shape[0], length]), [batch, length])
-        return b._rotary(m.operand(x), positions, *tables)
+        return b._rotary(m.operand(x), positions, tables[0], tables[1])
     first, second = b.split(m.operand(x), 2, axis=3)
     signed = m.operand(sin) * np.repeat([-1.0, 1.0], half)
     return m.operand(x) * m.operand(cos) + b.concat([second, first], 3) * signed
