@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ...ir import dims
 from ...ir.data_types import FLOATS, INTEGER_RANGE, Number
@@ -17,6 +17,12 @@ MOVING = frozenset(
     {"concat", "expand", "identity", "reshape", "reverse", "slice", "split", "tile", "transpose", "where"}
     | {"gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd"}
 )
+
+# A named size that becomes data is taken to be no larger, so that sums of sizes fit int32. The runner checks it.
+LARGEST_SIZE = 2**27
+
+# The largest magnitude that each of some inputs may have, by name.
+Limits: TypeAlias = Mapping[str, int]
 
 
 class Range(NamedTuple):
@@ -32,6 +38,14 @@ class Range(NamedTuple):
 def of_type(data_type: str) -> Range:
     """The finite values. What an infinity or a NaN becomes as an integer is unspecified, so they need no bound."""
     return Range(*INTEGER_RANGE.get(data_type, (-65504.0, 65504.0) if data_type == "float16" else (-3.5e38, 3.5e38)))
+
+
+def of_input(value: Value, limit: int | None) -> Range:
+    """`limit` is the largest magnitude that it may have, if it is an integer."""
+    whole = of_type(value.data_type)
+    if limit is None or value.data_type in FLOATS:
+        return whole
+    return Range(max(whole.lowest, -limit), min(whole.highest, limit))
 
 
 def of_constant(value: Value) -> Range:
@@ -56,15 +70,22 @@ def of_results(node: Node, of_operand: Callable[[Value], Range]) -> list[Range]:
     if node.op in ("arg_max", "arg_min", "_top_k"):
         positions = Range(0, _count(node, [node.options["axis"]]) - 1)
         return [of_operand(node.inputs[0]), positions] if node.op == "_top_k" else [positions]
+    if node.op == "_arange":
+        return [Range(0, LARGEST_SIZE)]
+    if node.op == "_dimensions":
+        return [_union(node, *map(_of_size, node.options["values"]))]
     if not follows_operands(node):
         return whole
-    data = [of_operand(value) for role, value in roles_of(node) if role not in ("indices", "condition")]
-    found = (_EXACT.get(node.op) or _INTEGER[node.op])(node, *data)
+    found = (_EXACT.get(node.op) or _INTEGER[node.op])(node, *map(of_operand, data_of(node)))
     return [found if found is not None and found.within(limit) else limit for limit in whole]
 
 
 def roles_of(node: Node) -> list[tuple[str, Value]]:
     return list(zip(itertools.repeat("inputs") if node.op == "concat" else node.roles, node.inputs))
+
+
+def data_of(node: Node) -> list[Value]:
+    return [value for role, value in roles_of(node) if role not in ("indices", "condition")]
 
 
 def _span(*numbers: Number) -> Range:
@@ -75,6 +96,12 @@ def _union(node: Node, *ranges: Range) -> Range:
     return _span(*itertools.chain(*ranges))
 
 
+def _of_size(size: dims.Dim) -> Range:
+    if isinstance(size, int):
+        return Range(size, size)
+    return Range(0 if dims.never_negative(size) else -LARGEST_SIZE, LARGEST_SIZE)
+
+
 def _count(node: Node, axes: Sequence[int]) -> int:
     size = dims.product(node.inputs[0].shape[axis] for axis in axes)
     return size if isinstance(size, int) else MAX_DIMENSION ** len(axes)
@@ -82,6 +109,10 @@ def _count(node: Node, axes: Sequence[int]) -> int:
 
 def _product(a: Range, b: Range) -> Range:
     return _span(*(left * right for left in a for right in b))
+
+
+def _difference(a: Range, b: Range) -> Range:
+    return Range(a.lowest - b.highest, a.highest - b.lowest)
 
 
 def _magnitude(x: Range) -> Range:
@@ -107,6 +138,11 @@ def _quotient(node: Node, a: Range, b: Range) -> Range:
     """The extremes come from the divisors nearest to 0. Division by 0 gives 0."""
     divisors = [max(b.lowest, 1)] * (b.highest > 0) + [min(b.highest, -1)] * (b.lowest < 0)
     return _span(0, *(abs(x) // abs(y) * (-1 if (x < 0) != (y < 0) else 1) for x in a for y in divisors))
+
+
+def _matrix_product(node: Node, a: Range, b: Range, a_zero_point: Range, b_zero_point: Range) -> Range:
+    terms = _product(_difference(a, a_zero_point), _difference(b, b_zero_point))
+    return _product(terms, Range(0, _count(node, [-1])))
 
 
 def _clamped(node: Node, x: Range) -> Range:
@@ -145,6 +181,7 @@ _EXACT: dict[str, _Rule] = {
     "sign": lambda node, x: Range(-1, 1),
 }
 _INTEGER: dict[str, _Rule] = {
+    "_matmul_integer": _matrix_product,
     "add": lambda node, a, b: Range(a.lowest + b.lowest, a.highest + b.highest),
     "cumulative_sum": _sum,
     "div": _quotient,
@@ -155,5 +192,5 @@ _INTEGER: dict[str, _Rule] = {
     "reduce_product": lambda node, x: _power(x, _count(node, node.options["axes"])),
     "reduce_sum": _sum,
     "reduce_sum_square": lambda node, x: _sum(node, _product(_magnitude(x), _magnitude(x))),
-    "sub": lambda node, a, b: Range(a.lowest - b.highest, a.highest - b.lowest),
+    "sub": lambda node, a, b: _difference(a, b),
 }

@@ -2,7 +2,7 @@
 
 An int64 input is checked at each run, so it is known to fit. From there bounds are carried through the graph, and an
 operator is narrowed only if all its operands and results fit. The others are refused, and keep their types.
-uint32 and uint64 go the same way if the table lacks them too, but are never assumed to fit.
+uint32 and uint64 go the same way if the table lacks them too, but are assumed to fit only if they have a limit.
 """
 
 from collections.abc import Container
@@ -15,7 +15,7 @@ from ...ir.data_types import FLOATS, cast_number
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ir.weights import Weight
 from ..analysis import ranges
-from ..analysis.ranges import MOVING, Range, roles_of
+from ..analysis.ranges import MOVING, Limits, Range, roles_of
 from ..rewriter import Rewriter
 from ..support import Support
 from ..target import Target
@@ -23,6 +23,8 @@ from .legalizer import legalize
 
 _INT32 = ranges.of_type("int32")
 _LARGEST_FLOAT32_IN_INT32 = 2.0**31 - 128
+_COUNTING = ("_arange", "_dimensions")
+_GIVING_INT64 = (*_COUNTING, "_top_k")  # Their last result has no other type.
 
 
 class Narrowed(NamedTuple):
@@ -38,34 +40,38 @@ def types_to_narrow(target: Target) -> set[str]:
     return {"int64", "uint32", "uint64"} - listed if "int32" in listed and "int64" not in listed else set()
 
 
-def narrow(graph: Graph, target: Target) -> Narrowed:
-    ends = (*graph.inputs.values(), *graph.outputs.values())
-    types = {value.data_type for node in graph.nodes for value in (*node.inputs, *node.outputs)}
-    types.update(value.data_type for value in ends)
-    if types.isdisjoint(("int64", "uint32", "uint64")) or not (wide := types_to_narrow(target)):
+def narrow(graph: Graph, target: Target, limits: Limits | None = None) -> Narrowed:
+    """The caller sees to it that the inputs keep to their `limits`."""
+    if not (wide := types_to_narrow(target)):
         return Narrowed(graph, target, {}, frozenset(), frozenset())
-    return _Narrower(graph, _with_cast_of_positions(target), wide).run()
+    target = _with_casts_of_positions(target)
+    values = [*graph.inputs.values(), *graph.outputs.values()]
+    values += [value for node in graph.nodes for value in (*node.inputs, *node.outputs)]
+    if wide.isdisjoint(value.data_type for value in values):
+        return Narrowed(graph, target, {}, frozenset(), frozenset())
+    return _Narrower(graph, target, wide, limits or {}).run()
 
 
-def _with_cast_of_positions(target: Target) -> Target:
-    """`_top_k` has no int32 form, so a table that lists it also takes the cast that follows it at once."""
-    if "_top_k" not in target.kernels or "cast" not in target.kernels:
+def _with_casts_of_positions(target: Target) -> Target:
+    """A table that lists an operator with no int32 form also takes the cast that follows it at once."""
+    if target.kernels.keys().isdisjoint(_GIVING_INT64) or "cast" not in target.kernels:
         return target
     cast = target.kernels["cast"]
 
     def covers(node: Node) -> bool:
         return node.outputs[0].data_type == "int32" if node.data_type == "int64" else cast.covers(node)
 
+    counting = {op: Support(("int64",)) for op in _COUNTING if op in target.kernels}
     extended = Support((*cast.types, "int64"), when=covers, guard=cast.guard)
-    return replace(target, kernels={**target.kernels, "cast": extended})
+    return replace(target, kernels={**target.kernels, **counting, "cast": extended})
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, target: Target, wide: set[str]) -> None:
+    def __init__(self, graph: Graph, target: Target, wide: set[str], limits: Limits) -> None:
         self._graph, self._target, self._wide = graph, target, wide
         self._inputs = set(graph.inputs.values())
         self._exact, self._bounded = self._demands()
-        self._ranges: dict[Value, Range] = {}
+        self._ranges = {value: ranges.of_input(value, limits.get(name)) for name, value in graph.inputs.items()}
         self._twins: dict[Value, Value] = {}  # The int32 form of each value that has one.
         self._only_narrow: set[Value] = set()  # Results of narrowed nodes that nothing has widened yet.
         self._refused_makers: dict[Value, Origin] = {}
@@ -204,11 +210,11 @@ def _in_int32(node: Node, twins: dict[Value, Value], saturate: bool) -> list[Nod
     if saturate:
         clamp = _clamp(inputs[0], -(2.0**31), _LARGEST_FLOAT32_IN_INT32, node.origin)
         return [clamp, _cast(clamp.outputs[0], outputs[0], node.origin)]
-    if node.op == "_top_k":
-        positions = Value(outputs[1].shape, "int64")
+    if node.op in _GIVING_INT64:
+        positions = Value(outputs[-1].shape, "int64")
         return [
-            replace(node, inputs=inputs, outputs=(outputs[0], positions)),
-            _cast(positions, outputs[1], node.origin),
+            replace(node, inputs=inputs, outputs=(*outputs[:-1], positions)),
+            _cast(positions, outputs[-1], node.origin),
         ]
     options = dict(node.options)
     if node.outputs[0] in twins:
