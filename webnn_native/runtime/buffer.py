@@ -1,6 +1,7 @@
 """Memory on the host or on a device, which stays where it was last used."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ class Device(ABC):
     """
 
     @abstractmethod
-    def upload(self, array: Array) -> Any:
-        """A new handle, with a copy of a contiguous array."""
+    def upload(self, array: Array, handle: Any) -> Any:
+        """Copy a contiguous array into a handle of its type and shape, or into a new one for None. Returns that."""
 
     @abstractmethod
     def download(self, handle: Any) -> Array:
@@ -46,6 +47,10 @@ class Buffer:
         return len(self.shape)
 
     @property
+    def is_blank(self) -> bool:
+        return self._array is None and self._device is None
+
+    @property
     def device(self) -> Device | None:
         """None while it is only on the host."""
         return self._device
@@ -53,15 +58,17 @@ class Buffer:
     def on_host(self) -> Array:
         """The contents, to be read and not written. A device keeps its copy, so one that both read crosses once."""
         if self._array is None:
-            assert self._device is not None, "a blank buffer was read"
-            self._array = self._device.download(self._handle)
+            self._array = self._download()
         return self._array
 
-    def on(self, device: Device) -> Any:
-        """The device's handle to the contents, which move there unless they have already."""
+    def on(self, device: Device, allocate: Callable[[], Any] = lambda: None) -> Any:
+        """The device's handle to the contents, which move there unless they have already.
+
+        `allocate` is for a runtime in which only a compiled model can make a handle.
+        """
         if self._device is not device:
             array = self.on_host()
-            self.hold_on(device, device.upload(array), array.shape)
+            self.hold_on(device, device.upload(array, allocate()), array.shape)
         return self._handle
 
     def host_memory(self) -> Array | None:
@@ -81,16 +88,19 @@ class Buffer:
 
     def read(self, out: Array | None = None) -> Array:
         """A copy of the contents, in a new array or in `out`, which is of their shape or flat. They do not move."""
-        is_shared = self._array is not None
-        array = self._device.download(self._handle) if self._device and not is_shared else self.on_host()
+        array = self._download() if self._array is None else self._array
         if out is None:
-            return array.copy() if is_shared else array
+            return array.copy() if array is self._array else array
         np.copyto(out, array.reshape(out.shape))
         return out
 
     def write(self, array: Array) -> None:
         """Replace the contents with a copy of a contiguous array of their type and shape, wherever they are."""
         if self._device is not None:
-            self._handle = self._device.upload(array)
+            self._device.upload(array, self._handle)
         if self._array is not None:
             np.copyto(self._array, array)
+
+    def _download(self) -> Array:
+        assert self._device is not None, "a blank buffer was read"
+        return self._device.download(self._handle).reshape(self._shape)

@@ -1,21 +1,28 @@
-import functools
+import importlib.util
+import sys
 
 import pytest
 
 import webnn_native as webnn
+from webnn_native.backends.gpu import software_allowed, why_no_gpu
+from webnn_native.backends.onnxruntime import directml as dml
+from webnn_native.backends.onnxruntime.session import import_runtime
 
-
-@functools.cache
-def _reason_against(backend):
-    try:
-        webnn.create_context(backend=backend, device="gpu", fallback=False)
-    except webnn.NotSupportedError as error:
-        return str(error)
-    return None
+from ...helpers import require_installed
 
 
 def needs_gpu(backend):
-    if reason := _reason_against(backend):
+    """Skips only if the runtime or the device is absent. One that is there and does not work fails the test."""
+    require_installed("onnxruntime" if backend == "directml" else backend)
+    if backend == "directml":
+        if sys.platform != "win32" or dml.DIRECTML not in import_runtime().get_available_providers():
+            pytest.skip("onnxruntime-directml is not installed")
+        if not any(software_allowed() or not adapter.is_software for adapter in dml._adapters()):
+            pytest.skip("there is no Direct3D 12 adapter")
+        return backend
+    if backend == "onnxruntime" and importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        pytest.skip("onnxruntime-ep-webgpu is not installed")
+    if reason := why_no_gpu():
         pytest.skip(reason)
     return backend
 

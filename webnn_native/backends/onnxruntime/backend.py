@@ -5,18 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...errors import NotSupportedError, OperationError, WebNNError
+from ...errors import NotSupportedError, OperationError
+from ...formats.onnx.transformer import in_place_outputs
 from ...ir.graph import Graph
 from ...ops.ir_builder import IRBuilder
 from ...passes.target import Target
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
+from ..gpu import only_software_gpu, webgpu_is_proven
 from . import providers
 from .cpu import compile_for_cpu
 from .cpu_table import CPU_TARGET, target_for_old_releases
 from .directml_table import DIRECTML_TARGET
 from .probed_table import probed_target
 from .session import import_runtime, is_old_release
+from .vendors import CPU, DIRECTML, WEBGPU, asks_for_float16
 from .webgpu_table import webgpu_target
 
 
@@ -28,13 +31,15 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self._provider = _provider_beyond_the_cpu(device, settings)
-        on_webgpu = self._provider is not None and self._provider.name == providers.WEBGPU
+        on_webgpu = self._provider is not None and self._provider.name == WEBGPU
         # WebGPU closes the device with its last session, and opening it again takes far longer than a small build.
         self._holding_the_device = self.compile(probe_graph()) if on_webgpu else None
         self.target = _cpu_target() if self._provider is None else _target_of(self._provider, settings)
         # Any other provider would need the CPU's for the arithmetic on shapes.
         self.takes_named_dimensions = self._provider is None
-        self.proven = self._provider is None or on_webgpu
+        self.proven = self._provider is None or (on_webgpu and webgpu_is_proven())
+        self.is_software = on_webgpu and only_software_gpu()
+        self.in_float16 |= self._provider is not None and asks_for_float16(self._provider.options)
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -46,24 +51,21 @@ class OnnxRuntimeBackend(Backend):
             provider = _provider_beyond_the_cpu(device, settings)
         except NotSupportedError as error:
             return str(error)
-        try:
-            if provider is not None:
-                provider.compile(probe_graph(), settings)
-        except WebNNError as error:
-            return f"a trial on the {device.upper()} failed: {error}"
-        return None
+        return None if provider is None else provider.why_it_fails(settings)
 
     def compile(self, graph: Graph) -> Executable:
-        if self._provider is None:
-            return compile_for_cpu(graph, self.settings)
-        return self._provider.compile(graph, self.settings)
+        if self._provider is not None:
+            return self._provider.compile(graph, self.settings)
+        session = compile_for_cpu(graph, self.settings)
+        session.in_place = in_place_outputs(graph)
+        return session
 
 
 def _provider_beyond_the_cpu(device: str, settings: Settings) -> providers.Provider | None:
     if device == "cpu" and not settings.options:
         return None
     provider = providers.find_provider(device, settings)
-    return None if provider.name == providers.CPU else provider
+    return None if provider.name == CPU else provider
 
 
 def _cpu_target() -> Target:
@@ -71,9 +73,9 @@ def _cpu_target() -> Target:
 
 
 def _target_of(provider: providers.Provider, settings: Settings) -> Target:
-    if provider.name == providers.DIRECTML:
+    if provider.name == DIRECTML:
         return DIRECTML_TARGET
-    if provider.name == providers.WEBGPU:
+    if provider.name == WEBGPU:
         return webgpu_target(_has_float16(provider, settings))
     return probed_target(functools.partial(provider.compile, settings=replace(settings, threads=1)))
 

@@ -12,12 +12,12 @@ from ...ir.graph import Graph
 from ...ops.ir_builder import IRBuilder
 from ...runtime.executable import DeviceLost, Executable
 from ..base import Backend, Settings, probe_graph
-from ..gpu import ALLOW_SOFTWARE, software_allowed
+from ..gpu import ALLOW_SOFTWARE, names_software, software_allowed
 from .directml_table import DIRECTML_TARGET, target_without_int64
-from .providers import DIRECTML, Provider
+from .providers import Provider
 from .session import import_runtime
+from .vendors import DIRECTML
 
-_SOFTWARE_NAMES = ("basic render", "llvmpipe", "swiftshader")
 _INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu; pip install --force-reinstall onnxruntime-directml"
 
 
@@ -28,7 +28,7 @@ class Adapter(NamedTuple):
 
     @property
     def is_software(self) -> bool:
-        return any(part in self.name.lower() for part in _SOFTWARE_NAMES)
+        return names_software(self.name)
 
     def __str__(self) -> str:
         return f"{self.number} ({self.name})"
@@ -41,8 +41,9 @@ class DirectMLBackend(Backend):
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
-        self._adapter = choose_adapter(_adapters(), settings.power_preference, settings.options.get("adapter"))
-        self.target = DIRECTML_TARGET if _compares_int64(self._adapter) else target_without_int64()
+        adapter = choose_adapter(_adapters(), settings.power_preference, settings.options.get("adapter"))
+        self._provider, self.is_software = _provider(adapter), adapter.is_software
+        self.target = DIRECTML_TARGET if _compares_int64(adapter) else target_without_int64()
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
@@ -67,7 +68,7 @@ class DirectMLBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Executable:
-        return _provider(self._adapter).compile(graph, self.settings)
+        return self._provider.compile(graph, self.settings)
 
 
 def _provider(adapter: Adapter) -> Provider:

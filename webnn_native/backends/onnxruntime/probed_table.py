@@ -10,6 +10,9 @@ from ...passes.support import Support
 from ...passes.target import Target
 from ...runtime.executable import DeviceLost
 
+# The options that only follow from the sizes of the tensors. Any other may be what a provider turns a node down for.
+_SIZES = frozenset({"new_shape", "output_sizes", "sizes", "splits", "starts"})
+
 
 def probed_target(compile: Callable[[Graph], object]) -> Target:
     """A node stands for all those of its kind, so a model takes a few dozen trials however deep it is."""
@@ -37,8 +40,9 @@ def probed_target(compile: Callable[[Graph], object]) -> Target:
 
 def _kind(node: Node) -> Hashable:
     operands = tuple((value.data_type, value.rank, value.weight is None) for value in (*node.inputs, *node.outputs))
-    modes = tuple(option for option in node.options.values() if isinstance(option, str | bool))
-    return node.op, operands, modes
+    options = repr([(name, option) for name, option in node.options.items() if name not in _SIZES])
+    window = node.input("filter").shape[2:] if "filter" in node.roles else None
+    return node.op, operands, options, window
 
 
 def _alone(node: Node) -> Graph:

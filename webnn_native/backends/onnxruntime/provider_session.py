@@ -1,70 +1,64 @@
 """A session on a provider other than the CPU's: it runs there whole, or not at all."""
 
-from __future__ import annotations
-
 import re
-import threading
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from ...errors import NotSupportedError, OperationError
-from ...ir.data_types import Array
+from ...ir.data_types import STORAGE, Array
+from ...ir.graph import Graph
+from ...runtime.buffer import Buffer
 from ...runtime.executable import DeviceLost, Executable
-from .session import Prepared, Session
+from ..access import Access, driver_message
+from .memory import DeviceValue, ProviderMemory
+from .session import Session
 
 _LEFT_ON_THE_CPU = "fallback to CPU EP has been explicitly disabled"
 # E_FAIL, E_INVALIDARG and DXGI_ERROR_UNSUPPORTED, with which Direct3D turns down a shader or a tensor.
 _DRIVER_REFUSED = re.compile(r"\b(80004005|80070057|887A0004)\b")
 
-# The runtime has no exception for a lost device, so it is known by what the driver says.
-_LOST = re.compile(
-    # DXGI_ERROR_DEVICE_REMOVED, _HUNG and _RESET, and _DRIVER_INTERNAL_ERROR. Their texts are translated.
-    r"887A00(05|06|07|20)"
-    # Dawn and Vulkan.
-    r"|device\]? (is |was |has been )?lost|VK_ERROR_DEVICE_LOST"
-    # The CUDA errors after which a process cannot use the device again.
-    r"|CUDA failure (46|214|70[02]|71[04-9])\b",
-    re.IGNORECASE,
-)
-
 
 class ProviderSession(Executable):
-    """`providers` is as `Session` takes it. Sessions that share a `lock` start, run and end one at a time."""
+    """`memory` is None for a provider that works on the host's."""
 
-    def __init__(self, prepared: Prepared, providers: list[Any] | None, name: str, lock: threading.RLock) -> None:
-        # Left to itself, the runtime puts on the CPU whatever the provider lacks, or everything if that fails to start.
-        prepared.options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        self._lock = lock
+    def __init__(
+        self, graph: Graph, start: Callable[[], Session], name: str, access: Access, memory: ProviderMemory | None
+    ) -> None:
+        self._access, self._memory = access, memory
+        self._output_types = {output: STORAGE[value.data_type].name for output, value in graph.outputs.items()}
         try:
-            with lock:
-                self._session = Session(prepared, providers)
+            with access():
+                self._session = start()
+        except DeviceLost:
+            raise
         except OperationError as error:
             if _LEFT_ON_THE_CPU in str(error):
                 raise NotSupportedError(f"{name} does not take all of these operators") from error
-            _raise_if_lost(error)
-            if _DRIVER_REFUSED.search(_message(error)):
+            if _DRIVER_REFUSED.search(driver_message(error)):
                 raise NotSupportedError(f"the driver under {name} could not compile these operators") from error
             raise
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        try:
-            with self._lock:
-                return self._session.run(inputs)
-        except OperationError as error:
-            _raise_if_lost(error)
-            raise
+        with self._access():
+            return self._session.run(inputs)
+
+    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        if (memory := self._memory) is None:
+            return super().dispatch(inputs, outputs)
+        with self._access():
+            handles = self._run_in(memory, inputs, outputs)
+            for name, buffer in outputs.items():
+                buffer.hold_on(memory, handles[name], tuple(handles[name].value.shape()))
+
+    def _run_in(
+        self, memory: ProviderMemory, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    ) -> dict[str, DeviceValue]:
+        feeds = {name: buffer.on(memory).value for name, buffer in inputs.items()}
+        # Memory that the session allocated would keep its weights alive, so a tensor brings its own.
+        handles = {name: b.on(memory) for name, b in self.writable(inputs, outputs).items() if not b.is_blank}
+        targets = {name: handle.value for name, handle in handles.items()}
+        for name, value in self._session.new_binding(memory.place).run(feeds, targets).items():
+            handles[name] = DeviceValue(value, self._output_types[name], self, self._access)
+        return handles
 
     def __del__(self) -> None:
-        # Ending a session gives its buffers back to a pool that a run on another thread may be using.
-        with self._lock:
-            vars(self).pop("_session", None)
-
-
-def _message(error: OperationError) -> str:
-    # A driver's message in the system's code page fails to decode as UTF-8, and arrives as the bytes of that failure.
-    cause = error.__cause__
-    return cause.object.decode(errors="replace") if isinstance(cause, UnicodeDecodeError) else str(error)
-
-
-def _raise_if_lost(error: OperationError) -> None:
-    if _LOST.search(message := _message(error)):
-        raise DeviceLost(f"the device was lost: {message}") from error
+        self._access.release(self)

@@ -1,118 +1,166 @@
-"""Finding an execution provider, built into ONNX Runtime or in a library of its own, and compiling for it."""
+"""Finding an execution provider, and compiling for it."""
 
 import functools
 import os
-import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import NotSupportedError
+from ...errors import NotSupportedError, WebNNError
 from ...ir.graph import Graph
 from ...runtime.executable import Executable
-from ..base import Settings
-from ..gpu import why_no_gpu
+from ..access import Access
+from ..base import Settings, probe_graph
+from ..gpu import has_nvidia_driver, why_no_gpu
+from . import vendors
+from .memory import ProviderMemory
+from .plug_ins import plug_in, plug_in_package, plugged_devices
 from .provider_session import ProviderSession
-from .session import Prepared, import_runtime, prepare
+from .session import Prepared, Session, import_runtime, prepare
+from .vendors import CPU, CUDA, DIRECTML, QNN, WEBGPU, full_name, traits_of
 
 OPTION_NAMES = ("provider", "provider_library", "provider_options")
 
 _MICROSOFT = "com.microsoft"
-_SUFFIX = "ExecutionProvider"
-CPU, CUDA, DIRECTML, WEBGPU = (name + _SUFFIX for name in ("CPU", "CUDA", "Dml", "WebGpu"))
-
-# For built-in providers, most of which do not tell. One that is not here is taken to run where the user says.
-_DEVICE_OF = {
-    **dict.fromkeys(("CPU", "ACL", "Dnnl", "Xnnpack"), "cpu"),
-    **dict.fromkeys(("CUDA", "Dml", "MIGraphX", "NvTensorRTRTX", "ROCM", "Tensorrt", "WebGpu"), "gpu"),
-    **dict.fromkeys(("CANN", "QNN", "VitisAI"), "npu"),
-}
-
-_locks: dict[str, Any] = {}
-_registering = threading.Lock()
+_accesses: dict[str, Access] = {}
 
 
-@dataclass(frozen=True)
 class Provider:
-    name: str
-    options: Mapping[str, str]
-    plugged_device: Any = None  # The runtime's record of the device, if the provider comes from a library.
+    """One provider on one device. `record` is the runtime's own of that device, if the provider is a plug-in."""
+
+    def __init__(self, name: str, options: Mapping[str, str], record: Any = None) -> None:
+        self.name, self.options, self.traits = name, options, traits_of(name)
+        self._start = functools.partial(_start, name, options, record)
+        self._access = _accesses.setdefault(name, Access(name, self.traits.one_at_a_time))
+        self._memory = None
+        if kind := self.traits.memory:
+            # Only CUDA's allocators are numbered as the devices are.
+            number = (record.ep_options if record else {}) | dict(options) if kind == "cuda" else {}
+            self._memory = ProviderMemory((kind, int(number.get("device_id", 0))), self._start, self._access)
 
     def compile(self, graph: Graph, settings: Settings) -> Executable:
         prepared = prepare(graph, settings)
         if self.name == DIRECTML:
-            prepared = _for_directml(prepared)
-        if self.plugged_device is not None:
-            prepared.options.add_provider_for_devices([self.plugged_device], dict(self.options))
-        built_in = [(self.name, dict(self.options))] if self.plugged_device is None else None
-        return ProviderSession(prepared, built_in, self.name, _lock_of(self.name))
+            prepared = _with_gelu_by_its_old_name(prepared)
+        return ProviderSession(graph, lambda: self._start(prepared), self.name, self._access, self._memory)
+
+    def why_it_fails(self, settings: Settings) -> str | None:
+        """The runtime goes on without a provider that fails to start, so only a trial tells."""
+        try:
+            self.compile(probe_graph(), settings)
+        except WebNNError as error:
+            if self.traits.memory == "cuda" and not has_nvidia_driver():
+                return f"{self.name} did not start, because NVIDIA's driver is not installed"
+            if self.traits.memory == "cuda" and (complaints := vendors.load_cuda_libraries()):
+                return f"{self.name} did not start ({complaints}); get its libraries with: {vendors.INSTALL_CUDA}"
+            cause = "it took not even a relu" if isinstance(error, NotSupportedError) else error
+            return f"{self.name} did not start: {cause}"
+        return None
 
 
-def _for_directml(prepared: Prepared) -> Prepared:
+def _start(name: str, options: Mapping[str, str], record: Any, prepared: Prepared) -> Session:
+    # Left to itself, the runtime puts on the CPU whatever the provider lacks, or everything if that fails to start.
+    prepared.options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if name == DIRECTML:
+        prepared.options.enable_mem_pattern = False
+        prepared.options.execution_mode = import_runtime().ExecutionMode.ORT_SEQUENTIAL
+    if record is None:
+        return Session(prepared, [(name, dict(options))])
+    prepared.options.add_provider_for_devices([record], dict(options))
+    return Session(prepared, None)
+
+
+def _with_gelu_by_its_old_name(prepared: Prepared) -> Prepared:
+    """DirectML's kernel is registered only under the name that it had before opset 20."""
     import onnx
 
-    prepared.options.enable_mem_pattern = False
-    prepared.options.execution_mode = import_runtime().ExecutionMode.ORT_SEQUENTIAL
     assert isinstance(prepared.model, bytes)
     model = onnx.ModelProto.FromString(prepared.model)  # It is small: the weights are outside it.
     for node in model.graph.node:
-        if node.op_type == "Gelu":  # Its kernel is registered only under the name that it had before opset 20.
+        if node.op_type == "Gelu":
             node.domain = _MICROSOFT
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
     return prepared._replace(model=model.SerializeToString())
 
 
-def _lock_of(provider: str) -> Any:
-    """The sessions of WebGPU, and those of DirectML, share a queue and pools that two threads must not use at once."""
-    return _locks.setdefault(provider, threading.RLock())
-
-
 def find_provider(device: str, settings: Settings) -> Provider:
     """The one that `backend_options` names, or else the usual one. Raises `NotSupportedError` if it is not there."""
     name, library, options = _checked(settings.options)
-    if name is None and library is None:
-        if device == "npu":
-            raise NotSupportedError('an NPU needs its vendor\'s provider: name it in backend_options, as "provider"')
-        if device == "cpu" and options:
+    if name or library:
+        return _named(name and full_name(name), library, options, device, settings)
+    if device == "npu":
+        raise NotSupportedError(
+            'an NPU needs its vendor\'s provider: name it in backend_options, as "provider". '
+            f'Qualcomm\'s is "QNN", from: {traits_of(QNN).install}'
+        )
+    if device == "cpu":
+        if options:
             raise NotSupportedError("the CPU provider takes no provider_options")
-        name = CPU if device == "cpu" else WEBGPU
-    runtime = import_runtime()
-    if library is not None:
-        offered = _plug_in(library)
-    elif _same(name, WEBGPU) and device == "gpu" and WEBGPU not in _built_in():
-        offered = _plug_in_webgpu()
-    else:
-        offered = [found for found in runtime.get_ep_devices() if "library_path" in found.ep_metadata]
-    names = list(dict.fromkeys([found.ep_name for found in offered] + ([] if library else _built_in())))
-    chosen = next((known for known in names if name is None or _same(name, known)), None)
-    if chosen is None:
-        where = library or 'this ONNX Runtime; install a build that has it, or name its "provider_library"'
-        raise NotSupportedError(f"the provider {name} is not in {where} (there are: {', '.join(names) or 'none'})")
+        return Provider(CPU, {})
+    if options or not has_nvidia_driver():
+        return _named(WEBGPU, None, options, device, settings)
+    if not (against_cuda := _why_not_cuda()):
+        return _named(CUDA, None, {}, device, settings)
+    try:
+        return _named(WEBGPU, None, {}, device, settings)
+    except NotSupportedError as error:
+        raise NotSupportedError(f"for WebGPU, {error}. For CUDA, {against_cuda}") from error
 
-    records = [found for found in offered if found.ep_name == chosen]
-    usual = _DEVICE_OF.get(chosen.removesuffix(_SUFFIX), device)
+
+@functools.cache
+def _why_not_cuda() -> str | None:
+    try:
+        return _named(CUDA, None, {}, "gpu", Settings()).why_it_fails(Settings())
+    except NotSupportedError as error:
+        return str(error)
+
+
+def _named(
+    name: str | None, library: Path | None, given: Mapping[Any, Any], device: str, settings: Settings
+) -> Provider:
+    chosen, records = _offered(name, library)
+    options = vendors.as_texts(chosen, given)
     # Where a container hides the PCI bus, WebGPU's record names the CPU, and the provider finds the GPU all the same.
-    devices = {usual if chosen == WEBGPU else found.device.type.name.lower(): found for found in reversed(records)}
-    if device not in (devices or [usual]):
-        raise NotSupportedError(f"{chosen} runs on the {' and '.join(map(str.upper, devices or [usual]))} here")
+    devices = {"gpu" if chosen == WEBGPU else found.device.type.name.lower(): found for found in reversed(records)}
+    meant = vendors.device_in_options(chosen, options)
+    if meant and (meant in devices or not devices):
+        devices = {meant: devices.get(meant)}
+    devices = devices or {traits_of(chosen).device or device: None}
+    if device not in devices:
+        hint = '; for the GPU, add the provider option backend_type="gpu"' if (chosen, device) == (QNN, "gpu") else ""
+        raise NotSupportedError(f"{chosen} runs on the {' and '.join(map(str.upper, devices))} here{hint}")
     if chosen == WEBGPU and (reason := why_no_gpu()):
         raise NotSupportedError(reason)
-    return Provider(chosen, _default_options(chosen, settings) | options, devices.get(device))
+    record = devices[device]
+    return Provider(chosen, vendors.completed_options(chosen, device, settings, options, record is not None), record)
 
 
-def _default_options(provider: str, settings: Settings) -> dict[str, str]:
-    if provider == WEBGPU:
-        power = {} if settings.power_preference == "default" else {"powerPreference": settings.power_preference}
-        # It then keeps the low half of an int64. The table lets only positions through, which fit.
-        return {"enableInt64": "1"} | power
-    if provider == CUDA and settings.precision != "float16":
-        return {"use_tf32": "0"}  # TF32 has the 10 bits of precision that float16 has.
-    return {}
+def _offered(name: str | None, library: Path | None) -> tuple[str, list[Any]]:
+    """The provider's own name, and its records of devices. A built-in provider has none."""
+    traits = traits_of(name or "")
+    if traits.memory == "cuda":
+        vendors.load_cuda_libraries()
+    offered = plugged_devices() if library is None else plug_in(library, name)
+    names = [full_name(found.ep_name) for found in offered]
+    if library is None:
+        names += map(full_name, import_runtime().get_available_providers())
+    if library is None and name and name not in names and traits.package:
+        if name == WEBGPU and (reason := why_no_gpu()):
+            raise NotSupportedError(reason)
+        offered = plug_in_package(name)
+        names += [full_name(found.ep_name) for found in offered]
+    chosen = next((known for known in names if name is None or known.lower() == name.lower()), None)
+    if chosen is None:
+        remedy = f"get it with: {traits.install}" if traits.install else "install a build that has it"
+        where = library or f'this ONNX Runtime; {remedy}, or name its "provider_library"'
+        short = str(name).removesuffix(vendors.SUFFIX)
+        there = ", ".join(dict.fromkeys(names)) or "none"
+        raise NotSupportedError(f"the provider {short} is not in {where} (there are: {there})")
+    return chosen, [found for found in offered if full_name(found.ep_name) == chosen]
 
 
-def _checked(given: Mapping[str, Any]) -> tuple[str | None, Path | None, dict[str, str]]:
+def _checked(given: Mapping[str, Any]) -> tuple[str | None, Path | None, Mapping[Any, Any]]:
     name, library, options = (given.get(key) for key in OPTION_NAMES)
     if not isinstance(name, str | None):
         raise TypeError(f"backend_options: provider must be a name, such as 'CUDA'; got {name!r}")
@@ -120,52 +168,4 @@ def _checked(given: Mapping[str, Any]) -> tuple[str | None, Path | None, dict[st
         raise TypeError(f"backend_options: provider_library must be a path; got {library!r}")
     if not isinstance(options, Mapping | None):
         raise TypeError(f"backend_options: provider_options must be a dict; got {options!r}")
-    texts = {str(key): str(int(value) if isinstance(value, bool) else value) for key, value in (options or {}).items()}
-    return name, None if library is None else Path(library).resolve(), texts
-
-
-def _same(given: str | None, known: str) -> bool:
-    return given is not None and given.lower() in (known.lower(), known.removesuffix(_SUFFIX).lower())
-
-
-def _built_in() -> list[str]:
-    plugged = {found.ep_name for found in import_runtime().get_ep_devices() if "library_path" in found.ep_metadata}
-    return [name for name in import_runtime().get_available_providers() if name not in plugged]
-
-
-def _plug_in(library: Path) -> list[Any]:
-    """The devices that the providers of a library offer. It is registered unless it already has some."""
-    runtime = import_runtime()
-
-    def offered() -> list[Any]:
-        return [
-            found
-            for found in runtime.get_ep_devices()
-            if "library_path" in found.ep_metadata and Path(found.ep_metadata["library_path"]).resolve() == library
-        ]
-
-    with _registering:
-        if not offered():
-            try:
-                runtime.register_execution_provider_library(f"webnn_native:{library}", str(library))
-            except Exception as error:  # Its exceptions have no common base.
-                raise NotSupportedError(f"cannot load the provider library {library}: {error}") from error
-            if not offered():
-                runtime.unregister_execution_provider_library(f"webnn_native:{library}")
-        return offered()
-
-
-@functools.cache
-def _plug_in_webgpu() -> list[Any]:
-    if reason := why_no_gpu():
-        raise NotSupportedError(reason)
-    try:
-        import onnxruntime_ep_webgpu as plugin
-    except ImportError as error:
-        raise NotSupportedError(f"{error}; install it with: pip install onnxruntime-ep-webgpu") from error
-    library = Path(plugin.get_library_path()).resolve()
-    if offered := _plug_in(library):
-        return offered
-    # The plug-in looks for a GPU on the PCI bus, which containers often hide. `why_no_gpu` has already made sure.
-    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
-    return _plug_in(library)
+    return name, None if library is None else Path(library).resolve(), options or {}

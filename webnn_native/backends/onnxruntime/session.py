@@ -13,7 +13,9 @@ from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
+from ...runtime.forking import abandon, after_fork
 from ..base import Settings
+from .binding import HOST, Binding, run_failure
 
 if TYPE_CHECKING:
     from ...formats.onnx.model import WrittenModel
@@ -126,46 +128,55 @@ class Session(Executable):
     """`providers` is as `InferenceSession` takes it, or None if they have been added to the options."""
 
     def __init__(self, prepared: Prepared, providers: list[Any] | None) -> None:
-        try:
-            self._session = import_runtime().InferenceSession(
-                prepared.model,
-                prepared.options,
-                providers=providers,
-                disabled_optimizers=prepared.disabled_optimizers,
-                enable_fallback=False,
-            )
-        except Exception as error:  # Its exceptions have no common base.
-            raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
+        self._prepared, self._providers = prepared, providers
         self._output_names = prepared.output_names
         self._fetches = list(prepared.output_names.values())
-        self._lent = prepared.lent
+        self._session: Any = None
+        self._idle_bindings: list[Binding] = []  # As many as threads have dispatched at once.
+        self._started()
+        after_fork(self)
+
+    def _started(self) -> Any:
+        """The `InferenceSession`. A forked child starts one of its own when it first needs it."""
+        if self._session is None:
+            try:
+                self._session = stock_session_class()(
+                    self._prepared.model,
+                    self._prepared.options,
+                    providers=self._providers,
+                    disabled_optimizers=self._prepared.disabled_optimizers,
+                    enable_fallback=False,
+                )
+            except Exception as error:  # Its exceptions have no common base.
+                raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
+        return self._session
+
+    def forked(self) -> None:
+        abandon((self._session, self._idle_bindings))
+        self._session, self._idle_bindings = None, []
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        session = self._session or self._started()
         try:
-            return dict(zip(self._output_names, self._session.run(self._fetches, inputs)))
+            return dict(zip(self._output_names, session.run(self._fetches, inputs)))
         except Exception as error:
-            raise OperationError(f"ONNX Runtime failed: {error}") from error
+            raise run_failure(error) from error
 
     def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
-        given = {name: buffer.host_memory() for name, buffer in self.writable(inputs, outputs).items()}
-        targets = {name: array for name, array in given.items() if array is not None}
+        """For the CPU provider. Another would copy an input when it is bound, and so miss a later write."""
+        writable = self.writable(inputs, outputs)
+        targets = {name: array for name, buffer in writable.items() if (array := buffer.host_memory()) is not None}
         if not targets:
             return super().dispatch(inputs, outputs)
         feeds = {name: buffer.on_host() for name, buffer in inputs.items()}
         try:
-            binding = self._session.io_binding()
-            for name, array in feeds.items():
-                binding.bind_cpu_input(name, array)
-            for name in outputs:
-                if (target := targets.get(name)) is None:
-                    binding.bind_output(self._output_names[name])
-                else:
-                    where = target.dtype.type, target.shape, target.ctypes.data
-                    binding.bind_output(self._output_names[name], "cpu", 0, *where)
-            self._session.run_with_iobinding(binding)
-            if len(targets) < len(outputs):
-                targets = {name: value.numpy() for name, value in zip(outputs, binding.get_outputs())} | targets
-        except Exception as error:
-            raise OperationError(f"ONNX Runtime failed: {error}") from error
+            binding = self._idle_bindings.pop()
+        except IndexError:
+            binding = self.new_binding()
+        results = binding.run(feeds, targets)
+        self._idle_bindings.append(binding)
         for name, buffer in outputs.items():
-            buffer.hold(targets[name])
+            buffer.hold(targets[name] if name in targets else results[name].numpy())
+
+    def new_binding(self, place: tuple[str, int] = HOST) -> Binding:
+        return Binding(self._started(), self._output_names, place)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ir import dims
 from ...ir.data_types import FLOATS, INTEGER_RANGE, NIBBLES, Types
+from ...ir.dims import Dim
 from ...ir.graph import Node
 from ...ops import Builder, MLOperand
 from ..optimize.folding import MAX_FOLDED_BYTES
@@ -73,20 +74,28 @@ def saturated_nibbles(b: Rewriter, node: Node) -> Results | None:
     )
 
 
-def indices_from_zero(b: Builder, indices: MLOperand, sizes: Sequence[int]) -> MLOperand:
+def indices_from_zero(b: Builder, indices: MLOperand, sizes: Sequence[Dim]) -> MLOperand:
     """As int32, clamped, and with the negative ones counted from the end. `sizes` broadcasts along the last axis."""
     wide = b.cast(indices, "int64") if indices.data_type == "uint32" else indices
-    bound = np.array(sizes[0] if len(sizes) == 1 else sizes)
-    clamped = b.min(b.max(wide, b.constant(-bound, wide.data_type)), b.constant(bound - 1, wide.data_type))
-    narrow = b.cast(clamped, "int32")
-    return narrow - b.max(b.min(narrow, b.constant(0)), b.constant(-1)) * bound
+    lowest = size_operand(b, [-1 * size for size in sizes], wide.data_type)
+    highest = size_operand(b, [size - 1 for size in sizes], wide.data_type)
+    narrow = b.cast(b.min(b.max(wide, lowest), highest), "int32")
+    return narrow - b.max(b.min(narrow, b.constant(0)), b.constant(-1)) * size_operand(b, sizes, "int32")
+
+
+def size_operand(b: Builder, sizes: Sequence[Dim], data_type: str) -> MLOperand:
+    """A vector of sizes that may be named, or a scalar if there is one."""
+    shape = [len(sizes)] if len(sizes) > 1 else []
+    if all(isinstance(size, int) for size in sizes):
+        return b.constant(np.reshape(dims.numbers(sizes), shape), data_type)
+    return b.reshape(b.cast(b._dimensions(sizes), data_type), shape)
 
 
 def gather_from_zero(b: Rewriter, node: Node) -> Results:
     """For a gather whose kernel refuses negative indices too."""
     x, indices = map(b.operand, node.inputs)
     axis = node.options["axis"]
-    return b.gather(x, indices_from_zero(b, indices, [dims.number(x.shape[axis])]), axis=axis)
+    return b.gather(x, indices_from_zero(b, indices, [x.shape[axis]]), axis=axis)
 
 
 def bounded_sigmoid(b: Rewriter, node: Node) -> Results | None:
