@@ -1,25 +1,46 @@
 """Which backends there are, and which of them can run here."""
 
+import importlib
 from dataclasses import dataclass
 
 from .base import DEVICES, Backend, Settings
-from .coreml.backend import CoreMLBackend
-from .litert.backend import TfliteBackend
-from .onnxruntime.backend import OnnxRuntimeBackend
-from .onnxruntime.directml import DirectMLBackend
-from .plugin import plugin_backends
-from .reference import ReferenceBackend
 
-# In order of preference.
-BUILT_IN: dict[str, type[Backend]] = {
-    backend.name: backend
-    for backend in (CoreMLBackend, DirectMLBackend, OnnxRuntimeBackend, TfliteBackend, ReferenceBackend)
+# In order of preference. A backend's module is imported only once it is asked for.
+BUILT_IN = {
+    "coreml": "coreml.backend.CoreMLBackend",
+    "directml": "onnxruntime.directml.DirectMLBackend",
+    "onnxruntime": "onnxruntime.backend.OnnxRuntimeBackend",
+    "tflite": "litert.backend.TfliteBackend",
+    "openvino": "openvino.backend.OpenVinoBackend",
+    "reference": "reference.ReferenceBackend",
 }
-FOR_THE_CPU = (OnnxRuntimeBackend, TfliteBackend, ReferenceBackend)
+FALLBACKS = ("onnxruntime", "tflite", "reference")
+# The first release left this name free, and its example plug-in took it.
+_OPEN_TO_PLUGINS = ("openvino",)
+
+
+def built_in(name: str) -> type[Backend]:
+    module, _, attribute = BUILT_IN[name].rpartition(".")
+    return getattr(importlib.import_module(f".{module}", __package__), attribute)
+
+
+def named_backend(name: str) -> type[Backend] | None:
+    plugin = _plugins().get(name) if _is_open(name) else None
+    return plugin or (built_in(name) if name in BUILT_IN else None)
 
 
 def all_backends() -> dict[str, type[Backend]]:
-    return BUILT_IN | {name: backend for name, backend in plugin_backends().items() if name not in BUILT_IN}
+    return {name: built_in(name) for name in BUILT_IN} | _plugins()
+
+
+def _is_open(name: str) -> bool:
+    return name not in BUILT_IN or name in _OPEN_TO_PLUGINS
+
+
+def _plugins() -> dict[str, type[Backend]]:
+    from .plugin import plugin_backends
+
+    return {name: backend for name, backend in plugin_backends().items() if _is_open(name)}
 
 
 @dataclass(frozen=True)
@@ -48,4 +69,4 @@ def describe_backend(name: str, missing: dict[str, str]) -> BackendInfo:
 
 
 def main_reason(name: str, missing: dict[str, str], device: str | None = None) -> str:
-    return missing.get(device or ("gpu" if name == DirectMLBackend.name else "cpu")) or next(iter(missing.values()))
+    return missing.get(device or ("gpu" if name == "directml" else "cpu")) or next(iter(missing.values()))

@@ -1,84 +1,104 @@
-"""Which backends a context may give its graphs to."""
+"""Which backends a context may give its graphs to. A runtime is imported only once a graph gets as far as it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..backends.base import DEVICES, Backend, Settings
-from ..backends.coreml.backend import CoreMLBackend
-from ..backends.reference import ReferenceBackend
-from ..backends.registry import BUILT_IN, FOR_THE_CPU, all_backends, main_reason, missing_devices
+from ..backends.registry import BUILT_IN, FALLBACKS, all_backends, built_in, main_reason, missing_devices, named_backend
 from ..errors import NotSupportedError
+from .lazy_list import LazyList
+
+Policy: TypeAlias = Literal["named", "auto", "fastest"]
+
+# The devices for which "auto" tries each backend, unless options name it. Core ML is the way to Apple's accelerators,
+# and OpenVINO to Intel's NPUs. The CPU is left to the runtimes that have passed the most checks there.
+_AUTO_DEVICES = {"coreml": ("gpu", "npu"), "openvino": ("npu",)}
 
 
 class Candidates(NamedTuple):
-    policy: Literal["named", "auto", "fastest"]
+    policy: Policy
     # The backends that a graph may be given to, the best first. Each is followed by those that it falls back on.
-    chains: list[list[Backend]]
+    # Reading an item imports its runtime, so read no further than is needed.
+    chains: Sequence[Sequence[Backend]]
     device_is_demanded: bool
     missing_device: str | None  # Why it is on the CPU, if another device was asked for.
+    fallback: bool = True  # Whether a part may run elsewhere than was asked for.
 
     @property
     def first(self) -> Backend:
         return self.chains[0][0]
+
+    def for_many_shapes(self) -> "Candidates":
+        chains = (LazyList(backend.for_many_shapes() for backend in chain) for chain in self.chains)
+        return self._replace(chains=LazyList(chains))
 
 
 def find_candidates(
     name: str, device: str | None, preferred: tuple[str, ...], fallback: bool, settings: Settings
 ) -> Candidates:
     """`device` is a demand. Without one, the first of the `preferred` devices that exists is taken."""
-    policy: Literal["named", "auto", "fastest"] = (
-        "auto" if name == "auto" else "fastest" if name == "fastest" else "named"
-    )
+    policy: Policy = "auto" if name == "auto" else "fastest" if name == "fastest" else "named"
     kinds = _kinds(name, settings)
-    reasons: dict[tuple[type[Backend], str], str | None] = {}
+    reasons: dict[tuple[str, str], str] = {}
+
+    def present_on(devices: Sequence[str]) -> Iterator[Backend]:
+        for d, kind in ((d, kind) for d in devices for kind in kinds):
+            if policy == "auto" and not settings.options and d not in _AUTO_DEVICES.get(kind.name, DEVICES):
+                continue
+            if reason := kind.missing(d, settings):
+                reasons[kind.name, d] = reason
+            else:
+                yield kind(d, settings)
 
     def found_on(devices: Sequence[str]) -> list[Backend]:
-        # Core ML is the way to Apple's accelerators. Unless it is named, the CPU is left to the proven runtimes.
-        pairs = [(k, d) for d in devices for k in kinds if policy != "auto" or d != "cpu" or k is not CoreMLBackend]
-        present = (
-            kind(d, settings) for kind, d in pairs if not reasons.setdefault((kind, d), kind.missing(d, settings))
-        )
-        return list(present if policy == "fastest" else itertools.islice(present, 1))
+        return list(itertools.islice(present_on(devices), None if policy == "fastest" else 1))
 
     found = found_on(preferred if device is None else (device,))
     missing_device = None
     if not found and device not in (None, "cpu"):
         causes = "; ".join(
-            f"{kind.name}: {reasons[kind, str(device)]}"
-            for kind in kinds
-            if kind is not ReferenceBackend or policy == "named"
+            f"{kind}: {reason}" for (kind, _), reason in reasons.items() if kind != "reference" or policy == "named"
         )
         missing_device = f"no {str(device).upper()} is available ({causes})"
         found = found_on(("cpu",))
     elif not found and device is None and preferred == ("gpu", "cpu"):
         found = found_on(("npu",))  # A plug-in may have nothing else.
     if not found:
-        missing = {d: reason for (kind, d), reason in reasons.items() if kind is kinds[0] and reason}
+        missing = {d: reason for (kind, d), reason in reasons.items() if kind == kinds[0].name}
         raise NotSupportedError(f"the backend {name!r} is not available: {main_reason(kinds[0].name, missing, device)}")
     if missing_device and not fallback:
         raise NotSupportedError(missing_device)
 
-    behind = _on_the_cpu(settings) if fallback or policy == "auto" else []
-    if policy == "auto" and (fallback or device in (None, "cpu")):
-        found += [backend for backend in behind if not _same(backend, found[0]) and backend.target is not None]
-    elif policy == "fastest":
+    behind = LazyList(_on_the_cpu(settings))
+
+    def others_than(first: Backend) -> Iterator[Backend]:
+        return (backend for backend in behind if not _same(backend, first))
+
+    if policy == "fastest":
         found = [backend for backend in found if backend.target is not None] or found
-    chains = [[first, *(b for b in behind if fallback and not _same(b, first))] for first in found]
-    return Candidates(policy, chains, device is not None or bool(settings.options), missing_device)
+    has_spares = policy == "auto" and (fallback or device in (None, "cpu"))
+    spares = (backend for backend in others_than(found[0]) if backend.target is not None) if has_spares else ()
+    chains = (
+        LazyList(itertools.chain([first], others_than(first) if fallback else ()))
+        for first in itertools.chain(found, spares)
+    )
+    return Candidates(policy, LazyList(chains), device is not None or bool(settings.options), missing_device, fallback)
 
 
-def _kinds(name: str, settings: Settings) -> list[type[Backend]]:
+def _kinds(name: str, settings: Settings) -> Sequence[type[Backend]]:
+    kinds: Sequence[type[Backend]]
     if name == "auto":
-        kinds = list(BUILT_IN.values())
-    elif name in BUILT_IN:
-        kinds = [BUILT_IN[name]]
+        kinds = LazyList(map(built_in, BUILT_IN))
+    elif name == "fastest":
+        kinds = list(all_backends().values())
+    elif (named := named_backend(name)) is not None:
+        kinds = [named]
     else:
-        known = all_backends()
-        if name != "fastest" and name not in known:
-            raise TypeError(f"backend must be one of auto, fastest, {', '.join(known)}; got {name!r}")
-        kinds = list(known.values()) if name == "fastest" else [known[name]]
+        raise TypeError(f"backend must be one of auto, fastest, {', '.join(all_backends())}; got {name!r}")
+    if not settings.options:
+        return kinds
     takers = [kind for kind in kinds if set(settings.options) <= set(kind.option_names)]
     if not takers and name == kinds[0].name not in BUILT_IN and len(missing_devices(kinds[0])) == len(DEVICES):
         return kinds  # A plug-in that did not load, which is the thing to report.
@@ -88,9 +108,9 @@ def _kinds(name: str, settings: Settings) -> list[type[Backend]]:
     return takers
 
 
-def _on_the_cpu(settings: Settings) -> list[Backend]:
+def _on_the_cpu(settings: Settings) -> Iterator[Backend]:
     exact = replace(settings, precision="exact", options={})
-    return [kind("cpu", exact) for kind in FOR_THE_CPU if not kind.missing("cpu", exact)]
+    return (kind("cpu", exact) for kind in map(built_in, FALLBACKS) if not kind.missing("cpu", exact))
 
 
 def _same(a: Backend, b: Backend) -> bool:

@@ -1,0 +1,95 @@
+"""The `openvino` backend."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import _native
+from ...cache.folders import from_cache
+from ...errors import NotSupportedError, OperationError, WebNNError
+from ...ir.graph import Graph
+from ...runtime.executable import Executable
+from ..base import Backend, Settings, probe_graph
+from . import library
+from .model import write_model
+from .request import Request
+from .table import TARGET
+
+_BLOB = "compiled.blob"
+
+
+class OpenVinoBackend(Backend):
+    name = "openvino"
+    target = TARGET
+    option_names = ("config",)
+    float16_devices = ("gpu", "npu")
+
+    def __init__(self, device: str, settings: Settings) -> None:
+        super().__init__(device, settings)
+        self.takes_named_dimensions = device != "npu"
+        self.proven = device == "cpu"
+        self._device_name = library.find_device(device, settings.power_preference)
+        self._own_config = settings.options.get("config", {})
+        if not isinstance(self._own_config, Mapping):
+            raise TypeError(f"backend_options: config must be a dict of properties; got {self._own_config!r}")
+
+    @classmethod
+    def missing(cls, device: str, settings: Settings) -> str | None:
+        if reason := library.why_unusable():
+            return reason
+        if library.find_device(device, settings.power_preference) is None:
+            return f"OpenVINO finds no Intel {device.upper()}; it needs the device's driver"
+        if device == "npu" and settings.precision == "exact":
+            return 'an Intel NPU computes in float16, which precision="exact" forbids'
+        try:
+            if device != "cpu":
+                cls(device, replace(settings, cache_dir=None)).compile(probe_graph())
+        except WebNNError as error:
+            return f"a trial on the {device.upper()} failed: {error}"
+        return None
+
+    def compile(self, graph: Graph) -> Executable:
+        config = self._config()
+
+        def write(folder: Path) -> None:
+            (folder / _BLOB).write_bytes(self._compile(graph, config).compiled.export_model().getbuffer())
+
+        def load(folder: Path) -> Request:
+            blob = np.asarray(_native.map_file(folder / _BLOB, 0, (folder / _BLOB).stat().st_size))
+            tensor = library.tensor_over(blob)
+            try:
+                return Request(library.core().import_model(tensor, self._device_name, config), graph, blob)
+            except RuntimeError as error:
+                raise OperationError(f"OpenVINO could not load the compiled graph: {error}") from error
+
+        key = ("openvino", str(self._device_name), library.import_runtime().__version__, repr(config))
+        return from_cache(graph, self.settings.cache_dir, key, write, load) or self._compile(graph, config)
+
+    def _compile(self, graph: Graph, config: dict[str, Any]) -> Request:
+        written = write_model(graph, in_float16=self.in_float16)
+        try:
+            return Request(library.core().compile_model(written.model, self._device_name, config), graph, written.lent)
+        except RuntimeError as error:
+            if self.device != "cpu":  # The table is the CPU's, and a device may lack a part of it.
+                raise NotSupportedError(f"OpenVINO could not compile it: {error}") from error
+            raise OperationError(f"OpenVINO could not compile the graph: {error}") from error
+
+    def _config(self) -> dict[str, Any]:
+        """Left alone, OpenVINO computes in bfloat16 or float16, and quantises activations and caches to 8 bits."""
+        config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+        if self.device != "npu":
+            config |= {
+                "EXECUTION_MODE_HINT": "PERFORMANCE" if self.in_float16 else "ACCURACY",
+                "INFERENCE_PRECISION_HINT": "f16" if self.in_float16 else "f32",
+                "KV_CACHE_PRECISION": "f16" if self.in_float16 else "f32",
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+            }
+        if self.device == "cpu":
+            # Pinned, every model would take the same first cores, however busy they are.
+            config |= {"NUM_STREAMS": "1", "ENABLE_CPU_PINNING": False}
+            if self.settings.threads:
+                config |= {"INFERENCE_NUM_THREADS": self.settings.threads, "ENABLE_HYPER_THREADING": True}
+        return config | dict(self._own_config)

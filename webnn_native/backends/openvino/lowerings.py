@@ -1,0 +1,288 @@
+"""Each operator as OpenVINO's nodes.
+
+A lowering takes the emitter and then the arguments of the operator's method. The table says which nodes it is given.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir import windows
+from ...ir.data_types import FLOATS
+from ...ir.dims import Dim
+from ...ir.graph import Value
+from . import low_precision, recurrent, transformer
+from .emitter import Emitter, Lowering, Operand, Port, direct, divide, held_type, refined_quotient
+
+Sizes = Sequence[int]
+
+
+def _logic(op: str) -> Lowering:
+    return lambda e, **operands: e.op(op, *map(e.boolean, operands.values()))
+
+
+def _div(e: Emitter, a: Value, b: Value) -> Port:
+    if a.data_type in FLOATS:
+        return divide(e, a, b)
+
+    def sign(x: Operand) -> Port:
+        return e.op("Minimum", e.op("Maximum", x, -1), 1)
+
+    # With a large divisor it may still be one too far from 0. The remainder's sign is then not the dividend's.
+    quotient = refined_quotient(e, a, b, floors=False)
+    rest = e.op("Subtract", a, e.op("Multiply", quotient, b))
+    excess = e.op("Minimum", e.op("Multiply", sign(rest), sign(a)), 0)
+    return e.op("Add", quotient, e.op("Multiply", excess, e.op("Multiply", sign(a), sign(b))))
+
+
+def _cast(e: Emitter, input: Value, data_type: str) -> Port:
+    converted = e.convert(input, held_type(data_type))
+    return _rounded_to_float16(e, converted) if data_type == "float16" and not e.in_float16 else converted
+
+
+def _rounded_to_float16(e: Emitter, x: Port) -> Port:
+    """OpenVINO drops a Convert to float16 inside a model. Adding 2**13 times a number pushes out its last 13 bits."""
+    size = e.op("Abs", x)
+    # In a sum near 0.75 the last bit is 2**-24, which is the step between subnormal float16 values.
+    shift = e.op("Select", e.op("Less", size, 2.0**-14), 0.75, e.op("Multiply", x, 2.0**13))
+    rounded = e.op("Subtract", e.op("Add", x, shift), shift)
+    return e.op("Select", e.op("GreaterEqual", size, 65520.0), e.op("Multiply", x, math.inf), rounded)
+
+
+def _clamp(e: Emitter, input: Value, min_value: float, max_value: float) -> Port:
+    """Clamp is what a convolution absorbs, but it drops NaN. Maximum and Minimum keep one in their second operand."""
+    if max_value == math.inf:
+        return e.op("Maximum", float(min_value), input)
+    if min_value == -math.inf:
+        return e.op("Minimum", float(max_value), input)
+    return e.op("Clamp", input, min=float(min_value), max=float(max_value))
+
+
+def _prelu(e: Emitter, input: Value, slope: Value) -> Port:
+    # A vector would be laid along the channels, and not along the last axis.
+    return e.op("PRelu", input, e.reshape(slope, (1,) * (input.rank - slope.rank) + slope.shape))
+
+
+def _reduce(op: str) -> Lowering:
+    return lambda e, input, axes, keep_dimensions: e.op(op, input, sorted(axes), keep_dims=keep_dimensions)
+
+
+def _top_k(e: Emitter, input: Value, k: Dim, axis: int, largest: bool) -> list[Port]:
+    count = k if isinstance(k, int) else e.reshape([k], [])
+    mode = "max" if largest else "min"
+    return e.node(
+        "TopK", input, count, axis=axis, mode=mode, sort="value", stable=True, index_element_type="i32"
+    ).outputs()
+
+
+def _find(largest: bool) -> Lowering:
+    def lower(e: Emitter, input: Value, axis: int, keep_dimensions: bool, output_data_type: str) -> Port:
+        _, positions = _top_k(e, input, 1, axis, largest)
+        return positions if keep_dimensions else e.op("Squeeze", positions, [axis])
+
+    return lower
+
+
+def _gemm(
+    e: Emitter,
+    a: Value,
+    b: Value,
+    alpha: float,
+    beta: float,
+    a_transpose: bool,
+    b_transpose: bool,
+    c: Value | None = None,
+) -> Port:
+    def scaled(x: Operand, factor: float) -> Operand:
+        return x if factor == 1 else e.op("Multiply", x, float(factor))
+
+    product = scaled(e.op("MatMul", a, b, transpose_a=a_transpose, transpose_b=b_transpose), alpha)
+    return product if c is None else e.op("Add", product, scaled(c, beta))
+
+
+def _pads(padding: Sizes) -> dict[str, Any]:
+    return {"pads_begin": list(padding[0::2]), "pads_end": list(padding[1::2]), "auto_pad": "explicit"}
+
+
+def _convolution(op: str) -> Lowering:
+    def lower(
+        e: Emitter,
+        input: Value,
+        filter: Value,
+        padding: Sizes,
+        groups: int,
+        input_layout: str,
+        filter_layout: str,
+        bias: Value | None = None,
+        **sliding: Sizes,
+    ) -> Port:
+        if groups == 1:
+            y = e.op(op, input, filter, **_pads(padding), **sliding)
+        else:
+            by_group = e.reshape(filter, [groups, filter.shape[0] // groups, *filter.shape[1:]])
+            y = e.op(f"Group{op}", input, by_group, **_pads(padding), **sliding)
+        return y if bias is None else e.op("Add", y, e.reshape(bias, [1, *bias.shape, 1, 1]))
+
+    return lower
+
+
+def _pool(op: str, over_all: str, **attributes: Any) -> Lowering:
+    def lower(
+        e: Emitter,
+        input: Value,
+        layout: str,
+        padding: Sizes,
+        output_sizes: Sizes,
+        window_dimensions: Sizes,
+        strides: Sizes,
+        dilations: Sizes,
+    ) -> Port:
+        if window_dimensions == input.shape[2:] and not any(padding):
+            return e.op(over_all, input, [2, 3], keep_dims=True)
+        pads = windows.whole_window_padding(
+            input.shape[2:], padding, output_sizes, window_dimensions, strides, dilations
+        )
+        window = {"kernel": window_dimensions, "strides": strides, "rounding_type": "floor", **_pads(pads)}
+        return e.op(op, input, opset=1, **window, **attributes)
+
+    return lower
+
+
+def _resample2d(e: Emitter, input: Value, mode: str, axes: Sizes, sizes: Sequence[Dim]) -> Port:
+    return e.op(
+        "Interpolate",
+        input,
+        [size for _, size in sorted(zip(axes, sizes))],
+        sorted(axes),
+        mode="linear_onnx" if mode == "linear" else "nearest",
+        shape_calculation_mode="sizes",
+        coordinate_transformation_mode="half_pixel",
+        pads_begin=[0] * 4,
+        pads_end=[0] * 4,
+    )
+
+
+def _normalized(e: Emitter, x: Value, axes: Sizes, epsilon: float) -> Port:
+    return e.op("MVN", x, axes, normalize_variance=True, eps=epsilon, eps_mode="inside_sqrt")
+
+
+def _affine(e: Emitter, x: Port, scale: Operand | None = None, bias: Operand | None = None) -> Port:
+    scaled = x if scale is None else e.op("Multiply", x, scale)
+    return scaled if bias is None else e.op("Add", scaled, bias)
+
+
+def _instance_normalization(e: Emitter, input: Value, layout: str, epsilon: float, **affine: Value) -> Port:
+    by_channel = {role: e.reshape(value, [1, *value.shape, 1, 1]) for role, value in affine.items()}
+    return _affine(e, _normalized(e, input, [2, 3], epsilon), **by_channel)
+
+
+def _layer_normalization(e: Emitter, input: Value, axes: Sizes, epsilon: float, **affine: Value) -> Port:
+    return _affine(e, _normalized(e, input, axes, epsilon), **affine)
+
+
+def _batch_normalization(
+    e: Emitter, input: Value, mean: Value, variance: Value, axis: int, epsilon: float, **affine: Value
+) -> Port:
+    scale, bias = (affine.get(role) or e.op("Broadcast", n, mean.shape) for role, n in (("scale", 1.0), ("bias", 0.0)))
+    return e.op("BatchNormInference", input, scale, bias, mean, variance, epsilon=epsilon)
+
+
+def _pad(e: Emitter, input: Value, beginning_padding: Sizes, ending_padding: Sizes, mode: str, value: float) -> Port:
+    filler = [e.filled(value, input.data_type)] if mode == "constant" else []
+    return e.op("Pad", input, beginning_padding, ending_padding, *filler, pad_mode=mode.removesuffix("ion"))
+
+
+def _reshape(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> Port:
+    # A constant shape costs no nodes at each run, and lets the runtime fuse: 0 copies a dimension, -1 takes the rest.
+    pattern = [0 if input.shape[a : a + 1] == (d,) and not isinstance(d, int) else d for a, d in enumerate(new_shape)]
+    named = [axis for axis, dim in enumerate(pattern) if not isinstance(dim, int)]
+    if not named:
+        return e.op("Reshape", input, pattern, special_zero=0 not in new_shape)
+    if len([dim for dim in new_shape if not isinstance(dim, int)]) == 1:
+        return e.reshape(input, [dim if isinstance(dim, int) else -1 for dim in new_shape])
+    return e.reshape(input, new_shape)
+
+
+def _reverse(e: Emitter, input: Value, axes: Sizes) -> Port:
+    return e.op("Slice", input, [-1] * len(axes), [-(2**31)] * len(axes), [-1] * len(axes), axes)
+
+
+def _slice(e: Emitter, input: Value, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sizes) -> Port:
+    cuts = [
+        (start, start + size, stride, axis)
+        for axis, (start, size, stride) in enumerate(zip(starts, sizes, strides))
+        if size != input.shape[axis] or stride != 1
+    ]
+    return e.op("Slice", input, *zip(*cuts)) if cuts else e.port(input)
+
+
+def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, axis: int) -> Port:
+    return e.op("ScatterElementsUpdate", input, indices, updates, axis, reduction="none", use_init_val=True)
+
+
+_DIRECT = {
+    "abs": "Abs", "add": "Add", "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
+    "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
+    "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish", "is_infinite": "IsInf", "is_nan": "IsNaN",
+    "lesser": "Less", "lesser_or_equal": "LessEqual", "log": "Log", "matmul": "MatMul", "max": "Maximum",
+    "min": "Minimum", "mul": "Multiply", "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
+    "scatter_nd": "ScatterNDUpdate", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "softmax": "Softmax",
+    "softsign": "SoftSign", "sqrt": "Sqrt", "sub": "Subtract", "tan": "Tan", "tanh": "Tanh", "_swish": "Swish",
+}  # fmt: skip
+
+LOWERINGS: dict[str, Lowering] = {
+    **{op: direct(name) for op, name in _DIRECT.items()},
+    **low_precision.LOWERINGS,
+    **recurrent.LOWERINGS,
+    **transformer.LOWERINGS,
+    "_arange": lambda e, count: e.op("Range", 0, e.reshape([count], []), 1, output_type="i32"),
+    "_dimensions": lambda e, values: e.port(values),
+    "_top_k": _top_k,
+    "arg_max": _find(largest=True),
+    "arg_min": _find(largest=False),
+    "average_pool2d": _pool("AvgPool", "ReduceMean", **{"exclude-pad": True}),
+    "batch_normalization": _batch_normalization,
+    "cast": _cast,
+    "clamp": _clamp,
+    "concat": lambda e, inputs, axis: e.op("Concat", *inputs, axis=axis),
+    "conv2d": _convolution("Convolution"),
+    "conv_transpose2d": _convolution("ConvolutionBackpropData"),
+    "cumulative_sum": lambda e, input, axis, exclusive, reversed: e.op(
+        "CumSum", input, axis, exclusive=exclusive, reverse=reversed
+    ),
+    "div": _div,
+    "expand": lambda e, input, new_shape: e.op("Broadcast", input, new_shape),
+    "gather": lambda e, input, indices, axis: e.op("Gather", input, indices, axis),
+    "gelu": direct("Gelu", approximation_mode="erf"),
+    "gemm": _gemm,
+    "identity": lambda e, input: e.port(input),
+    "instance_normalization": _instance_normalization,
+    "layer_normalization": _layer_normalization,
+    "leaky_relu": lambda e, input, alpha: e.op("PRelu", input, e.reshape(float(alpha), [1])),
+    "logical_and": _logic("LogicalAnd"),
+    "logical_not": _logic("LogicalNot"),
+    "logical_or": _logic("LogicalOr"),
+    "logical_xor": _logic("LogicalXor"),
+    "max_pool2d": _pool("MaxPool", "ReduceMax"),
+    "pad": _pad,
+    "prelu": _prelu,
+    "reduce_l1": _reduce("ReduceL1"),
+    "reduce_l2": _reduce("ReduceL2"),
+    "reduce_max": _reduce("ReduceMax"),
+    "reduce_mean": _reduce("ReduceMean"),
+    "reduce_min": _reduce("ReduceMin"),
+    "reduce_product": _reduce("ReduceProd"),
+    "reduce_sum": _reduce("ReduceSum"),
+    "resample2d": _resample2d,
+    "reshape": _reshape,
+    "reverse": _reverse,
+    "round_even": direct("Round", mode="half_to_even"),
+    "scatter_elements": _scatter_elements,
+    "slice": _slice,
+    "split": lambda e, input, splits, axis: e.node("VariadicSplit", input, axis, splits).outputs(),
+    "tile": lambda e, input, repetitions: e.op("Tile", input, repetitions),
+    "transpose": lambda e, input, permutation: e.op("Transpose", input, permutation),
+    "where": lambda e, condition, true_value, false_value: e.op(
+        "Select", e.boolean(condition), true_value, false_value
+    ),
+}

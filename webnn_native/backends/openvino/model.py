@@ -1,0 +1,28 @@
+"""Turns a legal graph into an OpenVINO model, which reads the weights where they lie."""
+
+from typing import Any, NamedTuple
+
+from ...ir.data_types import STORAGE
+from ...ir.graph import Graph
+from .emitter import ELEMENT_TYPES, Emitter
+from .library import import_runtime
+from .lowerings import LOWERINGS
+
+
+class WrittenModel(NamedTuple):
+    model: Any  # Its inputs and outputs are the graph's, in order.
+    lent: object  # The model reads this memory, but does not hold it.
+
+
+def write_model(graph: Graph, *, in_float16: bool = False, integer_kernels: bool = False) -> WrittenModel:
+    ov, e = import_runtime(), Emitter(graph, in_float16=in_float16, integer_kernels=integer_kernels)
+    for node in graph.nodes:
+        made = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
+        for value, port in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
+            e.bind(value, port)
+    # Even a Convert that changes nothing is needed. Without it, setting an output that is an input replaces the input.
+    results = [
+        ov.op.Result(e.op("Convert", value, destination_type=ELEMENT_TYPES[STORAGE[value.data_type].name]))
+        for value in graph.outputs.values()
+    ]
+    return WrittenModel(ov.Model(results, list(e.parameters.values()), "webnn"), e.lent)

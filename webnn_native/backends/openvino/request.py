@@ -1,0 +1,63 @@
+"""Running a compiled model in the caller's memory."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...errors import OperationError
+from ...ir import dims
+from ...ir.data_types import STORAGE, Array
+from ...ir.graph import Graph
+from ...runtime.buffer import Buffer
+from ...runtime.executable import Executable
+from .library import tensor_over
+
+LARGEST_SIZE = 2**27
+
+
+class Request(Executable):
+    """One run at a time, which is all that a model compiled for one stream does. A run releases the GIL."""
+
+    def __init__(self, compiled: Any, graph: Graph, lent: object) -> None:
+        self.compiled, self._lent = compiled, lent
+        self._request, self._lock = compiled.create_infer_request(), threading.Lock()
+        self._inputs = list(graph.inputs)
+        self._outputs = {name: (value.shape, STORAGE[value.data_type]) for name, value in graph.outputs.items()}
+        self._sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
+        counts = [node.options["count"] for node in graph.nodes if node.op == "_arange"]
+        values = [dim for node in graph.nodes if node.op == "_dimensions" for dim in node.options["values"]]
+        self._sizes_as_data = {dim for dim in (*counts, *values) if not isinstance(dim, int)}
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        return self._run(inputs, {})
+
+    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        given = {name: buffer.host_memory() for name, buffer in self.writable(inputs, outputs).items()}
+        results = self._run({name: buffer.on_host() for name, buffer in inputs.items()}, given)
+        for name, buffer in outputs.items():
+            buffer.hold(results[name])
+
+    def _run(self, inputs: Mapping[str, Array], targets: Mapping[str, Array | None]) -> dict[str, Array]:
+        sizes = {name: inputs[source].shape[axis] for name, (source, axis) in self._sources.items()}
+        for dim in self._sizes_as_data:
+            if abs(size := dims.evaluate(dim, sizes)) > LARGEST_SIZE:
+                raise OperationError(f"OpenVINO computes with sizes of up to {LARGEST_SIZE}, and {dim} is {size}")
+        shapes: dict[dims.Shape, list[int]] = {}  # A decoder has dozens of outputs of one shape.
+        results = {}
+        for name, (shape, dtype) in self._outputs.items():
+            if shape not in shapes:
+                shapes[shape] = [dims.evaluate(dim, sizes) for dim in shape]
+            target = targets.get(name)
+            results[name] = np.empty(shapes[shape], dtype) if target is None else target
+        with self._lock:
+            try:
+                for index, name in enumerate(self._inputs):
+                    self._request.set_input_tensor(index, tensor_over(inputs[name]))
+                for index, result in enumerate(results.values()):
+                    self._request.set_output_tensor(index, tensor_over(result))
+                self._request.infer(share_outputs=True)
+            except RuntimeError as error:
+                raise OperationError(f"OpenVINO failed: {error}") from error
+        return results

@@ -1,0 +1,77 @@
+"""What OpenVINO computes exactly, as found on its CPU plug-in.
+
+It computes int64 in 32 bits and wraps with no error, so int64 is left out, which turns on narrowing. It computes
+float16 in float32, so that is listed only where nothing is rounded. Integer reductions, powers, `relu` and `sign` pass
+through a float, and are left out. So is SoftPlus, which is negative at -20.
+"""
+
+from ...formats.onnx import conditions
+from ...ir.data_types import BYTES, FLOATS, NIBBLES
+from ...ir.graph import Node
+from ...passes.legalize import guards
+from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
+from ...passes.target import TRANSFORMER_FUSIONS, Target
+from .recurrent import has_sequence_kernel
+
+_FLOAT = ("float32",)
+_WORDS = ("float32", "int32")
+_ORDERED = (*FLOATS, "int32")
+_MOVED = (*_ORDERED, *BYTES)
+_CAST = (*_MOVED, *NIBBLES)
+
+
+def _pools_plainly(node: Node) -> bool:
+    return node.options["dilations"] == (1, 1) and conditions.pools_channels_first(node)
+
+
+def _pads_exactly(node: Node) -> bool:
+    """The value passes through a float."""
+    return node.data_type != "int32" or abs(node.options["value"]) <= 2**24
+
+
+def _without_zero_points(node: Node) -> bool:
+    zeros = all(point.weight is not None and not point.weight.array().any() for point in node.inputs[2:])
+    return zeros and node.inputs[1].data_type == "int8" and isinstance(node.inputs[0].shape[-1], int)
+
+
+def _is_plain_attention(node: Node) -> bool:
+    query, key = node.inputs[:2]
+    shares_heads = key.shape[1] != node.options["heads"] if key.rank == 4 else key.shape[2] != query.shape[2]
+    return not (shares_heads or node.options.get("causal") or node.options.get("softcap"))
+
+
+TABLE: Table = {
+    **each("cos elu erf exp gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
+    **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _rotary _swish", Support(_FLOAT)),
+    **each("ceil clamp floor is_infinite is_nan relu round_even sign", Support(FLOATS)),
+    **each("add cumulative_sum mul sub", Support(_WORDS)),
+    **each("abs max min neg", Support(_ORDERED)),
+    **each("equal not_equal greater greater_or_equal lesser lesser_or_equal", Support(_ORDERED)),
+    **each("arg_max arg_min _top_k", Support(_ORDERED)),
+    **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
+    **each("concat expand identity reshape slice split where", Support(_MOVED)),
+    **each("tile transpose", Support(_MOVED, min_rank=1)),
+    **each(
+        "gather gather_elements gather_nd scatter_elements scatter_nd",
+        Support(_MOVED, guard=guards.clamped_in_int32("int32")),
+    ),
+    **each("reduce_l1 reduce_l2 reduce_mean reduce_product reduce_sum", Support(_FLOAT, when=has_axes)),
+    **each("reduce_max reduce_min", Support(FLOATS, when=has_axes)),
+    **each("average_pool2d max_pool2d", Support(_FLOAT, when=_pools_plainly)),
+    **each("gru lstm", Support(_FLOAT, when=has_sequence_kernel)),
+    **each("_arange _dimensions", Support(("int32",))),
+    "_attention": Support(_FLOAT, when=_is_plain_attention),
+    "_matmul_integer": Support(("int8",), when=_without_zero_points),
+    "batch_normalization": Support(_FLOAT, min_rank=3, when=having(axis=1)),
+    "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
+    "conv2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="oihw")),
+    "conv_transpose2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="iohw")),
+    "div": Support(_WORDS, guard=guards.safe_divisor),
+    "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
+    "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
+    "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
+    "prelu": Support(_FLOAT, min_rank=1, when=conditions.keeps_input_shape),
+    "resample2d": Support(_FLOAT, when=resamples_without_ties([2, 3])),
+    "reverse": Support(_MOVED, when=has_axes),
+}
+TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
