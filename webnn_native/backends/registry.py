@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from .base import DEVICES, Backend, Settings
 
-# In order of preference. A backend's module is imported only once it is asked for.
+# In the order in which "auto" tries them. A backend's module is imported only once it is asked for.
 BUILT_IN = {
     "coreml": "coreml.backend.CoreMLBackend",
     "directml": "onnxruntime.directml.DirectMLBackend",
     "onnxruntime": "onnxruntime.backend.OnnxRuntimeBackend",
     "tflite": "litert.backend.TfliteBackend",
-    "openvino": "openvino.backend.OpenVinoBackend",
     "reference": "reference.ReferenceBackend",
+    "openvino": "openvino.backend.OpenVinoBackend",
 }
 FALLBACKS = ("onnxruntime", "tflite", "reference")
 # The first release left this name free, and its example plug-in took it.

@@ -41,7 +41,7 @@ def _is_plain_attention(node: Node) -> bool:
 
 
 TABLE: Table = {
-    **each("cos elu erf exp gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
+    **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _rotary _swish", Support(_FLOAT)),
     **each("ceil clamp floor is_infinite is_nan relu round_even sign", Support(FLOATS)),
     **each("add cumulative_sum mul sub", Support(_WORDS)),
@@ -67,6 +67,7 @@ TABLE: Table = {
     "conv2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="oihw")),
     "conv_transpose2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="iohw")),
     "div": Support(_WORDS, guard=guards.safe_divisor),
+    "exp": Support(_FLOAT, guard=guards.away_from_overflow),
     "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
     "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
     "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
