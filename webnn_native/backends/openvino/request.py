@@ -10,11 +10,10 @@ from ...errors import OperationError
 from ...ir import dims
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
+from ...passes.analysis.ranges import LARGEST_SIZE
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from .library import tensor_over
-
-LARGEST_SIZE = 2**27
 
 
 class Request(Executable):
