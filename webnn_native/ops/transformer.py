@@ -113,9 +113,7 @@ class TransformerOps(BuilderBase):
         q = call.operand("query", query, FLOATS, rank=3)
         batch, length, _ = q.shape
         call.operand("last_positions", last_positions, ("int32",), shape=(batch,))
-        if call.check_integer("heads", heads, 1) % call.keep(
-            "key_heads", call.check_integer("key_heads", key_heads, 1)
-        ):
+        if heads % call.keep("key_heads", key_heads):
             call.fail(f"{key_heads} key heads cannot be shared evenly by {heads} heads")
         width = _head_width(call, q, heads + 2 * key_heads if key is None else heads)
         for role, new in (("key", key), ("value", value)) if key is not None else ():

@@ -1,0 +1,210 @@
+"""One sequence of a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import ValidationError
+from ..importers.source import inner_type
+from ..ir import arrays
+from ..ir.data_types import Array
+from ..model import Model
+from ..placement import Placement
+from ..runtime.executable import DeviceLost
+from .engines import engines_of
+from .fixed_cache import FixedCache
+from .growing_cache import GrowingCache, empty_cache, run_once
+from .roles import find_roles
+from .sampling import Sampler, checked_count
+
+MAX_LENGTH = 1 << 24
+
+
+class Decoder:
+    """One sequence of a language model, with its key-value cache kept in place between calls.
+
+    `cache` maps the model's cache inputs to their outputs, where these are not `past_key_values.*` and `present.*`.
+    A decoder is for one thread at a time. Decoders of one model share its weights, and may run at once.
+    """
+
+    def __init__(self, model: Model, *, max_length: int, cache: Mapping[str, str] | None = None) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"model must be a Model, as load gives; got {type(model).__name__}")
+        self._model, self._max_length = model, checked_count("max_length", max_length, 1)
+        if self._max_length > MAX_LENGTH:
+            raise ValueError(f"max_length must be at most {MAX_LENGTH}; got {max_length}")
+        self._engines = engines_of(model, find_roles(model._name, model.inputs, model.outputs, cache))
+        self._roles = self._engines.roles
+        self._engine: FixedCache | GrowingCache | None = None  # Started once the model has all its inputs.
+        self._given: dict[str, Array] = {}
+        self._tokens: list[int] = []
+        self._cached = 0  # How many of the tokens are in the cache. One that was given gets there when it is needed.
+        self._logits: Array | None = None  # After the last of the tokens.
+        if not self._roles.given:
+            self._give({})
+
+    @property
+    def length(self) -> int:
+        """How many tokens it holds: all that were fed, and all that `generate` has given."""
+        return len(self._tokens)
+
+    @property
+    def placement(self) -> Placement:
+        """Where each of the model's operators ran in the last step."""
+        sites, note = [] if self._engine is None else self._engine.sites(), self._engines.note
+        return Placement((origin, site.noting(note) if note else site) for origin, site in sites)
+
+    def feed(self, ids: ArrayLike, inputs: Mapping[str, ArrayLike] | None = None) -> Array:
+        """Add tokens, and return the logits after the last one, as a vector.
+
+        `inputs` are the model's other inputs, such as an encoder's output. Each holds until it is replaced.
+        """
+        tokens = self._checked_ids(ids)
+        if self.length + len(tokens) > self._max_length:
+            raise ValueError(f"{len(tokens)} tokens after {self.length} are more than max_length, {self._max_length}")
+        if not (tokens or self._tokens):
+            raise ValueError("the decoder holds no tokens yet, so ids must have at least one")
+        if inputs is not None or self._engine is None:
+            self._give(self._checked_inputs({} if inputs is None else inputs))
+        return self._logits_after(tokens).copy()
+
+    def generate(
+        self,
+        ids: ArrayLike,
+        *,
+        max_new_tokens: int,
+        stop: Iterable[int] = (),
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        adjust: Callable[[Array], ArrayLike | None] | None = None,
+        inputs: Mapping[str, ArrayLike] | None = None,
+    ) -> Iterator[int]:
+        """Feed `ids` now, and return an iterator of the tokens that follow them.
+
+        It ends at a token in `stop`, which is not given, or when `max_length` tokens are held. At a `temperature` of 0
+        each token is the likeliest. `adjust` gets the logits before each choice, and changes them or returns others.
+        """
+        count, sampler = checked_count("max_new_tokens", max_new_tokens, 0), Sampler(temperature, top_k, top_p, seed)
+        stops = set(_integers(list(stop) if isinstance(stop, Iterable) else stop, "stop"))
+        if adjust is not None and not callable(adjust):
+            raise TypeError(f"adjust must be a function of the logits; got {type(adjust).__name__}")
+        self.feed(ids, inputs)
+
+        def tokens() -> Iterator[int]:
+            for _ in range(count):
+                if not 0 < self.length < self._max_length:
+                    return
+                logits = self._logits_after([])
+                if (token := sampler.choose(logits if adjust is None else _adjusted(logits, adjust))) in stops:
+                    return
+                self._tokens.append(token)
+                self._logits = None
+                yield token
+
+        return tokens()
+
+    def reset(self, length: int = 0) -> None:
+        """Forget the tokens after the first `length`. The `inputs` stay."""
+        if checked_count("length", length, 0) > self.length:
+            raise ValueError(f"the decoder holds {self.length} tokens, so it cannot keep {length}")
+        if length < self.length:
+            del self._tokens[length:]
+            self._cached, self._logits = min(self._cached, int(length)), None
+
+    def __repr__(self) -> str:
+        return f"<Decoder of {self._model._name}, with {self.length} of {self._max_length} tokens>"
+
+    def _logits_after(self, tokens: list[int]) -> Array:
+        self._model._live()
+        if tokens or self._logits is None:
+            assert self._engine is not None
+            # With nothing new, the last token runs again for its logits.
+            start = self._cached = min(self._cached, self.length + len(tokens) - 1)
+            self._logits = None
+            try:
+                self._logits = self._engine.feed(np.array(self._tokens[start:] + tokens, np.int64), start)
+            except DeviceLost as error:
+                self._model._context._lose(str(error))
+                raise
+            self._tokens += tokens
+            self._cached = self.length
+        return self._logits
+
+    def _checked_ids(self, ids: ArrayLike) -> list[int]:
+        tokens = _integers(ids, "ids")
+        if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
+            raise IndexError(
+                f"ids must be the numbers of tokens; got {min(tokens) if min(tokens) < 0 else max(tokens)}"
+            )
+        return tokens
+
+    def _checked_inputs(self, inputs: object) -> dict[str, Array]:
+        wanted = self._roles.given
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"inputs must be a dict with keys among {list(wanted)}; got {type(inputs).__name__}")
+        if unknown := [name for name in inputs if name not in wanted]:
+            raise TypeError(f"inputs may have {list(wanted)}, and the decoder makes the others; got {unknown}")
+        checked = {}
+        for name, value in inputs.items():
+            array, shape = arrays.as_array(value, f"input {name!r}"), wanted[name]
+            if array.ndim != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape)):
+                raise TypeError(f"input {name!r} must have the shape {list(shape)}; got {list(array.shape)}")
+            checked[name] = arrays.convert(
+                array, inner_type(self._model.inputs[name].data_type), f"input {name!r}"
+            ).copy()
+        return checked
+
+    def _give(self, inputs: dict[str, Array]) -> None:
+        given = self._given | inputs
+        if missing := [
+            name for name in self._roles.given if name not in given and name not in self._roles.encoder_cache
+        ]:
+            raise ValidationError(f"the decoder could not place the model's inputs {missing}; give them in inputs")
+        if self._engine is not None and not inputs:
+            return
+        if self._cached < self.length:  # A token that was given belongs with the inputs that it came from.
+            self._logits_after([])
+        complete = self._with_encoder_cache(given)
+        if self._engine is None:
+            self._engine = self._engines.start(self._model, self._max_length, complete)
+        else:
+            self._engine.give(complete)
+        self._given, self._logits = given, None
+
+    def _with_encoder_cache(self, given: dict[str, Array]) -> dict[str, Array]:
+        """Optimum's merged form computes the keys and values of cross-attention only in the branch with no past."""
+        roles = self._roles
+        if not (lacking := {name: output for name, output in roles.encoder_cache.items() if name not in given}):
+            return given
+        unread = {
+            name: np.zeros(
+                [size if isinstance(size, int) else 0 for size in roles.given[name]], self._model.inputs[name].data_type
+            )
+            for name in roles.encoder_cache
+        }
+        results = run_once(self._model, roles, np.zeros(1, np.int64), 0, given | unread | empty_cache(roles))
+        return given | {name: results[output] for name, output in lacking.items()}
+
+
+def _integers(value: object, name: str) -> list[int]:
+    """One sequence, also as the single row that tokenizers give."""
+    array = arrays.as_array(value, name)
+    if array.size and array.dtype.kind not in "iuO":
+        raise TypeError(f"{name} must be integers; got {array.dtype.name}")
+    if array.ndim > 2 or (array.ndim == 2 and len(array) != 1):
+        raise TypeError(f"{name} must be one sequence; got the shape {list(array.shape)}")
+    return [int(item) for item in array.reshape(-1).tolist()]
+
+
+def _adjusted(logits: Array, adjust: Callable[[Array], ArrayLike | None]) -> Array:
+    own = logits.copy()
+    result = adjust(own)
+    adjusted = own if result is None else arrays.as_array(result, "the result of adjust")
+    if adjusted.shape != logits.shape:
+        raise TypeError(f"adjust must return None or {len(logits)} logits; got the shape {list(adjusted.shape)}")
+    return adjusted

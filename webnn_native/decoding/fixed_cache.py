@@ -1,0 +1,174 @@
+"""Runs a decoder's steps over a KV cache in memory of its own, which grows in a few large strides."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import ValidationError
+from ..ir import arrays, dims
+from ..ir.data_types import Array
+from ..ir.graph import Origin, Value
+from ..placement import Site
+from ..runtime.buffer import Buffer
+from ..runtime.executable import Executable
+from .layers import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Mask, Writer
+from .roles import NEW, PAST, ROOM
+from .step import Step
+
+# How many tokens a step takes, where it is padded to one of a few widths. A build costs more off the CPU.
+_WIDTHS_ON_CPU, _WIDTHS_ELSEWHERE = (1, 16, 128), (1, 64)
+_WIDEST_IN_KERNEL = 256
+_LEAST_ROOM = 128
+_ROOM_MULTIPLE = 32  # Keeps each layer's part of the cache aligned to 64 bytes.
+
+
+class _Call(NamedTuple):
+    """A step at one width and one room, with its memory. A runtime binds that once, since it stays the same."""
+
+    executable: Executable
+    arrays: dict[str, Array]  # The inputs that the host writes.
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
+
+
+class FixedCache:
+    def __init__(self, step: Step, max_length: int) -> None:
+        self.step, self._most_room = step, _rounded_up(max_length, _ROOM_MULTIPLE)
+        self._on_cpu = step.backend.device == "cpu" and step.backend.name != "coreml"
+        self._widths = _WIDTHS_ON_CPU if self._on_cpu else _WIDTHS_ELSEWHERE
+        self._sizes: dict[str, int] = {}  # Of the named dimensions of the user's inputs.
+        self._given: dict[str, Buffer] = {}
+        self._room = 0
+        self._cache: dict[str, Buffer] = {}  # By group, as `[1, heads, room, width]` unless a group is one input.
+        self._calls: dict[int, _Call] = {}
+
+    def sites(self) -> list[tuple[Origin, Site]]:
+        return self.step.sites()
+
+    def give(self, inputs: Mapping[str, Array]) -> None:
+        step = self.step
+        sources = dims.name_sources({name: step.roles.given[name] for name in inputs})
+        sizes = {size: inputs[name].shape[axis] for size, (name, axis) in sources.items()}
+        for condition, origin in step.conditions.items():
+            if condition.names() <= sizes.keys() and not condition.holds(sizes):
+                raise ValidationError(f"inputs: {origin} needs {condition}, but the sizes are {sizes}")
+        given = {name: inputs[key] for name, key in step.passed_on.items()}
+        if step.from_given is not None:
+            given |= step.from_given.run({name: inputs[name] for name in step.from_given.source.graph.inputs})
+        self._given = {
+            name: Buffer(arrays.aligned_copy(a, step.graph.inputs[name].data_type)) for name, a in given.items()
+        }
+        self._sizes, self._calls = sizes, {}
+
+    def feed(self, ids: Array, past: int) -> Array:
+        """The logits after `ids`, which follow the first `past` tokens in the cache. The next call overwrites them."""
+        widest = _WIDEST_IN_KERNEL if self.step.writer is Writer.KERNEL else self._widths[-1]
+        done = 0
+        while True:
+            count = min(len(ids) - done, widest)
+            if count > 1 and not self._takes_chunk(count, past + done):
+                count = 1
+            logits = self.run_step(ids[done : done + count], past + done)
+            if (done := done + count) == len(ids):
+                return logits
+
+    def run_step(self, ids: Array, past: int) -> Array:
+        step, count = self.step, len(ids)
+        prepared = step.host.run(ids, past, self._sizes)
+        width = count if step.writer is Writer.KERNEL else next(width for width in self._widths if width >= count)
+        self._make_room(self._room_for(past + count, width), past)
+        if (call := self._calls.get(width)) is None:
+            call = self._bind(width)
+            self._calls = {kept: self._calls[kept] for kept in self._calls.keys() & self._widths} | {width: call}
+        # Padding repeats the last token in all that the step reads, so the last row of the step is that token's.
+        for name, target in call.arrays.items():
+            if name in prepared:
+                _fill(target, prepared[name])
+            elif name in step.masks:
+                _fill_mask(target, step.masks[name], prepared, past, count)
+            call.inputs[name].hold(target)  # A device's copy is out of date.
+        if step.writer is Writer.KERNEL:
+            call.arrays[LAST_POSITION][0] = past + count - 1
+        elif step.writer is Writer.GRAPH:
+            call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._room) < past
+            call.arrays[NEW_SLOTS][0, 0] = np.eye(self._room, width, -past)
+        call.executable.dispatch(call.inputs, call.outputs)
+        if step.writer is Writer.HOST:
+            for group, buffer in self._cache.items():
+                buffer.on_host()[:, :, past : past + count] = call.outputs[group].on_host()[:, :, :count]
+        return call.outputs[step.roles.logits].on_host()
+
+    def _takes_chunk(self, count: int, past: int) -> bool:
+        """Some models were traced with one new token, and work only so."""
+        sizes = {**self._sizes, str(NEW): count, str(PAST): past}
+        conditions = (condition for condition in self.step.conditions if condition.names() <= sizes.keys())
+        return self.step.roles.takes_chunks and all(condition.holds(sizes) for condition in conditions)
+
+    def _room_for(self, length: int, width: int) -> int:
+        """Attention reads all of the room, unless the kernel is the runtime's own. Each room may need a build."""
+        room = max(1 << (length - 1).bit_length(), _LEAST_ROOM if self._on_cpu else 2 * _LEAST_ROOM)
+        if self.step.writer is Writer.HOST and self._on_cpu and width == 1:
+            room = _rounded_up(length, max(room // 16, _LEAST_ROOM))
+        return min(room, self._most_room)
+
+    def _make_room(self, room: int, past: int) -> None:
+        """A new text starts on zeros: a NaN that the last one left would get through the mask."""
+        if room == self._room and past:
+            return
+        cache = {}
+        for group, names in self.step.cache.items():
+            values = [self.step.graph.inputs[name] for name in names]
+            heads = sum(dims.product(value.shape[:2]) for value in values)
+            leading = (1, heads) if self.step.writer is Writer.HOST else values[0].shape[:2]
+            memory = arrays.aligned_zeros(dims.numbers((*leading, room, values[0].shape[3])), values[0].data_type)
+            if past:
+                memory[:, :, :past] = self._cache[group].on_host()[:, :, :past]
+            cache[group] = Buffer(memory)
+        self._cache, self._room, self._calls = cache, room, {}
+
+    def _bind(self, width: int) -> _Call:
+        step, sizes = self.step, {**self._sizes, str(NEW): width, str(ROOM): self._room}
+        executable = step.compiled.executable({name: sizes[name] for name in step.graph.dimension_names()})
+
+        def shape(value: Value) -> tuple[int, ...]:
+            return tuple(dims.evaluate(size, sizes) for size in value.shape)
+
+        def zeros(value: Value) -> Array:
+            return arrays.aligned_zeros(shape(value), value.data_type)
+
+        donated = dict(self._cache)
+        written: dict[str, Array] = {}
+        if step.writer is Writer.HOST:
+            for group, names in step.cache.items():
+                shapes = [shape(step.graph.inputs[name]) for name in names]
+                ends = np.cumsum([math.prod(found) for found in shapes])
+                parts = np.split(donated.pop(group).on_host().reshape(-1), ends[:-1])
+                written |= {name: part.reshape(found) for name, part, found in zip(names, parts, shapes)}
+        held = self._given | donated
+        written |= {name: zeros(v) for name, v in step.graph.inputs.items() if name not in held and name not in written}
+        outputs = {name: donated.get(name) or Buffer(zeros(value)) for name, value in step.graph.outputs.items()}
+        return _Call(executable, written, held | {name: Buffer() for name in written}, outputs)
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _fill(target: Array, values: Array) -> None:
+    if values.shape != target.shape:
+        values = np.pad(values, [(0, full - size) for full, size in zip(target.shape, values.shape)], mode="edge")
+    target[...] = values
+
+
+def _fill_mask(target: Array, mask: Mask, prepared: Mapping[str, Array], past: int, count: int) -> None:
+    # Finite, and with room for a score, because some devices turn infinities into NaN.
+    hidden = np.finfo(target.dtype).min / 2
+    ages = np.arange(past, past + count)[:, None] - np.arange(past + count)
+    added = np.maximum(prepared[mask.of_model], hidden) if mask.of_model else 0
+    rows = np.where((ages >= 0) & (ages < (mask.window or past + count)), added, hidden)
+    room = target.shape[3] - target.shape[2]
+    target[...] = hidden
+    target[..., :count, :past], target[..., :count, room : room + count] = rows[..., :past], rows[..., past:]
+    target[..., count:, :] = target[..., count - 1 : count, :]
