@@ -7,6 +7,7 @@ from typing import NamedTuple
 class FileOptions(NamedTuple):
     in_float16: bool = False  # Whether float32 weights are stored as float16. Core ML computes in it too.
     metadata: Mapping[str, str] = {}  # The model's own.
+    feeds_sizes: bool = False  # Whether ONNX gets the sizes that depend on names as inputs, and has no `Shape`.
 
 
 PLAIN = FileOptions()

@@ -47,8 +47,10 @@ Operand: TypeAlias = Value | str | Sequence[Dim] | None
 
 class Emitter:
     def __init__(
-        self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]], halves_weights: bool = False
+        self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]] | None, halves_weights: bool = False
     ) -> None:
+        """Without `dimension_sources`, each list of sizes that has a name in it becomes one of the `size_inputs`."""
+        self.size_inputs: dict[str, tuple[Dim, ...]] = {}
         self.nodes: list[OnnxNode] = []
         self.initializers: dict[str, Initializer] = {}
         self.label = ""
@@ -124,6 +126,9 @@ class Emitter:
             return self._integer_lists[values]
         if all(isinstance(value, int) for value in values):
             name = self.stored(Weight.borrowing(np.array(values, np.int64), "int64"), shapes_depend_on_it=True)
+        elif self._dimension_sources is None:
+            name = self._new_name()
+            self.size_inputs[name] = values
         elif len(values) > 1:
             name = self.op("Concat", *([value] for value in values), axis=0)
         elif (source := self._dimension_sources.get(str(values[0]))) is not None and values[0] == str(values[0]):

@@ -21,6 +21,7 @@ _IR_VERSION = 10
 class WrittenModel(NamedTuple):
     proto: onnx.ModelProto
     output_names: dict[str, str]  # From the graph's names to the model's.
+    size_inputs: dict[str, tuple[dims.Dim, ...]]  # More inputs: int64 vectors that the caller works out for each run.
 
 
 def write_model(
@@ -30,9 +31,8 @@ def write_model(
     prefix = "_"
     while any(name.startswith(prefix) for name in (*graph.inputs, *graph.outputs)):
         prefix += "_"
-    e = Emitter(
-        prefix, dims.name_sources({name: value.shape for name, value in graph.inputs.items()}), options.in_float16
-    )
+    shapes = {name: value.shape for name, value in graph.inputs.items()}
+    e = Emitter(prefix, None if options.feeds_sizes else dims.name_sources(shapes), options.in_float16)
     for name, value in graph.inputs.items():
         e.bind(value, name)
     for node in graph.nodes:
@@ -59,6 +59,7 @@ def write_model(
         model.opset_import.add(domain=domain, version=1)
     model.graph.name = "webnn"
     model.graph.input.extend(_value_info(name, value) for name, value in graph.inputs.items())
+    model.graph.input.extend(_value_info(name, Value((len(sizes),), "int64")) for name, sizes in e.size_inputs.items())
     model.graph.output.extend(_value_info(output_names[name], value) for name, value in graph.outputs.items())
     for index, emitted in enumerate(e.nodes):
         model.graph.node.add(
@@ -74,7 +75,7 @@ def write_model(
     for key, text in options.metadata.items():
         model.metadata_props.add(key=key, value=text)
     _record_changes(model, graph, output_names)
-    return WrittenModel(model, output_names)
+    return WrittenModel(model, output_names, e.size_inputs)
 
 
 def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
