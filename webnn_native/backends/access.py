@@ -26,14 +26,14 @@ class Access:
     """One for each provider or runtime. With `one_at_a_time`, all its sessions and tensors share a lock."""
 
     def __init__(self, name: str, one_at_a_time: bool) -> None:
-        self._name, self._process = name, os.getpid()
+        self.name, self._process = name, os.getpid()
         self._lock = threading.RLock() if one_at_a_time else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         if os.getpid() != self._process:
             raise OperationError(
-                f"{self._name} was in use before this process was forked, which its driver does not survive; "
+                f"{self.name} was in use before this process was forked, which its driver does not survive; "
                 'start workers with the "spawn" method, or create the first context after the fork'
             )
         try:

@@ -1,15 +1,21 @@
 """Show each backend and device, and for a missing one the reason and the remedy."""
 
 import argparse
+import platform
 from dataclasses import asdict
 
 from ..backends.base import DEVICES
+from ..backends.gpu import has_nvidia_driver
+from ..backends.onnxruntime.providers import why_not_cuda
+from ..backends.onnxruntime.vendors import CUDA_PACKAGE, INSTALL_CUDA, QNN, traits_of
 from ..backends.registry import all_backends, describe_backend, missing_devices
 from ..context import create_context
 from ..machine import ONNX_RUNTIMES, describe_machine
 from ..text import printable, table
 from ..tools.reports import save_json
 from . import options
+
+_QNN = "onnxruntime-qnn"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +26,15 @@ def run(args: argparse.Namespace) -> int:
     machine, backends = describe_machine(), all_backends()
     missing = {name: missing_devices(backend) for name, backend in backends.items()}
     default = create_context()._candidates.first
-    notes = [
-        f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
-        for name, backend in backends.items()
-        if name == "coreml" and not backend.proven
-    ] + _clashes(machine["packages"])
+    notes = (
+        [
+            f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
+            for name, backend in backends.items()
+            if name == "coreml" and not backend.proven
+        ]
+        + _clashes(machine["packages"])
+        + _providers_to_install(machine["packages"])
+    )
     rows = []
     for name, reasons in missing.items():
         devices: dict[str, list[str]] = {}
@@ -47,10 +57,27 @@ def run(args: argparse.Namespace) -> int:
 
 def _clashes(packages: dict[str, str]) -> list[str]:
     installed = [name for name in ONNX_RUNTIMES if name in packages]
+    if not packages.get(_QNN, "1.").startswith("1."):  # From release 2 on it is a plug-in, which needs another one.
+        installed.remove(_QNN)
     if len(installed) < 2:
         return []
+    wanted = CUDA_PACKAGE if installed[-1] == "onnxruntime-gpu" else installed[-1]
     # Removing either one takes the other's files along, so both go. The one that reaches a device comes back.
     return [
         f"{' and '.join(installed)} are both installed, and overwrite one another's files. To repair that:\n"
-        f"  pip uninstall -y {' '.join(installed)}\n  pip install {installed[-1]}"
+        f"  pip uninstall -y {' '.join(installed)}\n  pip install {wanted}"
     ]
+
+
+def _providers_to_install(packages: dict[str, str]) -> list[str]:
+    notes = []
+    if has_nvidia_driver() and "onnxruntime-directml" not in packages:
+        if "onnxruntime-gpu" not in packages:
+            notes.append(f"This machine has NVIDIA's driver. To use CUDA:\n  {INSTALL_CUDA}")
+        elif reason := why_not_cuda():
+            notes.append(f"CUDA is not used: {reason}")
+    if _QNN in packages:
+        notes.append('For the NPU, pass device="npu", backend_options={"provider": "QNN"}.')
+    elif "qualcomm" in platform.processor().lower():
+        notes.append(f"To use Qualcomm's NPU:\n  {traits_of(QNN).install}")
+    return notes

@@ -19,6 +19,7 @@ from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import Target
+from .fed_sizes import size_kernels
 
 _LONG = ("int64", "uint64")
 _SIGNED = (*FLOATS, "int8", "int32", "int64")
@@ -80,6 +81,7 @@ DIRECTML_TABLE: Table = {
     **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
     **each("average_pool2d l2_pool2d max_pool2d", Support(FLOATS, when=conditions.pools_channels_first)),
     **each("tile transpose", Support(STANDARD, min_rank=1)),
+    **size_kernels("int64"),
     "_dynamic_quantize": Support(("float32",)),
     "_matmul_integer": Support(BYTES, max_rank=4),
     "_matmul_packed": Support(FLOATS, max_rank=4),
@@ -122,4 +124,4 @@ def target_without_int64() -> Target:
     }
     for op in ("gather", "gather_elements", "gather_nd"):
         kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
-    return Target(kernels | {"cast": replace(kernels["cast"], when=casts)})
+    return Target(kernels | size_kernels("int32") | {"cast": replace(kernels["cast"], when=casts)})

@@ -9,6 +9,7 @@ from ...ir.graph import Graph, Node
 from ...passes.support import Support
 from ...passes.target import Target
 from ...runtime.executable import DeviceLost
+from .fed_sizes import size_kernels
 
 # The options that only follow from the sizes of the tensors. Any other may be what a provider turns a node down for.
 _SIZES = frozenset({"new_shape", "output_sizes", "sizes", "splits", "starts"})
@@ -35,7 +36,7 @@ def probed_target(compile: Callable[[Graph], object]) -> Target:
         types = (*cpu.types, "float16") if "float32" in cpu.types else cpu.types
         return replace(cpu, types=types, when=lambda node: (cpu.when is None or cpu.when(node)) and compiles(node))
 
-    return Target({op: tried(support) for op, support in CPU_TABLE.items()})
+    return Target({op: tried(support) for op, support in CPU_TABLE.items()} | size_kernels("int64"))
 
 
 def _kind(node: Node) -> Hashable:

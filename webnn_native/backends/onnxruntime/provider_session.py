@@ -9,6 +9,7 @@ from ...ir.graph import Graph
 from ...runtime.buffer import Buffer
 from ...runtime.executable import DeviceLost, Executable
 from ..access import Access, driver_message
+from .fed_sizes import FedSizes
 from .memory import DeviceValue, ProviderMemory
 from .session import Session
 
@@ -21,9 +22,9 @@ class ProviderSession(Executable):
     """`memory` is None for a provider that works on the host's."""
 
     def __init__(
-        self, graph: Graph, start: Callable[[], Session], name: str, access: Access, memory: ProviderMemory | None
+        self, graph: Graph, start: Callable[[], Session], access: Access, memory: ProviderMemory | None, sizes: FedSizes
     ) -> None:
-        self._access, self._memory = access, memory
+        self._access, self._memory, self._sizes = access, memory, sizes
         self._output_types = {output: STORAGE[value.data_type].name for output, value in graph.outputs.items()}
         try:
             with access():
@@ -32,14 +33,14 @@ class ProviderSession(Executable):
             raise
         except OperationError as error:
             if _LEFT_ON_THE_CPU in str(error):
-                raise NotSupportedError(f"{name} does not take all of these operators") from error
+                raise NotSupportedError(f"{access.name} does not take all of these operators") from error
             if _DRIVER_REFUSED.search(driver_message(error)):
-                raise NotSupportedError(f"the driver under {name} could not compile these operators") from error
+                raise NotSupportedError(f"the driver under {access.name} could not compile these operators") from error
             raise
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         with self._access():
-            return self._session.run(inputs)
+            return self._session.run(inputs | self._sizes.for_inputs(inputs))
 
     def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
         if (memory := self._memory) is None:
@@ -52,7 +53,7 @@ class ProviderSession(Executable):
     def _run_in(
         self, memory: ProviderMemory, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
     ) -> dict[str, DeviceValue]:
-        feeds = {name: buffer.on(memory).value for name, buffer in inputs.items()}
+        feeds = {name: buffer.on(memory).value for name, buffer in inputs.items()} | self._sizes.for_inputs(inputs)
         # Memory that the session allocated would keep its weights alive, so a tensor brings its own.
         handles = {name: b.on(memory) for name, b in self.writable(inputs, outputs).items() if not b.is_blank}
         targets = {name: handle.value for name, handle in handles.items()}

@@ -13,11 +13,12 @@ from ..access import Access
 from ..base import Settings, probe_graph
 from ..gpu import has_nvidia_driver, why_no_gpu
 from . import vendors
+from .fed_sizes import FedSizes, with_counts_as_inputs
 from .memory import ProviderMemory
 from .plug_ins import plug_in, plug_in_package, plugged_devices
 from .provider_session import ProviderSession
 from .session import Prepared, Session, import_runtime, prepare
-from .vendors import CPU, CUDA, DIRECTML, QNN, WEBGPU, full_name, traits_of
+from .vendors import CPU, CUDA, CUDA_PACKAGE, DIRECTML, QNN, WEBGPU, full_name, traits_of
 
 OPTION_NAMES = ("provider", "provider_library", "provider_options")
 
@@ -39,10 +40,12 @@ class Provider:
             self._memory = ProviderMemory((kind, int(number.get("device_id", 0))), self._start, self._access)
 
     def compile(self, graph: Graph, settings: Settings) -> Executable:
-        prepared = prepare(graph, settings)
+        counted = with_counts_as_inputs(graph)
+        prepared = prepare(counted.graph, settings, feeds_sizes=True)
         if self.name == DIRECTML:
             prepared = _with_gelu_by_its_old_name(prepared)
-        return ProviderSession(graph, lambda: self._start(prepared), self.name, self._access, self._memory)
+        sizes = FedSizes(graph, prepared.size_inputs, counted.nodes)
+        return ProviderSession(graph, lambda: self._start(prepared), self._access, self._memory, sizes)
 
     def why_it_fails(self, settings: Settings) -> str | None:
         """The runtime goes on without a provider that fails to start, so only a trial tells."""
@@ -52,7 +55,7 @@ class Provider:
             if self.traits.memory == "cuda" and not has_nvidia_driver():
                 return f"{self.name} did not start, because NVIDIA's driver is not installed"
             if self.traits.memory == "cuda" and (complaints := vendors.load_cuda_libraries()):
-                return f"{self.name} did not start ({complaints}); get its libraries with: {vendors.INSTALL_CUDA}"
+                return f"{self.name} did not start ({complaints}); to get its libraries: pip install {CUDA_PACKAGE}"
             cause = "it took not even a relu" if isinstance(error, NotSupportedError) else error
             return f"{self.name} did not start: {cause}"
         return None
@@ -100,7 +103,7 @@ def find_provider(device: str, settings: Settings) -> Provider:
         return Provider(CPU, {})
     if options or not has_nvidia_driver():
         return _named(WEBGPU, None, options, device, settings)
-    if not (against_cuda := _why_not_cuda()):
+    if not (against_cuda := why_not_cuda()):
         return _named(CUDA, None, {}, device, settings)
     try:
         return _named(WEBGPU, None, {}, device, settings)
@@ -109,10 +112,10 @@ def find_provider(device: str, settings: Settings) -> Provider:
 
 
 @functools.cache
-def _why_not_cuda() -> str | None:
+def why_not_cuda() -> str | None:
     try:
         return _named(CUDA, None, {}, "gpu", Settings()).why_it_fails(Settings())
-    except NotSupportedError as error:
+    except (ImportError, NotSupportedError) as error:
         return str(error)
 
 

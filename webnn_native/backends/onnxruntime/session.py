@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...cache.folders import HeldFolder, in_temporary_folder
 from ...errors import OperationError
+from ...formats.options import FileOptions
 from ...ir.data_types import Array
+from ...ir.dims import Dim
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
@@ -57,6 +59,7 @@ class Prepared(NamedTuple):
     output_names: dict[str, str]
     lent: object  # The session reads this memory or folder, but does not hold it.
     disabled_optimizers: Sequence[str] = _DISABLED_OPTIMIZERS
+    size_inputs: Mapping[str, tuple[Dim, ...]] = {}  # See `fed_sizes`.
 
 
 def session_options(settings: Settings) -> Any:
@@ -70,13 +73,16 @@ def session_options(settings: Settings) -> Any:
     return options
 
 
-def prepare(graph: Graph, settings: Settings) -> Prepared:
+def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prepared:
     options = session_options(settings)
     limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in graph.weights()), default=0))
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
     takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
-    model, lent = (_with_lent_weights if takes_memory else _with_weights_on_disk)(graph, options)
-    return Prepared(model.proto.SerializeToString(), options, model.output_names, lent, _unsafe_optimizers(graph))
+    write = _with_lent_weights if takes_memory else _with_weights_on_disk
+    model, lent = write(graph, options, FileOptions(feeds_sizes=feeds_sizes))
+    return Prepared(
+        model.proto.SerializeToString(), options, model.output_names, lent, _unsafe_optimizers(graph), model.size_inputs
+    )
 
 
 def _unsafe_optimizers(graph: Graph) -> list[str]:
@@ -90,7 +96,7 @@ def _unsafe_optimizers(graph: Graph) -> list[str]:
     return unsafe
 
 
-def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
     """Each weight poses as a file of its own, which the runtime is handed in memory."""
     from ...formats.onnx.model import write_model
 
@@ -101,7 +107,7 @@ def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", obje
         files[name] = weight.stored_bytes()
         return name, 0
 
-    model = write_model(graph, lend)
+    model = write_model(graph, lend, form)
     if files:
         sizes = [data.size for data in files.values()]
         options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
@@ -110,14 +116,14 @@ def _with_lent_weights(graph: Graph, options: Any) -> tuple["WrittenModel", obje
     return model, files
 
 
-def _with_weights_on_disk(graph: Graph, options: Any) -> tuple["WrittenModel", object]:
+def _with_weights_on_disk(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
     """For release 1.23, the last for Intel Macs, which takes external data only from real files."""
     from ...formats.onnx.file import write_weights
 
     written = []
 
     def write(folder: Path) -> None:
-        written.append(write_weights(graph, folder / "weights.bin"))
+        written.append(write_weights(graph, folder / "weights.bin", form))
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
 
     folder = in_temporary_folder(write, HeldFolder, needs_files=True)

@@ -15,7 +15,8 @@ SUFFIX = "ExecutionProvider"
 CPU, CUDA, DIRECTML, OPENVINO, QNN, TENSORRT, WEBGPU = (
     name + SUFFIX for name in ("CPU", "CUDA", "Dml", "OpenVINO", "QNN", "Tensorrt", "WebGpu")
 )
-INSTALL_CUDA = 'pip uninstall -y onnxruntime; pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
+CUDA_PACKAGE = '"onnxruntime-gpu[cuda,cudnn]"'  # The extras bring NVIDIA's libraries.
+INSTALL_CUDA = f"pip uninstall -y onnxruntime; pip install {CUDA_PACKAGE}"
 
 
 class Traits(NamedTuple):

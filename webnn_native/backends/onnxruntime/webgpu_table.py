@@ -15,6 +15,7 @@ from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, each
 from ...passes.target import Target
+from .fed_sizes import size_kernels
 
 _FLOAT = ("float32",)
 _WORDS = ("float32", "int32", "uint32")
@@ -46,7 +47,7 @@ def _into_bytes(b: Rewriter, node: Node) -> Results | None:
 
 def _channels_not_in_threes(b: Rewriter, node: Node) -> Results | None:
     """The shader reads channels in fours if it can, else in threes, which it gets wrong past the first three."""
-    channels = node.inputs[0].sizes[1]
+    channels = dims.number(node.inputs[0].shape[1])
     if node.options["groups"] != 1 or channels == 3 or channels % 3 or channels % 4 == 0:
         return None
     arguments = b.arguments(node)
@@ -95,6 +96,7 @@ def webgpu_target(has_float16: bool) -> Target:
         **each("gather scatter_elements", _indexing(moved, "int32")),
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
+        **size_kernels("int32"),
         "cast": Support(cast, when=casts, guard=_into_bytes),
         "conv2d": replace(CPU_TABLE["conv2d"], guard=_channels_not_in_threes),
         "conv_transpose2d": Support(_FLOAT, when=_transposes_exactly),

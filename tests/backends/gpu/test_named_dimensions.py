@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+from webnn_native.backends.onnxruntime import providers
+
+from .conftest import needs_gpu
+from .graphs import noise
+
+
+@pytest.fixture(params=["directml", "onnxruntime"])
+def provider(request):
+    with webnn.create_context(backend=needs_gpu(request.param), device="gpu", fallback=False) as context:
+        yield context
+
+
+def _graph(context):
+    """It needs sizes as a shape, as a bound of a slice, and as data."""
+    b = webnn.MLGraphBuilder(context)
+    x, picks = b.input("x", ["batch", "length", 3]), b.input("picks", [3], "int32")
+    batch, length, _ = x.shape
+    rows = b.reshape(b.transpose(x, permutation=[1, 0, 2]), [length, batch, 3, 1])
+    return b.build(
+        {"rows": b.slice(rows, [1, 0, 0, 0], [length - 1, batch, 3, 1]), "picked": b.gather(x, picks, axis=1)}
+    )
+
+
+def test_one_session_serves_every_shape_with_nothing_left_to_the_cpu(provider, monkeypatch):
+    sessions, real = [], providers.Session
+    monkeypatch.setattr(providers, "Session", lambda *arguments: sessions.append(arguments[0]) or real(*arguments))
+    reference = webnn.create_context(backend="reference")
+    graph, exact = _graph(provider), _graph(reference)
+    for shape in (1, 2, 3), (3, 7, 3), (5, 3, 3):
+        feeds = {"x": noise(*shape), "picks": np.array([-99, 1, 99], np.int32)}
+        np.testing.assert_equal(provider.compute(graph, feeds), reference.compute(exact, feeds))
+    (prepared,) = sessions
+    assert prepared.options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+    assert {record.device for record in graph.placement} == {"gpu"}
+
+
+def test_tensors_of_any_shape_are_dispatched_in_that_session(provider):
+    b = webnn.MLGraphBuilder(provider)
+    x = b.input("x", ["rows", "columns"])
+    graph = b.build({"y": b.expand(b.reshape(x, [*x.shape, 1]), [*x.shape, 3])})
+    for shape in (1, 3), (5, 7):
+        given = provider.create_tensor(shape, "float32", writable=True)
+        result = provider.create_tensor([*shape, 3], "float32", readable=True)
+        provider.write_tensor(given, noise(*shape))
+        provider.dispatch(graph, {"x": given}, {"y": result})
+        np.testing.assert_array_equal(provider.read_tensor(result), np.stack([noise(*shape)] * 3, -1))
