@@ -1,5 +1,6 @@
-"""Recognises the files that people pass by mistake, so that an error can say what they are."""
+"""Recognises files by their first bytes: the formats that load, and those that people pass by mistake."""
 
+_TFLITE = b"TFL3"
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (0, b"PK\x03\x04", "a ZIP archive, such as a PyTorch checkpoint or an .npz file"),
@@ -7,12 +8,16 @@ _SIGNATURES = (
     (0, b"\x1f\x8b", "a gzip archive"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model"),
     (0, b"GGUF", "a GGUF file"),
-    (4, b"TFL3", "a TFLite model"),
+    (4, _TFLITE, "a TFLite model"),
     (4, b"ORTM", "an ORT-format model"),
     (6, b"\0\0{", "a safetensors file"),
     (0, b"<", "a web page"),
     (0, b"{", "JSON text"),
 )
+
+
+def is_tflite(head: bytes | memoryview) -> bool:
+    return head[4:8] == _TFLITE
 
 
 def why_unreadable(head: bytes, wanted: str) -> str | None:

@@ -1,0 +1,70 @@
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+from webnn_native.dropin.patch import patch_onnxruntime
+from webnn_native.dropin.session import InferenceSession
+
+from .test_session import CPU, FEED, Y
+
+
+@pytest.fixture
+def import_client(ort, tmp_path, monkeypatch):
+    """Imports a library that gets at the class in each of the usual ways."""
+    (tmp_path / "client.py").write_text(
+        "import onnxruntime\n"
+        "from onnxruntime import InferenceSession, InferenceSession as Session\n"
+        "saved = onnxruntime.InferenceSession\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: importlib.import_module("client")
+    del sys.modules["client"]
+
+
+def test_names_that_were_imported_before_are_replaced_and_put_back(ort, path, import_client):
+    client, stock = import_client(), ort.InferenceSession
+    earlier = stock(path, providers=CPU)
+    with patch_onnxruntime(backend="reference"):
+        kinds = ort.InferenceSession, client.InferenceSession, client.Session
+        sessions = [kind(path, providers=CPU) for kind in kinds]
+        assert client.saved is stock
+        assert all(isinstance(session, client.InferenceSession) for session in (*sessions, earlier))
+    assert ort.InferenceSession is client.InferenceSession is client.Session is stock
+    for session in sessions:
+        np.testing.assert_array_equal(session.run(["y"], FEED)[0], Y)
+        assert isinstance(session, InferenceSession) and session.model.placement[0].backend == "reference"
+
+
+def test_a_name_that_was_imported_inside_makes_stock_sessions_afterwards(ort, path, import_client):
+    stock = ort.InferenceSession
+    with patch_onnxruntime():
+        from onnxruntime import InferenceSession as local
+
+        client = import_client()
+    assert client.InferenceSession is client.saved is stock and type(local(path, providers=CPU)) is stock
+
+
+def test_the_patchs_options_win_and_our_backend_gets_the_stock_class(ort, path):
+    (options := ort.SessionOptions()).intra_op_num_threads = 3
+    with patch_onnxruntime(backend="reference"):
+        with patch_onnxruntime(backend="onnxruntime", device="cpu", threads=1):
+
+            class Subclass(ort.InferenceSession):
+                def __init__(self, name):
+                    super().__init__(name, options, providers=["CUDAExecutionProvider"], enable_fallback=0)
+
+            inner = Subclass(path)
+            np.testing.assert_array_equal(inner.run(["y"], FEED)[0], Y)
+        outer = ort.InferenceSession(path, options)
+        assert not isinstance(outer, Subclass)
+    firsts = [session.model._context._candidates.first for session in (inner, outer)]
+    assert [(first.name, first.settings.threads) for first in firsts] == [("onnxruntime", 1), ("reference", 3)]
+
+
+def test_a_mistake_in_the_options_patches_nothing(ort):
+    stock = ort.InferenceSession
+    with pytest.raises(TypeError, match="backend"):
+        patch_onnxruntime(backend="cuda")
+    assert ort.InferenceSession is stock
