@@ -1,0 +1,1 @@
+"""PyTorch modules, through PyTorch's own ONNX exporter. torch is imported only when one is given."""

@@ -1,0 +1,73 @@
+"""`load_torch`: a PyTorch module as a `Model`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..context import MLContext, create_context
+from ..errors import NotSupportedError
+from ..loading import check_context, open_source, serialized
+from ..model import Model
+from ..ops.call import Call
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load_torch(
+    module: torch.nn.Module,
+    example_inputs: Sequence[torch.Tensor],
+    context: MLContext | None = None,
+    *,
+    dynamic_shapes: Mapping[str, Any] | Sequence[Any] | None = None,
+) -> Model:
+    """Export a PyTorch module, with its weights as they are now, to run on `context` (a default one, if None).
+
+    `example_inputs` are the positional arguments of `forward`, whose names the model's inputs get. Their shapes are
+    fixed, but for the axes in `dynamic_shapes`, which is as `torch.onnx.export` takes it: `({0: "batch"},)`.
+    Raises `NotSupportedError` for a module that PyTorch cannot export, or that changes its inputs or its own state.
+    """
+    call = Call(None, "load_torch", "")
+    check_context(call, context)
+    if missing := [name for name in ("torch", "onnxscript") if importlib.util.find_spec(name) is None]:
+        raise NotSupportedError(f"{' and '.join(missing)} must be installed: pip install 'webnn-native[torch]'")
+    import torch
+
+    if not isinstance(module, torch.nn.Module):
+        call.fail(f"module must be a torch.nn.Module; got {type(module).__name__}")
+    if not isinstance(example_inputs, tuple | list):
+        call.fail(f"example_inputs must be a tuple of tensors, such as (x,); got {type(example_inputs).__name__}")
+    with _quiet_exporter():
+        try:
+            program = torch.onnx.export(
+                module, tuple(example_inputs), dynamo=True, dynamic_shapes=dynamic_shapes, verbose=False
+            )
+        except torch.onnx.OnnxExporterError as error:
+            # Its own message is a page of advice on reporting bugs to PyTorch.
+            cause = error.__cause__ or error
+            raise NotSupportedError(f"PyTorch cannot export {type(module).__name__} to ONNX: {cause}") from error
+    signature = program.exported_program.graph_signature
+    if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise NotSupportedError(
+            f"{type(module).__name__} changes {changed} in place, which a model cannot do. "
+            "If it is in training mode, call its eval() first"
+        )
+    context = context or create_context()
+    return Model(open_source(serialized(program.model_proto), None, context), context)
+
+
+@contextlib.contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It logs each optional package that it lacks and each rewrite that it skips, and trips over deprecations."""
+    with contextlib.ExitStack() as restoring, warnings.catch_warnings():
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
