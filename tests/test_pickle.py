@@ -1,4 +1,4 @@
-"""A model goes to another process as its path and its options."""
+"""A model goes to another process as its path, or else its bytes, and its options."""
 
 import multiprocessing
 import pickle
@@ -58,3 +58,13 @@ def test_a_process_pool_maps_the_same_weight_file(path):
             np.testing.assert_allclose(results["y"], np.maximum(feeds["x"] @ W, 0), atol=1e-4)
         if sys.platform == "linux":
             assert str(path.with_name("weights.bin")) in pool.submit(Path("/proc/self/maps").read_text).result()
+
+
+def test_a_model_without_a_file_pickles_by_value(path):
+    model = webnn.load(onnx.load(path), webnn.create_context(backend="reference"), dims={"batch": 2}, outputs=["h"])
+    data, x = pickle.dumps(model), floats(2, 256)
+    path.unlink()
+    for _ in range(2):  # The copy that a worker keeps may have been destroyed by the task before.
+        with pickle.loads(data) as copy:
+            assert (copy.inputs, copy.outputs) == (model.inputs, model.outputs)
+            np.testing.assert_array_equal(copy.run({"x": x})["h"], model.run({"x": x})["h"])

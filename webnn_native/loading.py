@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copyreg
 import os
 import sys
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .context import MLContext, create_context
 from .errors import NotSupportedError
 from .importers import hub
+from .importers.formats import is_tflite
 from .importers.source import Source
 from .model import Model
 from .ops.call import Call
@@ -88,9 +90,24 @@ def open_source(
 
 
 def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: bool) -> Source:
+    if not only_onnx and _is_tflite(model):
+        from .importers.tflite.source import TfliteSource
+
+        return TfliteSource(model, outputs)
+
     from .importers.onnx.source import OnnxSource
 
     return OnnxSource(model, outputs)
+
+
+def _is_tflite(model: Path | bytes) -> bool:
+    """By its content. The suffix only decides which importer says what is wrong with a file that is not a model."""
+    if isinstance(model, bytes):
+        return is_tflite(model)
+    with contextlib.suppress(OSError, ValueError), model.open("rb") as file:
+        if is_tflite(file.read(8)):
+            return True
+    return model.suffix.lower() == ".tflite"
 
 
 def serialized(model: onnx.ModelProto) -> bytes:

@@ -1,9 +1,10 @@
 """Show or clear the compiled graphs that the commands keep."""
 
 import argparse
+import collections
 import datetime
 
-from ..cache.store import Store, size_limit
+from ..cache.store import Entry, Store, size_limit
 from ..errors import OperationError
 from ..text import printable, table
 from . import options
@@ -26,13 +27,14 @@ def run(args: argparse.Namespace) -> int:
     if entries:
         rows = [
             (
+                entry.model,
                 entry.kind,
                 f"{entry.size / 2**20:.1f}",
                 f"{datetime.datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
             )
-            for entry in entries
+            for entry in _by_model(entries)
         ]
-        print(table(("kind", "MB", "last used"), rows), end="\n\n")
+        print(table(("model", "kind", "MB", "last used"), rows), end="\n\n")
     total = sum(entry.size for entry in entries)
     print(
         printable(
@@ -40,3 +42,12 @@ def run(args: argparse.Namespace) -> int:
         )
     )
     return 0
+
+
+def _by_model(entries: list[Entry]) -> list[Entry]:
+    """The model that takes the most room first, and likewise within each."""
+    groups = collections.defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: -entry.size):
+        groups[entry.model].append(entry)
+    largest_first = sorted(groups.values(), key=lambda group: -sum(entry.size for entry in group))
+    return [entry for group in largest_first for entry in group]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..compile.measuring import made_up
+from ..errors import ValidationError
 from ..ir.data_types import STORAGE, Array
 from ..signature import MLOperandDescriptor
 
@@ -33,6 +34,8 @@ def made_up_inputs(
     random = np.random.default_rng(seed)
 
     def values(name: str, data_type: str) -> Array:
+        if data_type not in STORAGE and data_type not in np.sctypeDict:
+            raise ValidationError(f"no value can be made up for the input {name!r}, which is {data_type}")
         shape, dtype = shapes[name], np.dtype(STORAGE.get(data_type, data_type))
         if len(shape) <= 1:
             if _IS_SAMPLE_RATE(name) and dtype.itemsize > 1:
