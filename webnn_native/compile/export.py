@@ -8,13 +8,13 @@ from ..errors import NotSupportedError
 from ..files import protect_inputs, staged, staged_folder
 from ..formats.mil import package
 from ..formats.mil.library import why_unusable
-from ..formats.mil.table import CORE_ML_TARGET
+from ..formats.mil.table import CORE_ML_TARGET, CORE_ML_TARGET_WITH_BLOCKS
 from ..formats.onnx.table import ONNX_TARGET
 from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_TARGET
 from ..ir.graph import Graph, SourceGraph
 from ..passes.target import Target
-from .pipeline import describe_refusals, finish, lower, unheld_outputs
+from .pipeline import Lowered, describe_refusals, finish, lower, unheld_outputs
 from .warner import Warner
 
 
@@ -36,7 +36,7 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
         from ..importers.onnx.data_files import protect_data_file
 
         protect_data_file(path, read)
-        file.write(_lowered(graph, ONNX_TARGET, suffix, precision), path, options)
+        file.write(_lowered(graph, ONNX_TARGET, suffix, precision).graph, path, options)
     elif suffix == ".tflite":
         if reason := TfliteBackend.missing("cpu", Settings()):
             raise NotSupportedError(f"writing .tflite needs LiteRT: {reason}")
@@ -44,28 +44,32 @@ def export(source: SourceGraph, path: Path, precision: str | None) -> None:
         from ..formats.tflite import flatbuffer
 
         with staged(path) as target:
-            flatbuffer.write(_lowered(graph, TFLITE_TARGET, suffix, precision), target, options)
+            flatbuffer.write(_lowered(graph, TFLITE_TARGET, suffix, precision).graph, target, options)
     elif suffix == ".mlpackage":
         _require_numbers(graph, suffix)
         if empty := [name for name, value in {**graph.inputs, **graph.outputs}.items() if 0 in value.shape]:
             raise NotSupportedError(f"{suffix} cannot hold the empty inputs and outputs {empty}")
-        lowered = _lowered(graph, CORE_ML_TARGET, suffix, precision)
+        lowered = _lowered(
+            graph, CORE_ML_TARGET_WITH_BLOCKS if precision == "int4" else CORE_ML_TARGET, suffix, precision
+        )
         if reason := why_unusable():
             raise NotSupportedError(f"writing .mlpackage needs coremltools: {reason}")
         with staged_folder(path, package.MANIFEST) as target:
-            package.write(lowered, target, half=precision == "float16", declared=graph)
+            package.write(
+                lowered.graph, target, half=options.in_float16, declared=graph, limits=lowered.limits, metadata=kept
+            )
     else:
         raise TypeError(f"export: the path must end in .onnx, .tflite or .mlpackage; got {path.name!r}")
 
 
-def _lowered(graph: Graph, target: Target, suffix: str, precision: str | None) -> Graph:
+def _lowered(graph: Graph, target: Target, suffix: str, precision: str | None) -> Lowered:
     lowered = lower(graph, target, precision or "exact")
     if lowered.refused:
         raise NotSupportedError(f"{suffix} has {describe_refusals(lowered.refused)}")
     for name in unheld_outputs(lowered.graph, target):
         data_type = lowered.graph.outputs[name].data_type
         raise NotSupportedError(f"{suffix} has no {data_type}, and the output {name!r} may not fit int32")
-    return finish(lowered.graph, target)
+    return lowered._replace(graph=finish(lowered.graph, target))
 
 
 def _require_numbers(graph: Graph, suffix: str) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..ir.graph import Graph, Origin
+from ..passes.analysis.ranges import Limits
+from ..passes.legalize.integer_limits import limit_inputs
 from ..passes.legalize.legalizer import legalize
 from ..passes.legalize.narrowing import narrow, types_to_narrow
 from ..passes.optimize.fuse import Fusion, fuse
@@ -27,6 +29,7 @@ class Lowered(NamedTuple):
     fused: dict[Origin, Fusion]
     precisions: dict[Origin, str]  # Operators that run in bfloat16, int8 or int4.
     saturating: frozenset[str]  # Inputs that were narrowed to int32 and need no check.
+    limits: Limits  # The graph is exact only while its inputs keep to these.
 
 
 def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
@@ -42,7 +45,9 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     fused = fuse(with_less_movement(traced("simplify", before.graph)), target)
     graph = with_less_movement(traced("fuse", fused.graph))
     graph = traced("widen_float16", widen_float16(graph, target))
-    narrowed = narrow(Graph(source.inputs, graph.nodes, graph.outputs), target)
+    graph = Graph(source.inputs, graph.nodes, graph.outputs)
+    limits = limit_inputs(graph, target).limits
+    narrowed = narrow(graph, target, limits)
     graph = traced("narrow", narrowed.graph)
     if target.layout == "nhwc":
         graph = traced("channels_last", channels_last(graph))
@@ -53,15 +58,19 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     after = simplify(traced("legalize", graph))  # Rewrites repeat one another's casts and constants.
     integer = use_integer_kernels(traced("simplify", after.graph), target, refused)
     graph = traced("integer_kernels", integer.graph)
+    graph = Graph(narrowed.graph.inputs, graph.nodes, graph.outputs)
+    limits, inexact = limit_inputs(graph, target, limits, refused)  # Decompositions have made more integers.
+    refused |= inexact
     remaining = {node.origin for node in graph.nodes}
     return Lowered(
-        Graph(narrowed.graph.inputs, graph.nodes, graph.outputs),
+        graph,
         {origin: reason for origin, reason in refused.items() if origin in remaining},
         before.merged | after.merged,
         before.idle | narrowed.idle,
         fused.parts | integer.parts,
         precisions,
         narrowed.saturating,
+        limits,
     )
 
 

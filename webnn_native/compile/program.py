@@ -10,7 +10,7 @@ from ..passes.optimize.precision import reduce_precision
 from ..passes.support import Support, each
 from ..passes.target import Target
 from ..placement import Kind, Site
-from ..runtime.boundary import converting
+from ..runtime.boundary import Limiting, converting
 from ..runtime.executable import Executable
 from ..runtime.plan import Plan, Step
 from .partition import Piece, partition
@@ -74,7 +74,13 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     else:
         executable = compile_piece(Piece(lowered.graph, refused=False))
     executable = converting(executable, graph, lowered.graph, lowered.saturating)
-    return Program(executable, with_removed_operators(sites, graph, lowered), refused)
+    if lowered.limits:
+        fall_back = (lambda: compile_graph(graph, fallbacks).executable) if fallbacks else None
+        executable = Limiting(executable, lowered.limits, str(backend), fall_back)
+    program = Program(executable, with_removed_operators(sites, graph, lowered), refused)
+    if lowered.limits and fallbacks:
+        return program.noting(f"but on the CPU in a run whose integers pass the limits {lowered.limits}")
+    return program
 
 
 def _simulated(graph: Graph, backend: Backend) -> Program:

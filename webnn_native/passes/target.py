@@ -24,5 +24,7 @@ class Target:
     # A lower precision goes to the kernels `_matmul_dynamic`, `_conv2d_dynamic` and `_round_bfloat16`, where they are
     # listed. With this, any other product gets integer weights all the same, and a `dequantize_linear` before it.
     compresses_weights: bool = False
+    # For a runtime that rounds larger integers. See `legalize/integer_limits.py`.
+    largest_exact_integer: int | None = None
     # These run last, on each piece by itself, since partitioning makes new inputs and outputs.
     late_passes: tuple[Callable[[Graph], Graph], ...] = ()

@@ -12,7 +12,7 @@ from .kernels import KERNELS
 
 
 class Package:
-    """Raises `RuntimeError` for a program that breaks one of Core ML's documented rules."""
+    """Raises `RuntimeError` for a program that breaks one of Core ML's rules, on any of its devices."""
 
     @classmethod
     def open(cls, path):
@@ -43,12 +43,14 @@ class Package:
     def evaluate(self, inputs):
         """From arrays by feature name to arrays by feature name, each of the type that the program declares."""
         arrays = {var: np.asarray(inputs[name], numpy_type(var)) for name, var in self.function.inputs.items()}
+        arrays |= {op.outputs[0]: op.outputs[0].val for op in self.function.operations if _holds_large_integers(op)}
+        arrays = {var: _through_float32(array) for var, array in arrays.items()}
         last_reader = {var: op for op in self.operations for var in op.get_flattened_inputs()}
         kept = set(self.function.outputs)
         with self._lock, np.errstate(all="ignore"):
             for op in self.operations:
                 for var, result in zip(op.outputs, _evaluate(op, arrays), strict=True):
-                    arrays[var] = np.asarray(result).astype(numpy_type(var), copy=False)
+                    arrays[var] = np.asarray(_through_float32(np.asarray(result).astype(numpy_type(var), copy=False)))
                     _require(arrays[var].shape == var.shape, f"{op.op_type} gave {arrays[var].shape}, not {var.shape}")
                 for var in op.get_flattened_inputs():
                     if last_reader[var] is op and var not in kept:
@@ -77,14 +79,46 @@ class Package:
             _require(1 <= var.rank <= 5, f"{var.name} has rank {var.rank}")
         _require(all(var.rank <= 5 and 0 not in var.shape for var in made), "a value is empty, or of a rank over 5")
         for op in self.operations:
-            if op.op_type in ("conv", "conv_transpose") and op.bias is not None:
-                _require(op.bias.op is not None and op.bias.op.op_type.startswith("const"), "a bias is not constant")
-            if op.op_type in ("matmul", "linear"):
-                _require(numpy_type(op.x) != np.int32, "Core ML fails to load a matrix product of integers")
+            for op_types, holds, fault in _RULES:
+                _require(op.op_type not in op_types.split() or holds(op), f"{op.op_type}: {fault}")
 
 
 def numpy_type(var):
     return coremltools().converters.mil.mil.types.nptype_from_builtin(var.dtype)
+
+
+def _holds_large_integers(op):
+    values = op.outputs[0].val if op.op_type == "const" else None
+    return getattr(values, "dtype", None) == np.int32 and ((values > 2**24) | (values < -(2**24))).any()
+
+
+def _is_constant(var):
+    return var.op is not None and var.op.op_type.startswith("const")
+
+
+# From coremltools' tests and issues, and from the Core ML builders of Chromium and ONNX Runtime.
+_RULES = [
+    ("batch_norm layer_norm", lambda op: op.x.rank < 5, "a fifth axis crashes off the CPU"),
+    ("conv conv_transpose", lambda op: op.bias is None or _is_constant(op.bias), "the bias is not constant"),
+    ("conv conv_transpose", lambda op: _is_constant(op.weight), "a filter that is computed at run time fails"),
+    ("conv_transpose", lambda op: len(set(op.pad.val)) == 1, "uneven pads shift the result off the CPU"),
+    ("gather", lambda op: op.indices.rank > 0, "a scalar index can crash"),
+    ("layer_norm", lambda op: (np.diff(op.axes.val) == 1).all(), "axes that are not consecutive crash"),
+    ("linear matmul", lambda op: numpy_type(op.x) != np.int32, "a product of integers fails to load"),
+    ("matmul", lambda op: min(op.x.rank, op.y.rank) > 1, "a vector gives wrong answers"),
+    ("matmul", lambda op: not op.transpose_y.val, "transpose_y can abort the GPU's compiler"),
+    ("split", lambda op: len(op.outputs) > 1, "one part is not supported"),
+    ("transpose", lambda op: op.x.rank > 1, "a vector is not supported"),
+]
+
+
+def _through_float32(x):
+    """Core ML computes some int32 operators in float32, and does not say which. Here it is all of them."""
+    if isinstance(x, list):
+        return [*map(_through_float32, x)]
+    if getattr(x, "dtype", None) != np.int32:
+        return x
+    return x.astype(np.float32).astype(np.int64).clip(max=2**31 - 1).astype(np.int32)
 
 
 def _require(condition, message):
@@ -98,6 +132,10 @@ def _evaluate(op, arrays):
         for name, var in op.inputs.items()
     }
     _refuse_what_is_undefined(op, given)
+    if op.op_type == "constexpr_blockwise_shift_scale":
+        return [op.materialized_val_inference()]
+    if op.op_type == "softplus" and given["x"].dtype == np.float16:  # As on the Neural Engine.
+        return [np.where(given["x"] > 10.4, 0, np.logaddexp(0, given["x"]))]
     if op.op_type in KERNELS:
         widened = {name: x.astype(np.float64) if np.asarray(x).dtype.kind == "f" else x for name, x in given.items()}
         return [KERNELS[op.op_type](**widened)]

@@ -14,6 +14,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 
 import webnn_native as webnn
@@ -32,12 +33,20 @@ class Mac:
     def __init__(self, release="15.1", devices=("cpu", "gpu", "npu")):
         self.release, self.devices = release, devices
         self.version = tuple(map(int, release.split(".")))
-        self.compilations = 0
+        self.compilations = self.plans = 0
+        self.compiled_names, self.loaded_paths = set(), []
+        self.lingering = []  # The inputs of past predictions, which Core ML keeps for about a second.
         self.compute_units = []
         self.last = None  # The `Package` that was loaded last.
         self.on_prediction = lambda package: None
         self.tamper = lambda results: results
         self.fails_to = None  # "compile", "load" or "predict".
+
+    def let_go_of_inputs(self):
+        """As Core ML does on its own queue, without the GIL. Freeing an array there would crash the process."""
+        watched = [*map(weakref.ref, self.lingering)]
+        self.lingering.clear()
+        assert all(reference() is not None for reference in watched), "Core ML was the last to hold an input"
 
     def step(self, name):
         if self.fails_to == name:
@@ -98,11 +107,17 @@ def _model_proxy(mac):
             spec = coremltools().models.utils.load_spec(str(self._path / "model.mlmodel"))
             self._package = mac.last = loaded[path] = Package(spec, str(self._path / "weights"))
             mac.compute_units.append(compute_units)
+            mac.loaded_paths.append(path)
+            if mac.version < (15,) and spec.specificationVersion > 8:
+                raise RuntimeError("the model needs a later macOS")
 
         @staticmethod
         def compileModel(path):
             mac.step("compile")
             mac.compilations += 1
+            if (name := Path(path).stem) in mac.compiled_names:
+                raise RuntimeError(f"two compilations could meet in the temporary folder's {name}.mlmodelc")
+            mac.compiled_names.add(name)
             compiled = tempfile.mkdtemp(suffix=".mlmodelc")
             model = coremltools().models.MLModel(path, skip_model_load=True)
             shutil.copytree(model.weights_dir, Path(compiled, "weights"))
@@ -119,6 +134,7 @@ def _model_proxy(mac):
 
             if mac.version < (14, 4):
                 raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
+            mac.plans += 1
             return MLComputePlan(PlanProxy(loaded[path], _ACCELERATORS[compute_units]))
 
         def predict(self, data, state):
@@ -127,6 +143,7 @@ def _model_proxy(mac):
                 raise RuntimeError("the compiled model, which holds the weights, is gone")
             for name, var in self._package.function.inputs.items():
                 _check_feature(name, data.get(name), var.shape)
+            mac.lingering[:] = [*mac.lingering[-99:], *data.values()]
             mac.on_prediction(self._package)
             return mac.tamper({name: _as_returned(array) for name, array in self._package.evaluate(data).items()})
 
@@ -166,7 +183,8 @@ def simulated(mac):
         *((compute_device, f"_ML{name}ComputeDeviceProxy", DeviceProxy) for name in ("CPU", "GPU", "NeuralEngine")),
         (compute_plan, "_MLComputePlanProxy", PlanProxy),
     ]
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as caches:
+        patch.setattr(platformdirs, "user_cache_path", lambda *args, **options: Path(caches))
         for owner, name, replacement in replacements:
             patch.setattr(owner, name, replacement)
         patch.setitem(sys.modules, native.__name__, native)
@@ -176,10 +194,10 @@ def simulated(mac):
 _FOR_THE_PROCESS = contextlib.ExitStack()
 
 
-def context():
+def context(device="cpu"):
     """For a conformance runner: `--context tests.backends.coreml.simulation:context`. It lasts for the process."""
     if not ON_A_MAC:
         mac, alone = _FOR_THE_PROCESS.enter_context(simulated(Mac())), []
         mac.on_prediction = lambda package: alone.append(package.rests_on_apple_alone)
         atexit.register(lambda: print(f"{sum(alone)} of {len(alone)} predictions rest on Apple's definitions alone"))
-    return webnn.create_context(backend="coreml", device="cpu", fallback=False)
+    return webnn.create_context(backend="coreml", device=device, fallback=False)

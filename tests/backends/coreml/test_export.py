@@ -78,6 +78,7 @@ def test_metadata_records_names_types_and_shapes(b, path):
     assert notes.pop("renamed_inputs") == {"token.ids": "token_ids_1"}
     assert notes.pop("renamed_outputs") == {"0": "var_0", "token_ids": "token_ids_2", "state": "var_state"}
     assert notes == {
+        "input_limits": {"format_version": 1, "largest_magnitudes": {"token.ids": 2**24}},
         "input_types": {"token.ids": "int64"},
         "input_shapes": {"token_ids": []},
         "output_types": {"0": "int64", "state": "uint8"},
@@ -132,8 +133,13 @@ def test_a_large_result_of_constants_is_left_to_core_ml(b, path):
 
 def test_what_cannot_be_exact_is_refused_by_name(b, path):
     x = b.input("x", [2], "int64")
-    graph = b.build({"y": b.mul(x, x, label="square"), "z": b.max(x, b.constant(2**31, "int64"), label="floor")})
-    with pytest.raises(webnn.NotSupportedError, match=r"mul \[square\].*2147483648 does not fit int32: max \[floor\]"):
+    graph = b.build(
+        {
+            "y": b.mul(x, b.constant(2**30, "int64"), label="scale"),
+            "z": b.max(x, b.constant(2**31, "int64"), label="floor"),
+        }
+    )
+    with pytest.raises(webnn.NotSupportedError, match=r"mul \[scale\].*2147483648 does not fit int32: max \[floor\]"):
         graph.export(path)
     assert not list(path.parent.iterdir())
 

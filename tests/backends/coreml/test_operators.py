@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.formats.mil.lowerings import LOWERINGS
-from webnn_native.formats.mil.table import CORE_ML_TARGET, TABLE
+from webnn_native.formats.mil.table import CORE_ML_TARGET, TABLE_WITH_BLOCKS
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import supported_samples
 
@@ -17,7 +17,7 @@ from . import claims
 
 
 def test_the_table_and_the_lowerings_agree():
-    assert TABLE.keys() == LOWERINGS.keys()
+    assert TABLE_WITH_BLOCKS.keys() == LOWERINGS.keys()
 
 
 @pytest.mark.usefixtures("core_ml")
@@ -50,6 +50,7 @@ def fault_of_seed(context, seed):
 
 
 @pytest.mark.usefixtures("core_ml")
-def test_random_graphs():
-    context = webnn.create_context(backend="coreml", device="cpu", threads=1)
-    assert not [fault for seed in range(60) if (fault := fault_of_seed(context, seed))]
+@pytest.mark.parametrize(("device", "seeds"), [("cpu", range(30)), ("gpu", range(30, 60))])
+def test_random_graphs(device, seeds):
+    context = webnn.create_context(backend="coreml", device=device, threads=1)
+    assert not [fault for seed in seeds if (fault := fault_of_seed(context, seed))]

@@ -2,20 +2,24 @@
 
 import platform
 import shutil
+import uuid
 from pathlib import Path
+
+import platformdirs
 
 from ...cache.folders import from_cache_or_temporary
 from ...errors import OperationError
 from ...formats.mil import package
 from ...formats.mil.library import coremltools, why_unusable
-from ...formats.mil.table import CORE_ML_TARGET
+from ...formats.mil.precision import computed_in_float16
+from ...formats.mil.table import CORE_ML_TARGET, CORE_ML_TARGET_WITH_BLOCKS
 from ...ir.graph import Graph
 from ...passes.optimize.dead_code import prune
 from ...runtime.executable import Executable
 from ..base import DEVICES, Backend, Settings
 from .predictor import Predictor, devices_present
 
-_OLDEST_MACOS = 14
+_OLDEST_MACOS, _MACOS_WITH_BLOCKS = 14, 15
 _COMPUTE_UNITS = {"cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "npu": "CPU_AND_NE"}
 _HARDWARE = {"gpu": "GPU", "npu": "Neural Engine"}
 
@@ -26,10 +30,17 @@ class CoreMLBackend(Backend):
     float16_devices = DEVICES
     proven = False
 
+    def __init__(self, device: str, settings: Settings) -> None:
+        super().__init__(device, settings)
+        if _macos() >= _MACOS_WITH_BLOCKS:
+            self.target = CORE_ML_TARGET_WITH_BLOCKS
+        elif self.precision == "int4":  # Those weights would take 8 bits all the same, and be scaled at every run.
+            self.precision = "int8"
+
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
-        release = platform.mac_ver()[0]
-        if not release or int(release.partition(".")[0]) < _OLDEST_MACOS:
+        if _macos() < _OLDEST_MACOS:
+            release = platform.mac_ver()[0]
             needs = f"it needs macOS {_OLDEST_MACOS} or later" + (f", and this is {release}" if release else "")
             return f'{needs}; graph.export("model.mlpackage") writes a Core ML model on Linux too'
         if reason := why_unusable():
@@ -43,10 +54,14 @@ class CoreMLBackend(Backend):
     def compile(self, graph: Graph) -> Executable:
         ct, graph = coremltools(), prune(graph)
         units = ct.ComputeUnit[_COMPUTE_UNITS[self.device]]
+        keep_widened = self.device != "npu"
+        halved = computed_in_float16(graph, keep_widened) if self.in_float16 else set()
 
         def write(folder: Path) -> None:
-            source = folder / "model.mlpackage"
-            package.write(graph, source, half=self.in_float16)
+            # Core ML compiles into the user's temporary folder under the package's name, which other threads and
+            # processes must not have.
+            source = folder / f"{uuid.uuid4().hex}.mlpackage"
+            package.write(graph, source, half=self.in_float16, keep_widened=keep_widened)
             try:
                 ct.models.utils.compile_model(str(source), str(folder / "model.mlmodelc"))
             except RuntimeError as error:
@@ -54,10 +69,17 @@ class CoreMLBackend(Backend):
             shutil.rmtree(source)
 
         def load(folder: Path) -> Predictor:
-            return Predictor(folder / "model.mlmodelc", graph, units, self.in_float16)
+            return Predictor(folder / "model.mlmodelc", graph, units, halved)
 
         # Precision goes by the user's operators, which the graph's own digest knows nothing of.
-        halved = package.computed_in_float16(graph) if self.in_float16 else set()
         precisions = "".join("h" if node.origin in halved else "f" for node in graph.nodes)
         key = (self.name, ct.__version__, platform.mac_ver()[0], precisions)
-        return from_cache_or_temporary(graph, self.settings.cache_dir, key, write, load, needs_files=True)
+        # macOS keeps what it makes for the GPU and the Neural Engine by the model's path, with no limit. A new path
+        # for each build would fill the disk, so there is a cache here even when the context has none.
+        cache_dir = self.settings.cache_dir or platformdirs.user_cache_path("webnn-native", appauthor=False)
+        return from_cache_or_temporary(graph, cache_dir, key, write, load, needs_files=True)
+
+
+def _macos() -> int:
+    """The major release, or 0 on another system."""
+    return int(platform.mac_ver()[0].partition(".")[0] or 0)

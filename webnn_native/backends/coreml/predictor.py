@@ -1,8 +1,10 @@
 """Runs a model that Core ML has compiled."""
 
+import functools
 import importlib
 import threading
 from collections import Counter
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import numpy as np
 from ...errors import OperationError
 from ...formats.mil.features import features_of
 from ...formats.mil.library import coremltools
-from ...formats.mil.package import computed_in_float16, node_named
+from ...formats.mil.package import node_named
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph, Origin
 from ...runtime.executable import SelfPlacing
+from .feeds import lasting_zeros
 
 _DEVICES = {"MLCPUComputeDevice": "cpu", "MLGPUComputeDevice": "gpu", "MLNeuralEngineComputeDevice": "npu"}
 
@@ -27,29 +30,27 @@ def devices_present() -> set[str | None]:
 class Predictor(SelfPlacing):
     """`compiled` is the `.mlmodelc` of `graph`. It has to stay, since Core ML reads the weights from it."""
 
-    def __init__(self, compiled: Path, graph: Graph, compute_units: Any, half: bool) -> None:
-        self._graph, self._features = graph, features_of(graph)
+    def __init__(self, compiled: Path, graph: Graph, compute_units: Any, in_float16: Container[Origin]) -> None:
+        self._compiled, self._compute_units = compiled, compute_units
+        self._graph, self._features, self.in_float16 = graph, features_of(graph), in_float16
         self._lock = threading.Lock()  # A model takes one prediction at a time.
         try:
             self._model = coremltools().models.CompiledMLModel(str(compiled), compute_units)
         except RuntimeError as error:
             raise OperationError(f"Core ML could not load the graph: {error}") from error
-        self.in_float16 = computed_in_float16(graph) if half else set()
-        self.devices = self._read_plan(compiled, compute_units)
+        # `predict` takes float16 as float32, and would make a temporary array of it.
+        self._feeds = {
+            feature.name: lasting_zeros(feature.shape, "int32" if feature.data_type == "int32" else "float32")
+            for feature in filter(None, (*self._features.inputs.values(), self._features.placeholder))
+        }
+        self.held_bytes = sum(file.stat().st_size for file in compiled.rglob("*"))
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        # `predict` asks for writable memory, though it only reads, and takes float16 as float32.
-        feeds = {
-            feature.name: np.require(
-                inputs[name], "int32" if feature.data_type == "int32" else "float32", ("C", "A", "W")
-            ).reshape(feature.shape)
-            for name, feature in self._features.inputs.items()
-        }
-        if (placeholder := self._features.placeholder) is not None:
-            feeds[placeholder.name] = np.zeros(placeholder.shape, placeholder.data_type)
         try:
             with self._lock:
-                results = self._model.predict(feeds)
+                for name, feature in self._features.inputs.items():
+                    self._feeds[feature.name][...] = inputs[name].reshape(feature.shape)
+                results = self._model.predict(self._feeds)
         except RuntimeError as error:
             raise OperationError(f"Core ML failed to run the graph: {error}") from error
         # Results are copies, but float16 comes as float32, and rows may be padded.
@@ -60,12 +61,16 @@ class Predictor(SelfPlacing):
             for name, value in self._graph.outputs.items()
         }
 
-    def _read_plan(self, compiled: Path, compute_units: Any) -> dict[Origin, str]:
-        """For each operator, the device that has most of its estimated cost."""
+    @functools.cached_property
+    def devices(self) -> Mapping[Origin, str]:  # type: ignore[override]
+        """For each operator, the device that has most of its estimated cost.
+
+        Loading the plan is slow and holds the GIL, so it waits until someone asks.
+        """
         plans = importlib.import_module("coremltools.models.compute_plan").MLComputePlan
         try:
-            plan = plans.load_from_path(str(compiled), compute_units)
-        except (RuntimeError, ValueError):  # Before macOS 14.4 there are no plans.
+            plan = plans.load_from_path(str(self._compiled), self._compute_units)
+        except (RuntimeError, ValueError):  # Before macOS 14.4 there are no plans, and the cache may have been cleared.
             return {}
         makers = {value: node for node in self._graph.nodes for value in node.outputs}
         named = {self._features.outputs[name].name: makers.get(value) for name, value in self._graph.outputs.items()}

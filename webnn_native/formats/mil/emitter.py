@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...ir.data_types import FLOATS, STORAGE, Array
+from ...ir.data_types import FLOATS, NIBBLES, STORAGE, Array
 from ...ir.graph import Graph, Value
+from .compressed import Compressed
 from .features import held_shape, held_type
 from .library import coremltools
 
 Var: TypeAlias = Any  # A variable of MIL.
+Constant: TypeAlias = Array | Compressed
 
 _MIL_NAMES = {"float32": "fp32", "float16": "fp16"}
 _HALF = np.finfo(np.float16)
@@ -32,11 +34,11 @@ class Emitter:
     def __init__(self, graph: Graph) -> None:
         self.in_float16 = False  # Whether the node being lowered computes float32 in float16.
         self.grows = False  # Whether its result is large, and larger than its operands.
-        self.transposed_from: dict[Value, Value] = {}  # By swapping the last two axes.
+        self.transposed_from: dict[Value, Value] = {}  # Each transposed matrix of weights, and its source.
         self._builder = coremltools().converters.mil.Builder
         self._forms: dict[Value, dict[Any, Var]] = {}
         self._readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
-        self._views: dict[Value, Array] = {}
+        self._constants: dict[Value, Constant] = {}  # Those that lowerings have made.
         self.name_after("")
 
     def name_after(self, stem: str) -> None:
@@ -56,19 +58,22 @@ class Emitter:
             for var, value in hidden.items():
                 var._sym_val = value
 
-    def bind(self, value: Value, result: Var | Array) -> None:
-        """An array makes the value a constant."""
-        if isinstance(result, np.ndarray):
-            self._views[value] = result
+    def bind(self, value: Value, result: Var | Constant) -> None:
+        if isinstance(result, np.ndarray | Compressed):
+            self._constants[value] = result
         else:
             self._forms[value] = {result.dtype: self.reshape(result, held_shape(value))}
 
-    def known(self, value: Value) -> Array | None:
-        """The elements of a constant."""
-        return self._views.get(value) if value.weight is None else value.weight.array()
-
     def is_constant(self, value: Value) -> bool:
-        return value.weight is not None or value in self._views
+        return value.weight is not None or value in self._constants
+
+    def elements(self, constant: Value) -> Array:
+        held = self._held(constant)
+        return (held.floats() if isinstance(held, Compressed) else held).reshape(constant.sizes)
+
+    def transposed(self, constant: Value, permutation: Sequence[int]) -> Constant:
+        held = self._held(constant)
+        return held.transposed(permutation) if isinstance(held, Compressed) else held.transpose(permutation)
 
     def has_one_reader(self, value: Value) -> bool:
         return self._readers[value] == 1
@@ -83,8 +88,10 @@ class Emitter:
         """`data_type` holds every element, or is bool, or is a float type for a float."""
         forms, wanted = self._forms.setdefault(value, {}), mil_type(data_type)
         if wanted not in forms:
-            if (array := self.known(value)) is not None:
-                forms[wanted] = self._constant(array.reshape(held_shape(value)), data_type)
+            if isinstance(held := self._constants.get(value), Compressed):
+                forms[wanted] = self._decompressed(held, data_type)
+            elif self.is_constant(value):
+                forms[wanted] = self._constant(self.elements(value).reshape(held_shape(value)), data_type)
             elif data_type == "bool":
                 forms[wanted] = self.op("not_equal", x=value, y=0)
             else:
@@ -104,6 +111,32 @@ class Emitter:
     def reshape(self, x: Var | Value, shape: Sequence[int]) -> Var:
         x = self.plain(x) if isinstance(x, Value) else x
         return x if tuple(x.shape) == tuple(shape) else self.op("reshape", x=x, shape=list(shape))
+
+    def cut(self, x: Var, axis: int, start: int, end: int, stride: int = 1) -> Var:
+        axis %= x.rank
+        if (start, end, stride) == (0, x.shape[axis], 1):
+            return x
+        begins, ends, strides = [0] * x.rank, list(x.shape), [1] * x.rank
+        begins[axis], ends[axis], strides[axis] = start, end, min(stride, end - start)
+        return self.op("slice_by_index", x=x, begin=begins, end=ends, stride=strides)
+
+    def _held(self, constant: Value) -> Constant:
+        return self._constants[constant] if constant.weight is None else constant.weight.array()
+
+    def _decompressed(self, weight: Compressed, data_type: str) -> Var:
+        scales = _converted(weight.scales, data_type)
+        if weight.axis is not None:
+            scale, zero_point = (x.reshape(-1 if x.size > 1 else ())[()] for x in (scales, weight.zero_points))
+            inputs = {"quantized_data": weight.integers, "scale": scale, "zero_point": zero_point, "axis": weight.axis}
+            return self.op("constexpr_affine_dequantize", **inputs)
+        # coremltools packs an array into 4 bits if its NumPy type carries that mark.
+        types, stored = coremltools().converters.mil.mil.types, weight.integers.dtype
+        if weight.data_type in NIBBLES:
+            stored = types.nptype_from_builtin(mil_type(weight.data_type))
+        offset = weight.zero_points.astype(stored) if weight.zero_points.any() else None
+        return self.op(
+            "constexpr_blockwise_shift_scale", data=weight.integers.astype(stored), scale=scales, offset=offset
+        )
 
     def _constant(self, array: Array, data_type: str) -> Var:
         # Bytes go to the weight file as they are. int32 cannot go there, and a float would be four times the size.

@@ -1,10 +1,9 @@
-"""Each operator as MIL operators of iOS 17 and macOS 14.
+"""Each operator as MIL operators of iOS 17 and macOS 14, or of the releases after them for weights in blocks.
 
 A lowering takes the emitter and then the arguments of the operator's method. The table says which nodes it is given.
 Its result needs only the right elements in the right order: the emitter gives it the shape.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from ...ir import windows
-from ...ir.data_types import FLOATS, INTEGER_RANGE, Array
+from ...ir.data_types import BYTES, FLOATS, INTEGER_RANGE
 from ...ir.graph import Value
-from .emitter import Emitter, Var
+from .compressed import Compressed, unpacked
+from .convolutions import conv2d, conv_transpose2d
+from .emitter import Constant, Emitter, Var
 from .features import MAX_RANK
 
 Sizes = Sequence[int]
 Lowering = Callable[..., Var]
-
-# A sum of this many products of int8 values is at most 2**24, which float32 holds exactly.
-_EXACT_PRODUCTS = 1024
 
 
 def _unary(op: str, **fixed: Any) -> Lowering:
@@ -53,7 +51,7 @@ def _find(op: str) -> Lowering:
 def _cast(e: Emitter, input: Value, data_type: str) -> Var:
     """MIL does not say how `cast` rounds or overflows, so it is only given values that the new type holds."""
     if data_type in FLOATS:
-        return e.held_as(input, data_type)
+        return e.held_as(input, "float16" if e.in_float16 else data_type)
     if input.data_type in FLOATS:
         whole = e.op("mul", x=e.op("sign", x=input), y=e.op("floor", x=e.op("abs", x=input)))
         return e.cast(whole, "int32")
@@ -86,20 +84,20 @@ def _round_even(e: Emitter, input: Value) -> Var:
     return e.op("select", cond=tie, a=even, b=nearest)
 
 
+def _softplus(e: Emitter, input: Value) -> Var:
+    """The Neural Engine's own overflows float16 above 10.4, and gives 0. Here the exponent is never above 0."""
+    if e.type_of(input) == "float32":
+        return e.op("softplus", x=input)
+    decay = e.op("exp", x=e.op("mul", x=e.op("abs", x=input), y=e.number(-1, input)))
+    rest = e.op("log", x=e.op("add", x=decay, y=e.number(1, input)), epsilon=e.number(0, input))
+    return e.op("add", x=e.op("relu", x=input), y=rest)
+
+
 def _clamp(e: Emitter, input: Value, min_value: float, max_value: float) -> Var:
     lowest, highest = e.number(min_value, input), e.number(max_value, input)
     if lowest < highest:
         return e.op("clip", x=input, alpha=lowest, beta=highest)
     return e.op("minimum", x=e.op("maximum", x=input, y=lowest), y=highest)  # `clip` refuses equal bounds.
-
-
-def _cut(e: Emitter, x: Var, axis: int, start: int, end: int) -> Var:
-    axis %= x.rank
-    if (start, end) == (0, x.shape[axis]):
-        return x
-    begins, ends = [0] * x.rank, list(x.shape)
-    begins[axis], ends[axis] = start, end
-    return e.op("slice_by_index", x=x, begin=begins, end=ends)
 
 
 def _slice(e: Emitter, input: Value, starts: Sizes, sizes: Sizes, strides: Sizes) -> Var:
@@ -115,7 +113,7 @@ def _cumulative_sum(e: Emitter, input: Value, axis: int, exclusive: bool, revers
         return totals
     zeros = e.op("fill", shape=[*input.sizes[:axis], 1, *input.sizes[axis + 1 :]], value=e.number(0, input))
     joined = e.op("concat", values=[totals, zeros] if reversed else [zeros, totals], axis=axis)
-    return _cut(e, joined, axis, int(reversed), size + int(reversed))
+    return e.cut(joined, axis, int(reversed), size + int(reversed))
 
 
 def _expand(e: Emitter, input: Value, new_shape: Sizes) -> Var:
@@ -139,10 +137,12 @@ def _where(e: Emitter, condition: Value, true_value: Value, false_value: Value) 
 
 
 def _gather(e: Emitter, input: Value, indices: Value, axis: int) -> Var:
+    # A table of bytes is read as it is stored. Casting it first would widen every row, at every run.
+    x = e.held_as(input, input.data_type) if input.data_type in BYTES and e.is_constant(input) else e.plain(input)
     if input.rank + max(indices.rank, 1) - 1 <= MAX_RANK:
-        return e.op("gather", x=input, indices=indices, axis=axis)
+        return e.op("gather", x=x, indices=indices, axis=axis)
     shape = input.sizes
-    grouped = e.reshape(input, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
+    grouped = e.reshape(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
     return e.op("gather", x=grouped, indices=e.reshape(indices, [math.prod(indices.sizes)]), axis=1)
 
 
@@ -159,16 +159,21 @@ def _pad(e: Emitter, input: Value, beginning_padding: Sizes, ending_padding: Siz
     return e.op("pad", x=input, pad=widths, mode=mil_mode, constant_val=e.number(value, input))
 
 
-def _transpose(e: Emitter, input: Value, permutation: Sizes) -> Var | Array:
+def _transpose(e: Emitter, input: Value, permutation: Sizes) -> Var | Constant:
     """A weight that has other readers is transposed in the program, so that it is stored only once."""
-    if e.has_one_reader(input) and (array := e.known(input)) is not None:
-        return array.transpose(permutation)
-    return e.op("transpose", x=input, perm=permutation)
+    if e.has_one_reader(input) and e.is_constant(input):
+        return e.transposed(input, permutation)
+    return e.op("transpose", x=input, perm=permutation) if input.rank > 1 else e.plain(input)
+
+
+def _times_transpose(e: Emitter, x: Var, weight: Value, bias: Value | None = None) -> Var:
+    """`matmul` is never given `transpose_y`, with which the GPU's compiler has aborted the process."""
+    return e.op("linear", x=e.reshape(x, [math.prod(x.shape[:-1]), x.shape[-1]]), weight=weight, bias=bias)
 
 
 def _matmul(e: Emitter, a: Value, b: Value) -> Var:
     if b in e.transposed_from:
-        return e.op("matmul", x=a, y=e.transposed_from[b], transpose_y=True)
+        return _times_transpose(e, e.plain(a), e.transposed_from[b])
     return e.op("matmul", x=a, y=b)
 
 
@@ -185,68 +190,31 @@ def _gemm(
     def scaled(x: Var, factor: float) -> Var:
         return x if factor == 1 else e.op("mul", x=x, y=e.number(factor, a))
 
-    plain = alpha == beta == 1 and b_transpose and not a_transpose and e.is_constant(b)
-    if plain and (c is None or (e.is_constant(c) and c.sizes == b.sizes[:1])):
-        return e.op("linear", x=a, weight=b, bias=c)
-    product = scaled(e.op("matmul", x=a, y=b, transpose_x=a_transpose, transpose_y=b_transpose), alpha)
-    return product if c is None else e.op("add", x=product, y=scaled(c, beta))
+    left = e.op("transpose", x=a, perm=[1, 0]) if a_transpose else e.plain(a)
+    if not (b_transpose and e.is_constant(b)):
+        product = e.op("matmul", x=left, y=e.op("transpose", x=b, perm=[1, 0]) if b_transpose else b)
+    elif alpha == beta == 1 and c is not None and e.is_constant(c) and c.sizes == b.sizes[:1]:
+        return _times_transpose(e, left, b, c)
+    else:
+        product = _times_transpose(e, left, b)
+    return scaled(product, alpha) if c is None else e.op("add", x=scaled(product, alpha), y=scaled(c, beta))
+
+
+def _matmul_packed(
+    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
+) -> Var:
+    columns, blocks = scales.sizes
+    middle = np.full(scales.sizes, 2 ** (bits - 1), np.uint8)
+    zeros = middle if zero_points is None else unpacked(e.elements(zero_points), bits)[:, :blocks]
+    integers = unpacked(e.elements(b), bits).reshape(columns, -1)
+    weight = Value(integers.shape, a.data_type)
+    e.bind(weight, Compressed(integers, e.elements(scales), zeros, "uint8" if bits == 8 else "uint4"))
+    return _times_transpose(e, e.plain(a), weight)
 
 
 def _matmul_integer(e: Emitter, a: Value, b: Value, **zero_points: Value) -> Var:
-    """Core ML fails to load an int32 `matmul`, so it is done in float32, in runs short enough to be exact."""
-    left, right, depth = e.held_as(a, "float32"), e.held_as(b, "float32"), a.sizes[-1]
-    runs = [(start, min(start + _EXACT_PRODUCTS, depth)) for start in range(0, depth, _EXACT_PRODUCTS)]
-    parts = [e.cast(e.op("matmul", x=_cut(e, left, -1, *run), y=_cut(e, right, -2, *run)), "int32") for run in runs]
-    return functools.reduce(lambda total, part: e.op("add", x=total, y=part), parts)
-
-
-def _with_bias(e: Emitter, op: str, bias: Value | None, **inputs: Any) -> Var:
-    if bias is None or e.is_constant(bias):
-        return e.op(op, bias=bias, pad_type="custom", **inputs)
-    return e.op("add", x=e.op(op, pad_type="custom", **inputs), y=e.reshape(bias, [1, *bias.sizes, 1, 1]))
-
-
-def _conv2d(
-    e: Emitter,
-    input: Value,
-    filter: Value,
-    padding: Sizes,
-    strides: Sizes,
-    dilations: Sizes,
-    groups: int,
-    bias: Value | None = None,
-    **layouts: str,
-) -> Var:
-    weight = e.plain(filter)
-    if not e.is_constant(filter):  # Only a constant filter may be dilated, so this one is spread out with zeros.
-        for axis, dilation in zip((2, 3), dilations):
-            if dilation > 1 and (taps := filter.sizes[axis]) > 1:
-                widths = [0, 1, 0, 0] if axis == 2 else [0, 0, 0, 1]
-                with_zero = e.op("pad", x=weight, pad=widths, constant_val=e.number(0, filter))
-                places = np.arange((taps - 1) * dilation + 1, dtype=np.int32)
-                weight = e.op(
-                    "gather", x=with_zero, indices=np.where(places % dilation, taps, places // dilation), axis=axis
-                )
-        dilations = (1, 1)
-    return _with_bias(
-        e, "conv", bias, x=input, weight=weight, pad=padding, strides=strides, dilations=dilations, groups=groups
-    )
-
-
-def _conv_transpose2d(
-    e: Emitter,
-    input: Value,
-    filter: Value,
-    padding: Sizes,
-    output_padding: Sizes,
-    strides: Sizes,
-    groups: int,
-    bias: Value | None = None,
-    **settled: Any,
-) -> Var:
-    top, bottom, left, right = padding
-    cut = [top, bottom - output_padding[0], left, right - output_padding[1]]
-    return _with_bias(e, "conv_transpose", bias, x=input, weight=filter, pad=cut, strides=strides, groups=groups)
+    """Core ML fails to load an int32 `matmul`. Its integers have no more bits than float32 in any case."""
+    return e.cast(e.op("matmul", x=e.held_as(a, "float32"), y=e.held_as(b, "float32")), "int32")
 
 
 def _pool(op: str, **fixed: bool) -> Lowering:
@@ -281,9 +249,8 @@ def _normalization(op: str) -> Lowering:
 
 
 def _quantization(e: Emitter, scale: Value, zero_point: Value) -> dict[str, Any]:
-    assert scale.weight is not None and zero_point.weight is not None
     axis = next((axis for axis, size in enumerate(scale.sizes) if size > 1), None)
-    scales, zeros = (weight.array().reshape(() if axis is None else -1) for weight in (scale.weight, zero_point.weight))
+    scales, zeros = (e.elements(value).reshape(() if axis is None else -1) for value in (scale, zero_point))
     return {"scale": e.number(scales, scale), "zero_point": zeros[()], "axis": axis}
 
 
@@ -291,30 +258,20 @@ def _quantize_linear(e: Emitter, input: Value, scale: Value, zero_point: Value) 
     return e.op("quantize", input=input, output_dtype=zero_point.data_type, **_quantization(e, scale, zero_point))
 
 
-def _dequantize_int32(e: Emitter, input: Value, scale: Value, zero_point: Value) -> Var | Array:
-    array, scales, zeros = map(e.known, (input, scale, zero_point))
-    if array is not None and scales is not None and zeros is not None:  # A bias, which has to be a constant.
-        return np.asarray((array.astype(np.float64) - zeros) * scales, np.float32)
-    # The difference takes 33 bits, so it is found for each half of the word, and rounded only when they are added.
-    highs = [e.op("floor_div", x=x, y=2**16) for x in (input, zero_point)]
-    lows = [e.op("sub", x=x, y=e.op("mul", x=high, y=2**16)) for x, high in zip((input, zero_point), highs)]
-    high, low = (e.cast(e.op("sub", x=x, y=zero), "float32") for x, zero in (highs, lows))
-    return e.op("mul", x=e.op("add", x=e.op("mul", x=high, y=np.float32(2**16)), y=low), y=scale)
-
-
-def _dequantize_linear(e: Emitter, input: Value, scale: Value, zero_point: Value) -> Var | Array:
+def _dequantize_linear(e: Emitter, input: Value, scale: Value, zero_point: Value) -> Var | Constant:
+    if all(map(e.is_constant, (input, scale, zero_point))):
+        array, scales, zeros = (np.atleast_1d(e.elements(value)) for value in (input, scale, zero_point))
+        if input.data_type != "int32":
+            return Compressed(array, scales, zeros, input.data_type)
+        return ((array.astype(np.float64) - zeros) * scales).astype(np.float32)  # A bias, which has to be a constant.
     if input.data_type == "int32":
-        return _dequantize_int32(e, input, scale, zero_point)
-    array, parameters = e.known(input), _quantization(e, scale, zero_point)
-    if array is None:
-        return e.op(
-            "dequantize", input=e.held_as(input, "uint8" if input.data_type[0] == "u" else "int8"), **parameters
-        )
-    parameters["axis"] = parameters["axis"] or 0
-    return e.op("constexpr_affine_dequantize", quantized_data=np.atleast_1d(array), **parameters)
+        steps = e.op("sub", x=e.held_as(input, "float32"), y=e.held_as(zero_point, "float32"))
+        return e.op("mul", x=steps, y=scale)
+    held = e.held_as(input, "uint8" if input.data_type[0] == "u" else "int8")
+    return e.op("dequantize", input=held, **_quantization(e, scale, zero_point))
 
 
-_UNARY = "abs ceil cos elu erf exp floor leaky_relu relu sigmoid sign sin softplus softsign sqrt tan tanh"
+_UNARY = "abs ceil cos elu erf exp floor leaky_relu relu sigmoid sign sin softsign sqrt tan tanh"
 _BINARY = {
     "add": "add", "sub": "sub", "mul": "mul", "pow": "pow", "max": "maximum", "min": "minimum", "equal": "equal",
     "not_equal": "not_equal", "greater": "greater", "greater_or_equal": "greater_equal", "lesser": "less",
@@ -332,6 +289,7 @@ LOWERINGS: dict[str, Lowering] = {
     **{op: _logic(op) for op in ("logical_and", "logical_not", "logical_or", "logical_xor")},
     **{op: _reduce(mil_op) for op, mil_op in _REDUCTIONS.items()},
     "_matmul_integer": _matmul_integer,
+    "_matmul_packed": _matmul_packed,
     "_top_k": lambda e, input, k, axis, largest: e.op("topk", x=input, k=k, axis=axis, ascending=not largest),
     "arg_max": _find("reduce_argmax"),
     "arg_min": _find("reduce_argmin"),
@@ -340,8 +298,8 @@ LOWERINGS: dict[str, Lowering] = {
     "cast": _cast,
     "clamp": _clamp,
     "concat": lambda e, inputs, axis: e.op("concat", values=[e.plain(x) for x in inputs], axis=axis),
-    "conv2d": _conv2d,
-    "conv_transpose2d": _conv_transpose2d,
+    "conv2d": conv2d,
+    "conv_transpose2d": conv_transpose2d,
     "cumulative_sum": _cumulative_sum,
     "dequantize_linear": _dequantize_linear,
     "div": _div,
@@ -369,6 +327,7 @@ LOWERINGS: dict[str, Lowering] = {
     "scatter_nd": _scatter_nd,
     "slice": _slice,
     "softmax": lambda e, input, axis: e.op("softmax", x=input, axis=axis),
+    "softplus": _softplus,
     "split": lambda e, input, splits, axis: (
         e.op("split", x=input, split_sizes=splits, axis=axis) if len(splits) > 1 else e.plain(input)
     ),

@@ -8,6 +8,7 @@ import importlib
 import json
 import threading
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ import numpy as np
 
 from ... import kernels
 from ...ir.data_types import STORAGE
-from ...ir.graph import Graph, Node, Origin
+from ...ir.graph import Graph, Node, Origin, Value
+from ...passes.analysis.ranges import Limits
 from ...passes.optimize.folding import MAX_FOLDED_BYTES
 from .emitter import Emitter, Var, mil_type
 from .features import Features, changes, features_of
 from .library import coremltools
 from .lowerings import LOWERINGS
+from .precision import computed_in_float16
+from .table import has_weights_in_blocks
 
 MANIFEST = "Manifest.json"
 _AUTHOR = "com.apple.CoreML"
@@ -29,34 +33,42 @@ _AUTHOR = "com.apple.CoreML"
 _BUILDING = threading.Lock()
 
 
-def write(graph: Graph, path: Path, *, half: bool, declared: Graph | None = None) -> None:
-    """`declared` is the graph before narrowing. With `half`, float32 is computed in float16."""
+def write(
+    graph: Graph,
+    path: Path,
+    *,
+    half: bool,
+    keep_widened: bool = False,
+    declared: Graph | None = None,
+    limits: Limits | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """With `half`, float32 is computed in float16; see `computed_in_float16`.
+
+    The rest goes into the metadata: how the graph was `declared` before narrowing, the `limits` on its inputs, and
+    the model's own keys.
+    """
     ct, features = coremltools(), features_of(graph)
+    release = ct.target.iOS18 if any(map(has_weights_in_blocks, graph.nodes)) else ct.target.iOS17
     weights = path / "Data" / _AUTHOR / "weights"
     weights.mkdir(parents=True)
     serialize = importlib.import_module("coremltools.converters.mil.backend.mil.load").load
     # The builder evaluates every operator whose inputs are constants, infinities and all.
     with _BUILDING, np.errstate(all="ignore"):
-        program = _program(graph, features, computed_in_float16(graph) if half else set())
+        program = _program(graph, features, computed_in_float16(graph, keep_widened) if half else set(), release)
         program._check_early_error_out_for_invalid_program()
         try:
-            model = serialize(program, str(weights), specification_version=ct.target.iOS17, convert_to="mlprogram")
+            model = serialize(program, str(weights), specification_version=release, convert_to="mlprogram")
         except RuntimeError as error:  # From the C++ that writes the weights.
             raise OSError(0, str(error)) from error
-    for key, changed in changes(declared or graph, features).items():
-        model.description.metadata.userDefined[f"webnn_native.{key}"] = json.dumps(changed)
+    recorded = changes(declared or graph, features)
+    if limits:
+        recorded["input_limits"] = {"format_version": 1, "largest_magnitudes": limits}
+    model.description.metadata.userDefined.update(
+        {**(metadata or {}), **{f"webnn_native.{key}": json.dumps(entry) for key, entry in recorded.items()}}
+    )
     weights.with_name("model.mlmodel").write_bytes(model.SerializeToString())
     (path / MANIFEST).write_text(json.dumps(_manifest(), indent=4))
-
-
-def computed_in_float16(graph: Graph) -> set[Origin]:
-    """Not an operator with a cast in it: that chose float32 for the integers or intermediates that it must hold."""
-    keeping_types = {
-        node.origin
-        for node in graph.nodes
-        if node.op in ("cast", "_matmul_integer") or (node.op, node.data_type) == ("dequantize_linear", "int32")
-    }
-    return {node.origin for node in graph.nodes} - keeping_types
 
 
 def node_named(name: str, graph: Graph, features: Features) -> Node | None:
@@ -65,21 +77,20 @@ def node_named(name: str, graph: Graph, features: Features) -> Node | None:
     return graph.nodes[int(index)] if name.startswith(features.prefix) and index.isdigit() else None
 
 
-def _program(graph: Graph, features: Features, in_float16: set[Origin]) -> Any:
-    ct = coremltools()
-    mil = ct.converters.mil.mil
+def _program(graph: Graph, features: Features, in_float16: set[Origin], release: Any) -> Any:
+    mil = coremltools().converters.mil.mil
     placeholders = {
         feature.name: mil.Builder.placeholder(feature.shape, mil_type(feature.data_type))
         for feature in filter(None, (*features.inputs.values(), features.placeholder))
     }
-    with mil.Function(placeholders, opset_version=ct.target.iOS17) as function:
-        e = Emitter(graph)
+    with mil.Function(placeholders, opset_version=release) as function:
+        e, makers_of_filters = Emitter(graph), _makers_of_filters(graph)
         for name, value in graph.inputs.items():
             e.bind(value, function.inputs[features.inputs[name].name])
         for index, node in enumerate(graph.nodes):
             e.name_after(f"{features.prefix}{index}")
             e.in_float16 = node.origin in in_float16
-            _lower(e, node)
+            _lower(e, node, node in makers_of_filters)
         e.name_after(f"{features.prefix}end")
         function.set_outputs(_named_outputs(e, graph, features))
         _remove_unread(function)
@@ -91,18 +102,38 @@ def _program(graph: Graph, features: Features, in_float16: set[Origin]) -> Any:
     return program
 
 
-def _lower(e: Emitter, node: Node) -> None:
+def _makers_of_filters(graph: Graph) -> set[Node]:
+    """The nodes that compute a convolution's filter from constants alone."""
+    derived: set[Value] = set()
+    for node in graph.nodes:
+        if all(value.weight is not None or value in derived for value in node.inputs):
+            derived.update(node.outputs)
+    wanted = derived & {node.input("filter") for node in graph.nodes if "filter" in node.roles}
+    makers = set()
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            makers.add(node)
+            wanted.update(node.inputs)
+    return makers
+
+
+def _lower(e: Emitter, node: Node, makes_filter: bool) -> None:
     e.grows = node.outputs[0].nbytes > max(MAX_FOLDED_BYTES, sum(value.nbytes for value in node.inputs))
-    if (node.op.startswith("reduce_") or "pool" in node.op) and (known := e.plain(node.inputs[0]).val) is not None:
+    source = node.inputs[0]
+    if makes_filter and node.op == "transpose":
+        results: Any = e.transposed(source, node.options["permutation"])
+    elif makes_filter and node.op != "dequantize_linear":  # That one gives a constant anyway, and a smaller one.
+        results = list(map(np.asarray, kernels.evaluate(node, [e.elements(value) for value in node.inputs])))
+    elif (node.op.startswith("reduce_") or "pool" in node.op) and (known := e.plain(source).val) is not None:
         # Too large for folding. With a recent NumPy, coremltools cannot load a program that reduces a constant.
-        results = kernels.evaluate(node, [known.reshape(node.inputs[0].sizes).astype(STORAGE[node.data_type])])
+        results = kernels.evaluate(node, [known.reshape(source.sizes).astype(STORAGE[node.data_type])])
     else:
         results = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
     for value, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results], strict=True):
         e.bind(value, result)
-    swaps_last_two = (*range(node.rank - 2), node.rank - 1, node.rank - 2)
-    if node.op == "transpose" and node.options["permutation"] == swaps_last_two and not e.is_constant(node.outputs[0]):
-        e.transposed_from[node.outputs[0]] = node.inputs[0]
+    is_tied = e.is_constant(source) and not e.is_constant(node.outputs[0])
+    if is_tied and node.op == "transpose" and node.options["permutation"] == (1, 0):
+        e.transposed_from[node.outputs[0]] = source
 
 
 def _named_outputs(e: Emitter, graph: Graph, features: Features) -> list[Var]:

@@ -82,6 +82,20 @@ def _dequantizes(node: Node) -> bool:
     return scale.data_type == "float32" and all(blocks in (1, size) for blocks, size in zip(scale.shape, x.shape))
 
 
+def has_weights_in_blocks(node: Node) -> bool:
+    if node.op != "dequantize_linear":
+        return node.op == "_matmul_packed"
+    is_compressed = node.data_type != "int32" and all(value.weight is not None for value in node.inputs)
+    return is_compressed and not _dequantizes(node)
+
+
+def _fills_constant_blocks(node: Node) -> bool:
+    _, blocks, block_bytes = node.input("b").sizes
+    return (
+        _has_constant_parameters(node) and node.input("a").shape[-1] * node.options["bits"] == 8 * blocks * block_bytes
+    )
+
+
 def _without_zero_points(node: Node) -> bool:
     zeros = all(point.weight is not None and not point.weight.array().any() for point in node.inputs[2:])
     return zeros and node.inputs[1].data_type == "int8"
@@ -134,4 +148,14 @@ TABLE: Table = {
     "quantize_linear": _kernel(_FLOAT, when=_quantizes),
     "resample2d": Support(FLOATS, when=_magnifies_whole),
 }
-CORE_ML_TARGET = Target(TABLE)
+# macOS 15 and iOS 18 add compressed weights with a scale for each block, which is what 4 bits need.
+TABLE_WITH_BLOCKS: Table = {
+    **TABLE,
+    "_matmul_packed": _kernel(FLOATS, when=_fills_constant_blocks),
+    "dequantize_linear": replace(
+        TABLE["dequantize_linear"], when=lambda node: _dequantizes(node) or has_weights_in_blocks(node)
+    ),
+}
+
+CORE_ML_TARGET = Target(TABLE, compresses_weights=True, largest_exact_integer=2**24)
+CORE_ML_TARGET_WITH_BLOCKS = replace(CORE_ML_TARGET, kernels=TABLE_WITH_BLOCKS)

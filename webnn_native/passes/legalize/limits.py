@@ -10,6 +10,7 @@ from ...ops import OPERATORS
 from ...ops.call import MAX_DIMENSION, MAX_RANK
 from ...ops.samples import sample_graphs, second_types
 from ..target import Target
+from .integer_limits import limit_inputs
 from .legalizer import legalize
 from .narrowing import narrow
 
@@ -59,7 +60,8 @@ def supported_samples(op: str, target: Target | None) -> list[Graph]:
 
 def _runs(graph: Graph, target: Target) -> bool:
     narrowed = narrow(graph, target)
-    return not narrowed.refused and not legalize(narrowed.graph, narrowed.target).refused
+    legal, refused = legalize(narrowed.graph, narrowed.target)
+    return not (narrowed.refused or refused or limit_inputs(legal, target).refused)
 
 
 def _samples(op: str) -> Iterator[Graph]:
