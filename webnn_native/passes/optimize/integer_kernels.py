@@ -17,6 +17,7 @@ from ..target import Target
 from .dead_code import prune
 from .deferred import fold_when_read
 from .fuse import Fused, Fusion
+from .integer_movement import quantize_movement
 
 
 def use_integer_kernels(graph: Graph, target: Target, refused: Container[Origin]) -> Fused:
@@ -25,6 +26,8 @@ def use_integer_kernels(graph: Graph, target: Target, refused: Container[Origin]
         return Fused(graph, {})
     if target.defers_weights:  # A filter that is too large to fold still counts as a constant once it is transposed.
         graph = fold_when_read(graph)
+    if target.layout == "nhwc" and not any(node.origin in refused for node in graph.nodes):
+        graph = quantize_movement(graph)
     producers = {value: node for node in graph.nodes if node.origin not in refused for value in node.outputs}
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
     nodes = []
@@ -60,6 +63,9 @@ def _match(quantize: Node, producers: dict[Value, Node], readers: Counter[Value]
     parameters: list[Quantization] = []
     for role, value in zip(operator.roles, operator.inputs):
         source = producers.get(value)
+        # A guard keeps the float sigmoid's input in bounds, which the integer kernel has no need of.
+        while operator.op == "sigmoid" and source and source.op in ("max", "min") and source.origin is operator.origin:
+            source = producers.get(source.inputs[0])
         found = quantization_of(source) if source is not None and source.op == "dequantize_linear" else None
         if role in ("bias", "c"):
             bias = _integer_bias(value, source, found, parameters)
