@@ -32,6 +32,7 @@ _ON_NAMES: dict[str, Callable[..., Any]] = {
         tuple(slice(start, start + size, stride) for start, size, stride in zip(starts, sizes, strides))
     ],
     "split": lambda input, splits, axis: np.split(input, np.cumsum(splits)[:-1], axis),
+    "where": lambda condition, true_value, false_value: np.where(condition != 0, true_value, false_value),
 }
 
 

@@ -1,15 +1,17 @@
 """Convolutions, pooling and resizing. TFLite's images are always NHWC."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ....ir import dims, windows
-from ....ir.data_types import FLOATS, Array
+from ....ir.data_types import BYTES, FLOATS, Array
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
+from ..quantization import dequantize
 from ..tensors import Unsupported
 
 _VALID = 1
@@ -39,21 +41,30 @@ def _padding(n: TfliteNode, image: Sequence[Dim], reaches: Sequence[Dim]) -> lis
     return [part for total in totals for part in (total // 2, total - total // 2)]
 
 
+def _depthwise_filter(n: TfliteNode, x: MLOperand) -> MLOperand:
+    """From IHWO to OHWI. Integers move before they are dequantised, or the convolution would lose its int8 kernel."""
+    tensor, order = n.tensor(1), (3, 1, 2, 0)
+    if tensor.is_quantized and n.value(1).data_type in BYTES and not tensor.blocks:
+        moved = n.b.transpose(_of_rank_four(n.stored(1)), permutation=order)
+        return dequantize(n.b, moved, replace(tensor, axis=0), ())
+    return n.b.transpose(_of_rank_four(n.like(1, x)), permutation=order)
+
+
 @lowers("CONV_2D", "DEPTHWISE_CONV_2D")
 def _convolution(n: TfliteNode) -> MLOperand:
     x = _of_rank_four(n.x())
-    filter = _of_rank_four(n.like(1, x))
-    dilations = n.option("dilation_h", 1), n.option("dilation_w", 1)
     channels, depthwise = dims.number(x.shape[3]), n.code != "CONV_2D"
+    filter = _depthwise_filter(n, x) if depthwise else _of_rank_four(n.like(1, x))
+    dilations = n.option("dilation_h", 1), n.option("dilation_w", 1)
     return n.b.conv2d(
         x,
         filter,
         padding=_padding(n, x.shape[1:3], list(map(windows.reach, filter.shape[1:3], dilations))),
         strides=_strides(n),
         dilations=dilations,
-        groups=channels if depthwise else channels // dims.number(filter.shape[3]),
+        groups=channels // dims.number(filter.shape[3]),
         input_layout="nhwc",
-        filter_layout="ihwo" if depthwise else "ohwi",
+        filter_layout="ohwi",
         bias=n.like(2, x) if n.has(2) else None,
     )
 

@@ -1,0 +1,115 @@
+"""Quantised, float16 and sparse tensors, and the files that we export."""
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+
+from ...helpers import build, needs, noise
+from .models import Writer, assert_as_stock, ints, make, on_reference, scales, schema, stock
+
+
+def integers(type, *shape, low=-100):
+    return np.random.default_rng(shape).integers(low, low + 200, shape).astype(type)
+
+
+def quantized_network(type="int8"):
+    w, shift = Writer(), 128 * (type == "uint8")
+    steps = np.float32([0.01] if shift else [0.01, 0.02, 0.005, 0.01])
+
+    def result(scale, zero_point):
+        return w.tensor(type, quantization=scales(scale, zero_point + shift))
+
+    def weights(*shape, axis=0):
+        return w.constant(integers(type, *shape, low=shift - 100), quantization=scales(steps, shift, axis))
+
+    def bias(scale):
+        return w.constant(integers("int32", 4), quantization=scales(steps * np.float32(scale)))
+
+    x = w.op("QUANTIZE", w.input(noise(1, 6, 6, 4)), out=result(0.03, 3))
+    sliding = {"strideH": 1, "strideW": 1, "fusedActivationFunction": 3}
+    x = w.op("CONV_2D", x, weights(4, 1, 1, 4), bias(0.03), out=result(6 / 255, -128), table="Conv2D", **sliding)
+    sliding |= {"table": "DepthwiseConv2D", "depthMultiplier": 1, "fusedActivationFunction": 0}
+    x = w.op("DEPTHWISE_CONV_2D", x, weights(1, 3, 3, 4, axis=3), bias(6 / 255), out=result(0.2, 5), **sliding)
+    w.op("FULLY_CONNECTED", x, weights(4, 4), bias(0.2), out=result(0.5, -9), table="FullyConnected")
+    return w
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+def test_a_quantized_network_is_within_a_step_and_keeps_its_integer_kernels(context, backend, type):
+    model = assert_as_stock(quantized_network(type), atol=1, context=context)
+    if backend == "tflite":
+        assert all(found.data_type.endswith("int8") for found in model.placement if found.op in ("conv2d", "gemm"))
+
+
+def test_int16_activations():
+    w = Writer()
+    x = w.op("QUANTIZE", w.input(noise(3, 4)), out=w.tensor("int16", quantization=scales(1 / 32768)))
+    weights = w.constant(integers("int8", 2, 4), quantization=scales(0.01))
+    bias = w.constant(np.int64([900000, -700000]), quantization=scales(0.01 / 32768))
+    y = w.op(
+        "FULLY_CONNECTED", x, weights, bias, out=w.tensor("int16", quantization=scales(2e-4)), table="FullyConnected"
+    )
+    w.op("DEQUANTIZE", y)
+    assert_as_stock(w, atol=3e-4)
+
+
+@pytest.mark.parametrize("steps", [[0.1], [0.1, 0.2, 0.3]])
+def test_a_quantized_table_is_read_by_rows(steps):
+    w = Writer()
+    w.op("EMBEDDING_LOOKUP", w.input(ints(2, 0)), w.constant(integers("int8", 3, 4), quantization=scales(steps)))
+    assert assert_as_stock(w).placement[0].op == "gather"
+
+
+def sparse_network():
+    """A matrix of 4 by 6, in blocks of 2 by 3, of which the first is absent."""
+    w = Writer()
+
+    def compressed(segments, indices):
+        vectors = {
+            "arraySegments": make("Uint8Vector", values=segments),
+            "arrayIndices": make("Int32Vector", values=indices),
+        }
+        return make("DimensionMetadata", format=1, arraySegmentsType=3, arrayIndicesType=1, **vectors)
+
+    rows, inner_rows, inner_columns = (make("DimensionMetadata", denseSize=size) for size in (2, 2, 3))
+    levels = [rows, compressed([0, 1, 3], [1, 0, 1]), inner_rows, inner_columns]
+    sparsity = make("SparsityParameters", traversalOrder=[0, 1, 2, 3], blockMap=[0, 1], dimMetadata=levels)
+    stored = w.constant(noise(18).astype(np.float16), shape=[4, 6], sparsity=sparsity)
+    weights = w.op("DEQUANTIZE", w.op("DENSIFY", stored, out="float16"))
+    w.op("FULLY_CONNECTED", w.input(noise(2, 6)), weights, -1, table="FullyConnected")
+    return w
+
+
+def test_sparse_float16_weights(context):
+    assert_as_stock(sparse_network(), context=context)
+
+
+def blockwise_network():
+    w, values, steps = Writer(), integers("int8", 2, 64) % 16 - 8, np.float16([[1, 2], [0.5, 4]])
+    details = make("BlockwiseQuantization", scales=w.constant(steps), zeroPoints=-1, blockSize=32)
+    kind = schema.QuantizationDetails.BlockwiseQuantization
+    blocks = make("QuantizationParameters", detailsType=kind, details=details)
+    packed = values[:, 0::2] & 15 | values[:, 1::2] << 4
+    weights = w.constant(packed, type="int4", shape=[2, 64], quantization=blocks)
+    w.op("FULLY_CONNECTED", w.input(np.eye(64, dtype=np.float32)), weights, -1, table="FullyConnected")
+    return w, values * steps.repeat(32, axis=1)
+
+
+def test_int4_weights_in_blocks():
+    w, weights = blockwise_network()
+    (result,) = on_reference(w.content()).run(w.feeds).values()
+    np.testing.assert_array_equal(result, weights.T)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("exact", 1e-5), ("float16", 1e-5), ("int8", 0.02), ("int4", 0.02)])
+def test_our_own_files_give_what_stock_gives(precision, error, tmp_path):
+    def network(b, x):
+        y = b.relu(b.conv2d(x, b.constant(noise(64, 32, 3, 3) / 16), padding=[1] * 4))
+        return b.softmax(b.reshape(y, [64, 64]) @ b.constant(noise(64, 128) / 8), 1)
+
+    graph, feeds = build(needs("reference", precision=precision), network, noise(1, 32, 8, 8))
+    graph.export(tmp_path / "m.tflite")
+    expected = stock((tmp_path / "m.tflite").read_bytes(), feeds)["y"]
+    result = webnn.load(tmp_path / "m.tflite", needs("tflite", fallback=False)).run(feeds)["y"]
+    assert np.linalg.norm(result - expected) <= error * np.linalg.norm(expected)
