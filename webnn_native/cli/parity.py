@@ -1,6 +1,7 @@
 """Compare each backend with the reference, and name the first operator that goes wrong.
 
-Without a model, it runs a built-in suite over every operator and type that each backend claims.
+Without a model, it runs a built-in suite over every operator and type that each backend claims, and checks and
+times three small networks on each device.
 """
 
 import argparse
@@ -12,13 +13,13 @@ from ..tools.parity.reproduction import check_destination
 from ..tools.parity.suite import run_suite
 from . import options
 
-_FOR_A_MODEL = ("inputs", "dim", "expected", "rtol", "atol", "reproduction")
+_FOR_A_MODEL = ("inputs", "feed", "dim", "cut", "expected", "rtol", "atol", "reproduction")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser, required=False)
     parser.add_argument(
-        "--expected", type=Path, metavar="FILE.npz", help="outputs from elsewhere, in place of stock ONNX Runtime's"
+        "--expected", type=Path, metavar="FILE.npz", help="outputs from elsewhere, in place of the stock runtime's"
     )
     parser.add_argument("--rtol", type=float, help="relative tolerance; by default it follows the type and precision")
     parser.add_argument("--atol", type=float, help="absolute tolerance; by default it follows the values' size too")
@@ -43,7 +44,7 @@ def _run_model(args: argparse.Namespace) -> int:
     inputs = options.load_inputs(args, model)
     given = {"backends": args.backend, "expected": expected, "rtol": args.rtol, "atol": args.atol}
     report = parity(model, inputs, **given, **options.context_options(args))
-    report._settings |= {"model": args.model.name, "inputs_made_up": args.inputs is None}
+    report._settings |= {"model": args.model.name, "inputs_made_up": not options.inputs_are_given(args)}
     print(report)
     with options.blaming_the_file():
         if args.json:

@@ -8,21 +8,25 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..backends.registry import available_backends
 from ..compile.measuring import relative_error, take_turns
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
-from ..files import protect_inputs, staged
 from ..ir.data_types import Array
+from ..model import Model
 from ..ops.call import Call
 from ..text import printable, table
-from .reports import save_json
-from .targets import Target, feeds_for, files_of, graph_on
+from .recording import Recording, record
+from .reports import Bar, milliseconds, plot_times, save_json
+from .stock import Stock, stock_for
+from .targets import Run, Target, again_on, as_arrays, contenders, describe_feeds, feeds_for, files_of
+from .tolerances import Tolerances
+
+_Key: TypeAlias = tuple[str, str | None]  # A backend and a device.
 
 # Without `runs`: this many, or as many as fit in the time.
 _RUNS, _SECONDS_EACH, _LEAST_RUNS = 100, 3.0, 3
@@ -50,67 +54,64 @@ class BenchResult:
     failure: str | None = None
 
 
-class BenchReport:
-    """What `bench` measured: `results` has a record for each backend and device. It prints as a table."""
+class _Row(NamedTuple):
+    result: BenchResult
+    speed: float | None = None  # Over the stock runtime's.
+    within_tolerance: bool | None = None
 
-    def __init__(self, results: Sequence[BenchResult], setting: Mapping[str, Any], read: Collection[Path] = ()) -> None:
-        self._read = read
-        self.results = tuple(results)
-        self._setting = dict(setting)
+    def record(self) -> dict[str, Any]:
+        return asdict(self.result) | {"speed": self.speed, "within_tolerance": self.within_tolerance}
+
+
+class BenchReport:
+    """What `bench` measured: `results` has a record for each backend and device.
+
+    It prints as a table. For a model, that starts with the stock runtime on the original file, and has each speed as a
+    ratio to it.
+    """
+
+    def __init__(
+        self, rows: Sequence[_Row], stock: _Row | None, setting: Mapping[str, Any], read: Collection[Path] = ()
+    ) -> None:
+        self.results = tuple(row.result for row in rows)
+        self._own, self._stock, self._rows = rows, stock, [*filter(None, [stock]), *rows]
+        self._setting, self._read = dict(setting), read
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the results as JSON, with a format version and a description of the machine."""
-        save_json(path, "bench", {**self._setting, "results": [asdict(result) for result in self.results]}, self._read)
+        results = {"results": [row.record() for row in self._own], "stock": self._stock and self._stock.record()}
+        save_json(path, "bench", self._setting | results, self._read)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the medians and 95th percentiles, in the format that the path's suffix names. It needs Matplotlib."""
-        from matplotlib.figure import Figure
-
-        timed = [(f"{r.backend}, {r.device}", r.median, r.p95) for r in self.results if r.median and r.p95]
-        medians = [1000 * median for _, median, _ in timed]
-        tails = [1000 * (p95 - median) for _, median, p95 in timed]
-        figure = Figure(figsize=(7, 1.3 + 0.45 * len(timed)), layout="constrained")
-        axes = figure.subplots()
-        bars = axes.barh(range(len(timed)), medians, xerr=[[0] * len(tails), tails], capsize=3)
-        axes.bar_label(bars, [f"{median:.4g}" for median in medians], padding=4)
-        axes.set_yticks(range(len(timed)), [printable(name) for name, _, _ in timed], parse_math=False)
-        axes.set(xlabel="ms a run: median, and a line to the 95th percentile", xmargin=0.15)
-        axes.invert_yaxis()
-        picture = Path(path)
-        if picture.suffix.lower()[1:] not in (formats := figure.canvas.get_supported_filetypes()):
-            raise TypeError(f"plot: the path must end in one of {', '.join(formats)}; got {picture.name!r}")
-        protect_inputs([picture], self._read)
-        with staged(picture) as target:
-            figure.savefig(target, dpi=150)
+        results = (row.result for row in self._rows)
+        bars = [Bar(f"{r.backend}, {r.device}", r.median, r.p95) for r in results if r.median and r.p95]
+        plot_times(path, bars, "ms a run: median, and a line to the 95th percentile", self._read)
 
     def __repr__(self) -> str:
         def cell(value: float | None, unit: float, form: str) -> str | None:
             return None if value is None else format(value * unit, form)
 
-        headers = (
-            "backend",
-            "device",
-            "build, ms",
-            "first, ms",
-            "median, ms",
-            "p95, ms",
-            "peak, MB",
-            "fell back",
-            "error",
-        )
+        times = ("build, ms", "first, ms", "median, ms", "p95, ms")
         rows = [
             (
                 *(r.backend, r.device, cell(r.build, 1e3, ".0f")),
-                *(
-                    cell(seconds, 1e3, ".3f" if seconds and seconds < 0.01 else ".1f")
-                    for seconds in (r.first_run, r.median, r.p95)
-                ),
+                *(milliseconds(seconds) for seconds in (r.first_run, r.median, r.p95)),
                 *(cell(r.peak_memory, 2**-20, ".0f"), cell(r.fallback_share, 1, ".0%"), cell(r.error, 1, ".1e")),
+                speed and f"{speed:.2f}x",
             )
-            for r in self.results
+            for r, speed, _ in self._rows
         ]
-        failures = [printable(f"{r.backend} did not run: {r.failure}") for r in self.results if r.failure]
-        return "\n".join([table(headers, rows), *failures])
+        lines = ["error: the largest difference from the exact reference, over the largest magnitude in that output"]
+        if any(row.speed for row in self._rows):
+            lines.append(f"speed: how many times as fast as {self._rows[0].result.backend} on the original file")
+        for r, _, within_tolerance in self._rows:
+            if r.failure:
+                lines.append(f"{r.backend} did not run: {r.failure}")
+            elif not within_tolerance:
+                lines.append(f"{r.backend} is beyond the tolerance of its precision; `parity` tells why")
+        shown = table(("backend", "device", *times, "peak, MB", "fell back", "error", "speed"), rows)
+        return "\n".join([shown, "", *map(printable, lines)])
 
 
 def bench(
@@ -122,6 +123,8 @@ def bench(
     **context_options: Any,
 ) -> BenchReport:
     """Build a `Model` or an `MLGraph` on each backend and device, and time their runs in turns.
+
+    A model's own file is timed too, on stock ONNX Runtime or LiteRT with the same threads.
 
     Args:
         target: What to measure. A model is built for the shapes of the inputs.
@@ -140,55 +143,96 @@ def bench(
     if names is not None and not names:
         call.fail("backends must name at least one")
     feeds = feeds_for(target, inputs)
-    contenders = _contenders(names, context_options.pop("device", None))
-    results: dict[tuple[str, str | None], BenchResult] = {}
-    timed: dict[tuple[str, str | None], Callable[[], dict[str, Array]]] = {}
+    reference, stock = record(target, feeds), stock_for(target)
+    starts: dict[_Key, Callable[[], _Started]] = {}
     with contextlib.ExitStack() as stack:
-        for backend, device in tqdm(contenders, "building", leave=False, disable=None):
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
+
+        def start_backend(name: str, device: Any) -> _Started:
+            context = stack.enter_context(create_context(backend=name, device=device, **context_options))
+            return _start_backend(name, context, target, feeds, reference)
+
+        for key in contenders(names, context_options.pop("device", None)):
+            starts[key] = functools.partial(start_backend, *key)
+        if stock is not None:
+            threads = context_options.get("threads")
+            starts[stock.name, "cpu"] = functools.partial(_start_stock, stock, target, feeds, threads, reference)
+        rows: dict[_Key, _Row] = {}
+        started: dict[_Key, _Started] = {}
+        for key, start in tqdm(starts.items(), "building", leave=False, disable=None):
             try:
-                context = stack.enter_context(create_context(backend=backend, device=device, **context_options))
-                results[backend, device], timed[backend, device] = _start(backend, context, target, feeds)
+                started[key] = start()
             except (NotSupportedError, OperationError, OverflowError) as error:
-                results[backend, device] = BenchResult(backend, device, failure=str(error))
-        exact = stack.enter_context(create_context(backend="reference"))
-        expected = exact.compute(graph_on(target, feeds, exact), feeds)
+                rows[key] = _Row(BenchResult(*key, failure=str(error)))
         with tqdm(desc="timing", total=rounds, leave=False, disable=None) as progress:
+            timed = {key: found.run for key, found in started.items()}
             times = take_turns(timed, rounds, _SECONDS_EACH if runs is None else np.inf, _LEAST_RUNS, progress.update)
-        for key, run in timed.items():
-            median, p95 = map(float, np.percentile(times[key], [50, 95]))
-            error_found = relative_error(run(), expected)
-            results[key] = replace(results[key], median=median, p95=p95, runs=len(times[key]), error=error_found)
+        peer = times.get((stock.name, "cpu")) if stock else None
+        rows |= {key: _finished(found, times[key], peer, reference) for key, found in started.items()}
     setting = {
-        "inputs": {name: {"shape": array.shape, "data_type": array.dtype.name} for name, array in feeds.items()},
-        "inputs_made_up": inputs is None,
+        **describe_feeds(feeds, made_up=inputs is None),
         **{name: context_options.get(name) for name in ("threads", "precision")},
         "cached": context_options.get("cache_dir") is not None,
     }
-    return BenchReport(list(results.values()), setting, files_of(target))
+    stock_row = rows.pop((stock.name, "cpu")) if stock else None
+    return BenchReport([rows[key] for key in starts if key in rows], stock_row, setting, files_of(target))
 
 
-def _contenders(names: Sequence[str] | None, device: str | None) -> list[tuple[str, Any]]:
-    if names is not None and device is not None:
-        return [(name, device) for name in dict.fromkeys(names)]
-    devices = {info.name: info.devices for info in available_backends()}
-    if names is None:
-        found = [(name, each) for name in devices for each in devices[name] if device in (None, each)]
-        return found or [("auto", device)]
-    return [(name, each) for name in dict.fromkeys(names) for each in devices.get(name) or (None,)]
+class _Started(NamedTuple):
+    result: BenchResult
+    run: Run
+    tolerances: Tolerances
 
 
-def _start(
-    name: str, context: MLContext, target: Target, feeds: dict[str, Array]
-) -> tuple[BenchResult, Callable[[], dict[str, Array]]]:
+def _measure_start(name: str, build: Callable[[], Run]) -> tuple[BenchResult, Run]:
     from .memory import PeakMemory
 
-    with PeakMemory() as memory, warnings.catch_warnings(action="ignore", category=FallbackWarning):
+    with PeakMemory() as memory:
         start = time.perf_counter()
-        run = functools.partial(context.compute, graph := graph_on(target, feeds, context), feeds)
+        run = build()
         built = time.perf_counter()
         run()
         ran = time.perf_counter()
-    own, fell_back = graph.placement._running()
-    device = (own and own[0].device) or context._candidates.first.device
+    return BenchResult(name, "cpu", built - start, ran - built, peak_memory=memory.added, fallback_share=0), run
+
+
+def _start_stock(
+    stock: Stock, target: Target, feeds: dict[str, Array], threads: int | None, reference: Recording
+) -> _Started:
+    result, run = _measure_start(stock.name, lambda: stock.start(feeds, list(target.outputs), threads, optimized=True))
+    return _Started(result, run, reference.tolerances(stock.precision))
+
+
+def _start_backend(
+    name: str, context: MLContext, target: Target, feeds: dict[str, Array], reference: Recording
+) -> _Started:
+    built: Target
+
+    def build() -> Run:
+        nonlocal built
+        built, run = again_on(target, feeds, context)
+        if isinstance(built, Model) and reference.on_host:  # Only a run tells the shapes of its pieces.
+            built.warmup(feeds)
+        elif isinstance(built, Model):
+            built = built.build(inputs=feeds)
+            return functools.partial(context.compute, built, feeds)
+        return run
+
+    result, run = _measure_start(name, build)
+    backend, (own, fell_back) = context._candidates.first, built.placement._running()
     share = len(fell_back) / max(len(own) + len(fell_back), 1)
-    return BenchResult(name, device, built - start, ran - built, peak_memory=memory.added, fallback_share=share), run
+    result = replace(result, device=(own and own[0].device) or backend.device, fallback_share=share)
+    return _Started(result, run, reference.tolerances(backend.precision, half=backend.in_float16))
+
+
+def _finished(started: _Started, times: Sequence[float], peer: Sequence[float] | None, reference: Recording) -> _Row:
+    median, p95 = map(float, np.percentile(times, [50, 95]))
+    outputs = as_arrays(started.run())
+    differences = reference.differences(outputs, started.tolerances.with_steps)
+    error = np.inf
+    if not any(found.problem for found in differences.values()):
+        error = relative_error(outputs, {name: a for name, a in reference.outputs.items() if a.dtype.kind in "biuf"})
+    # Runs of one round met the same load on the machine, so their ratio is steadier than that of the medians.
+    speed = None if peer is None else float(np.median([theirs / ours for ours, theirs in zip(times, peer)]))
+    result = replace(started.result, median=median, p95=p95, runs=len(times), error=error)
+    return _Row(result, speed, not any(found.wrong for found in differences.values()))

@@ -14,7 +14,7 @@ from webnn_native.formats.onnx import lowerings
 from webnn_native.importers.onnx import operators
 from webnn_native.testing import assert_parity
 from webnn_native.tools.parity import locate, parity
-from webnn_native.tools.parity.tolerances import Tolerance
+from webnn_native.tools.tolerances import Tolerance
 
 from ...helpers import build, floats, save_model
 

@@ -3,10 +3,17 @@
 import json
 import os
 import threading
+from pathlib import Path
+
+import pytest
 
 from webnn_native.cli import main
-from webnn_native.tools.parity import cases, worker
-from webnn_native.tools.parity.suite import run_suite
+from webnn_native.formats.onnx import lowerings
+from webnn_native.tools.parity import cases, networks, worker
+from webnn_native.tools.parity.networks import NETWORKS, check_network
+from webnn_native.tools.parity.suite import BackendResult, SuiteReport, run_suite
+
+from ...helpers import require_installed
 
 _serve = worker._serve
 
@@ -58,3 +65,28 @@ def test_a_hang_costs_one_case(monkeypatch):
 def test_a_backend_that_is_missing_fails():
     report = run_suite(["reference"], {"device": "npu"}, ["abs"])
     assert not report.ok and "NPU" in str(report)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_is_checked_placed_and_timed(name, monkeypatch):
+    require_installed("tflite")
+    monkeypatch.setattr(networks, "_SECONDS_TIMED", 0)
+    found = check_network(name, "tflite", {"device": "cpu", "threads": 1})
+    assert (found.status, found.detail) == ("ok", None) and found.build > 0 and found.median > 0
+    assert all(place.startswith("tflite cpu") for place in found.ran_on)
+
+
+def test_a_network_that_is_wrong_or_ran_elsewhere_fails(monkeypatch):
+    require_installed("onnxruntime")
+    assert check_network("decoder", "reference", {"device": "npu"}).status == "elsewhere"
+    monkeypatch.setitem(lowerings.LOWERINGS, "relu", lowerings.LOWERINGS["tanh"])
+    found = check_network("convolutional", "onnxruntime", {"device": "cpu", "threads": 1})
+    assert found.status == "wrong" and "relu" in found.detail
+    assert not SuiteReport([BackendResult("onnxruntime", "cpu", [], None, [found])], [], {}).ok
+
+
+def test_the_saved_report_has_no_personal_paths(tmp_path):
+    failure = r"cannot load '/srv/jo doe/libnpu.so' or C:\Users\Jo Doe\npu.dll: " + str(Path.home())
+    SuiteReport([BackendResult("tflite", "npu", [], failure)], [], {}).save(tmp_path / "suite.json")
+    text = (tmp_path / "suite.json").read_text()
+    assert "libnpu.so" in text and "npu.dll" in text and "doe" not in text.lower() and str(Path.home()) not in text

@@ -14,8 +14,8 @@ from ...ir.graph import Node, Value
 from ...ir.weights import Weight
 from ...ops.call import MAX_RANK
 from ...ops.samples import sample_graphs, second_types
+from ..tolerances import Tolerance, Tolerances
 from .replay import run_nodes
-from .tolerances import FLOAT16, FLOAT32, Tolerance
 
 # Where an operator is defined, or well conditioned, only above 0.
 _POSITIVE = {
@@ -65,22 +65,22 @@ def samples(op: str, data_type: str, limits: Mapping[str, Any], seed: int = 0) -
     return [*found, *map(_with_constants, weighted)]
 
 
-def check(context: MLContext, batch: Sequence[Sample], half: bool) -> str | None:
+def check(context: MLContext, batch: Sequence[Sample], half: bool, precision: str = "exact") -> str | None:
     """What is wrong with the first sample that is. They share one graph, because compiling is most of the work."""
     nodes = [sample.node for sample in batch]
     given = {value: array for sample in batch for value, array in sample.arrays.items()}
     try:
         results, _ = run_nodes(context, nodes, given, [value for node in nodes for value in node.outputs])
     except (WebNNError, OverflowError) as error:
-        alone = (check(context, [sample], half) for sample in batch) if len(batch) > 1 else ()
+        alone = (check(context, [sample], half, precision) for sample in batch) if len(batch) > 1 else ()
         return next(filter(None, alone), f"{batch[0] if len(batch) == 1 else 'all ranks in one graph'}: {error}")
-    return next((f"{sample}: {fault}" for sample in batch for fault in _faults(sample, results, half)), None)
+    return next((f"{sample}: {fault}" for sample in batch for fault in _faults(sample, results, half, precision)), None)
 
 
-def _faults(sample: Sample, results: Mapping[Value, Array], half: bool) -> Iterator[str]:
+def _faults(sample: Sample, results: Mapping[Value, Array], half: bool, precision: str) -> Iterator[str]:
     node = sample.node
-    coarse = half or any(value.data_type == "float16" for value in (*node.inputs, *node.outputs))
-    tolerance = Tolerance(FLOAT16 if coarse else FLOAT32, steps=int(half and node.op == "resample2d"))
+    grade = Tolerances((), precision, half=half).by_itself(node).grade
+    tolerance = Tolerance(grade, steps=int(half and node.op == "resample2d"))
     inputs = [sample.arrays[value] if value.weight is None else value.weight.array() for value in node.inputs]
     for value, expected in zip(node.outputs, kernels.evaluate(node, inputs)):
         actual = results[value]

@@ -39,7 +39,7 @@ class Mismatch:
 
     `cause` is `"operator"` if it is wrong by itself, `"accumulated"` if error built up before it, `"combination"` if it
     is wrong only together with others, `"failure"` if the backend raises, `"outside"` if the reference differs from
-    stock ONNX Runtime or from `expected`, and `"unavailable"` if the backend is missing or ran nothing.
+    the stock runtime or from `expected`, or the inputs are rejected, and `"unavailable"` if nothing could be checked.
     """
 
     backend: str
@@ -73,6 +73,16 @@ class Comparison(NamedTuple):
     largest_error: float | None = None
     note: str = ""
     mismatch: Mismatch | None = None
+
+    def noting(self, note: str) -> "Comparison":
+        return self._replace(note="; ".join(filter(None, (self.note, note))))
+
+    def faulted(self, mismatch: Mismatch, status: str = "mismatch") -> "Comparison":
+        return self._replace(status=status, mismatch=mismatch)
+
+
+def unavailable(name: str, device: str | None, why: str) -> Comparison:
+    return Comparison(name, device, "failed", None, "", Mismatch(name, None, None, "unavailable", [why]))
 
 
 class ParityReport:

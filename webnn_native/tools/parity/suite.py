@@ -1,15 +1,20 @@
-"""The suite that ships in the package: every operator and type that each backend claims, beside the reference."""
+"""The suite that ships in the package: every operator and type that each backend claims, and three networks."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...backends.registry import available_backends
 from ...ops import OPERATORS
 from ...text import printable, table
-from ..reports import save_json
+from ..reports import milliseconds, save_json
+from ..targets import contenders
 from .cases import claimed_types
+from .networks import NETWORKS, NetworkResult
 from .worker import Worker
+
+# A path up to its last separator. A folder's name may have spaces in it.
+_FOLDERS = re.compile(r"""(?:\b[A-Za-z]:)?(?:[\\/]+[^\s\\/:'"][^\\/:'"\n]*)+(?=[\\/])""")
 
 
 class CaseResult(NamedTuple):
@@ -24,6 +29,18 @@ class BackendResult(NamedTuple):
     device: str | None
     cases: list[CaseResult]
     failure: str | None = None  # Why it ran no case.
+    networks: Sequence[NetworkResult] = ()
+
+    @property
+    def ok(self) -> bool:
+        statuses = {case.status for case in self.cases} | {network.status for network in self.networks}
+        return not self.failure and statuses <= {"ok"}
+
+    def record(self) -> dict[str, Any]:
+        parts = {"cases": [c._asdict() for c in self.cases], "networks": [n._asdict() for n in self.networks]}
+        for part in (*parts["cases"], *parts["networks"]):
+            part["detail"] = _without_folders(part["detail"])
+        return self._asdict() | parts | {"failure": _without_folders(self.failure)}
 
     @property
     def title(self) -> str:
@@ -36,10 +53,10 @@ class SuiteReport:
 
     @property
     def ok(self) -> bool:
-        return all(not found.failure and all(case.status == "ok" for case in found.cases) for found in self._results)
+        return all(found.ok for found in self._results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        results = [found._asdict() | {"cases": [case._asdict() for case in found.cases]} for found in self._results]
+        results = [found.record() for found in self._results]
         save_json(path, "parity-suite", {"ok": self.ok, **self._settings, "results": results})
 
     def __repr__(self) -> str:
@@ -49,10 +66,26 @@ class SuiteReport:
         for found in self._results:
             faults = [case for case in found.cases if case.status != "ok"]
             lines += [f"{found.title}: {case.op}, {case.data_type}, {case.status}: {case.detail}" for case in faults]
+            lines += [f"{found.title}: {n.name}, {n.status}: {n.detail}" for n in found.networks if n.detail]
             count = f"{len(found.cases) - len(faults)} of {len(found.cases)} cases agree with the reference"
             lines.append(f"{found.title}: {found.failure or count}")
         grid = [table(("operator", *(found.title for found in ran)), rows), ""] if ran else []
+        if networks := [_network_row(found.title, network) for found in ran for network in found.networks]:
+            headers = "backend", "network", "result", "largest error", "build, ms", "run, ms", "operators ran on"
+            grid += [table(headers, networks), ""]
         return "\n".join([*grid, *map(printable, lines)])
+
+
+def _network_row(title: str, found: NetworkResult) -> tuple[str | None, ...]:
+    error = None if found.largest_error is None else f"{found.largest_error:.1e}"
+    places = ", ".join(f"{place} ({count})" for place, count in (found.ran_on or {}).items())
+    status = found.status if found.status == "ok" else found.status.upper()
+    return title, found.name, status, error, milliseconds(found.build), milliseconds(found.median), places or None
+
+
+def _without_folders(message: str | None) -> str | None:
+    """A runtime's message may name a file anywhere, such as a user's delegate, and this report is for passing on."""
+    return message and _FOLDERS.sub("...", message)
 
 
 def _cell(cases: Sequence[CaseResult]) -> str | None:
@@ -67,26 +100,17 @@ def run_suite(
     if unknown := [op for op in ops or () if op not in OPERATORS]:
         raise TypeError(f"there are no operators named {unknown}; they are named as the builder's methods are")
     chosen = list(dict.fromkeys(ops or OPERATORS))
-    results = [
-        _run_backend(name, {**options, "device": device}, chosen, seed)
-        for name, device in _contenders(backends, options.get("device"), options.get("precision") == "float16")
-    ]
+    found = contenders(backends, options.get("device"))
+    if backends is None and options.get("precision") in (None, "exact"):  # The reference would meet only itself.
+        found = [pair for pair in found if pair[0] != "reference"] or [("auto", options.get("device"))]
+    networks = () if ops else NETWORKS
+    results = [_run_backend(name, {**options, "device": device}, chosen, networks, seed) for name, device in found]
     return SuiteReport(results, chosen, {"seed": seed, "precision": options.get("precision")})
 
 
-def _contenders(names: Sequence[str] | None, device: str | None, half: bool) -> list[tuple[str, str | None]]:
-    if names is not None and device is not None:
-        return [(name, device) for name in dict.fromkeys(names)]
-    devices = {info.name: info.devices for info in available_backends()}
-    if names is not None:
-        return [(name, each) for name in dict.fromkeys(names) for each in devices.get(name) or (None,)]
-    found: list[tuple[str, str | None]] = [
-        (name, each) for name in devices for each in devices[name] if device in (None, each)
-    ]
-    return [pair for pair in found if half or pair[0] != "reference"] or [("auto", device)]
-
-
-def _run_backend(name: str, options: Mapping[str, Any], ops: Sequence[str], seed: int) -> BackendResult:
+def _run_backend(
+    name: str, options: Mapping[str, Any], ops: Sequence[str], networks: Iterable[str], seed: int
+) -> BackendResult:
     from tqdm import tqdm
 
     with Worker(name, options) as worker:
@@ -101,4 +125,5 @@ def _run_backend(name: str, options: Mapping[str, Any], ops: Sequence[str], seed
             CaseResult(op, data_type, *worker.check(op, data_type, limits, seed))
             for op, data_type in tqdm(claimed, printable(f"{name}, {device}"), leave=False, disable=None)
         ]
-    return BackendResult(name, device, cases, None if cases else "it claims none of these operators")
+        checked = [worker.check_network(network) for network in networks]
+    return BackendResult(name, device, cases, None if cases else "it claims none of these operators", checked)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from ...context import create_context
 from ...errors import NotSupportedError
 from . import cases
+from .networks import NetworkResult, check_network
 
 TIMEOUT_SECONDS = 300
 
@@ -32,6 +33,10 @@ class Worker:
 
     def check(self, op: str, data_type: str, limits: Mapping[str, Any], seed: int) -> Answer:
         return self._ask((op, data_type, {op: limits[op]}, seed))
+
+    def check_network(self, name: str) -> NetworkResult:
+        status, content = self._ask(name)
+        return content if status == "ok" else NetworkResult(name, status, content)
 
     def __enter__(self) -> Self:
         return self
@@ -75,19 +80,24 @@ def _serve(pipe: Connection, arguments: dict[str, Any]) -> None:
         except (NotSupportedError, TypeError) as error:
             pipe.send(Answer("usage" if isinstance(error, TypeError) else "missing", str(error)))
             return
-        device = context._candidates.first.device
-        half = (arguments.get("precision") or ("float16" if device == "npu" else "exact")) == "float16"
+        backend = context._candidates.first
         while True:
-            if request is None:
-                pipe.send(Answer("ok", (device, context.op_support_limits())))
-            else:
-                if context.lost:
-                    context = create_context(**arguments)
-                try:
-                    fault = cases.check(context, cases.samples(*request), half)
-                except Exception as error:  # A fault of ours is a finding too, and the rest must still run.
-                    fault = f"{type(error).__name__}: {error}"
-                pipe.send(Answer("wrong" if fault else "ok", fault))
+            if context.lost:
+                context = create_context(**arguments)
+            try:
+                if request is None:
+                    answer = Answer("ok", (backend.device, context.op_support_limits()))
+                elif isinstance(request, str):
+                    # With the fallback, the report tells how much of a network the device took.
+                    options: dict[str, Any] = arguments | {"fallback": True, "device": backend.device}
+                    answer = Answer("ok", check_network(request, options.pop("backend"), options))
+                else:
+                    half = backend.precision == "float16" or backend.in_float16
+                    fault = cases.check(context, cases.samples(*request), half, backend.precision)
+                    answer = Answer("wrong" if fault else "ok", fault)
+            except Exception as error:  # A fault of ours is a finding too, and the rest must still run.
+                answer = Answer("wrong", f"{type(error).__name__}: {error}")
+            pipe.send(answer)
             request = pipe.recv()
     except (EOFError, OSError):
         return

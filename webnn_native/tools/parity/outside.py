@@ -1,0 +1,109 @@
+"""Checks the reference itself, against outputs from elsewhere or against the stock runtime."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...context import create_context
+from ...errors import NotSupportedError, OperationError, ValidationError, WebNNError
+from ...ir import arrays
+from ...ir.data_types import Array
+from ...loading import load
+from ..stock import FileNode, Stock
+from ..targets import as_arrays
+from ..tolerances import Tolerance, Tolerances
+from .baseline import Baseline
+from .report import Comparison, Mismatch
+
+_VALUES_AT_ONCE = 64
+_MAX_NOTE = 200
+
+
+def check_expected(baseline: Baseline, expected: Mapping[str, Any], precision: str) -> Comparison:
+    names = list(baseline.target.outputs)
+    if not expected or any(name not in names for name in expected):
+        raise TypeError(f"expected must hold some of the outputs {names}; got {list(expected)}")
+    given = {name: _as_output(value, name, baseline.outputs.get(name)) for name, value in expected.items()}
+    found, wrong = _judged(
+        Comparison("expected", None, "ok"), baseline, as_arrays(given), baseline.tolerances(precision)
+    )
+    if left := [name for name in names if name not in expected]:
+        found = found.noting(f"nothing was given for {left}")
+    if not wrong:
+        return found
+    name = next(iter(wrong))
+    details = [f"output {name!r}: {wrong[name]}"]
+    whole, value = baseline.recording.whole, baseline.recording.value_of(name)
+    origin = next((node.origin for node in (whole.graph.nodes if whole else ()) if value in node.outputs), None)
+    if origin is None:
+        return found.faulted(Mismatch("expected", None, None, "outside", details))
+    details.append("Only outputs were given, so this is the operator that makes it.")
+    return found.faulted(Mismatch("expected", origin.op.lstrip("_"), origin.label, "outside", details))
+
+
+def _as_output(value: Any, name: str, like: Array | None) -> Any:
+    if like is None:  # A sequence or a map.
+        return value
+    return arrays.as_array(value, f"expected {name!r}") if like.dtype.kind in "biuf" else np.asarray(value)
+
+
+def check_stock(baseline: Baseline, stock: Stock, threads: int | None) -> Comparison:
+    so_far = Comparison(stock.name, "cpu", "ok")
+    try:
+        given = as_arrays(stock.start(baseline.feeds, list(baseline.target.outputs), threads, optimized=False)())
+    except NotSupportedError as obstacle:
+        return Comparison(stock.name, None, "skipped", None, str(obstacle).partition("\n")[0][:_MAX_NOTE])
+    except OperationError as error:
+        return so_far.faulted(Mismatch(stock.name, None, None, "outside", [str(error)]), "failed")
+    tolerances = baseline.tolerances(stock.precision)
+    found, wrong = _judged(so_far, baseline, given, tolerances)
+    unstable = [name for name in wrong if name in baseline.outputs and baseline.is_unstable(name)]
+    if unstable and (baseline.rtol, baseline.atol) == (None, None):
+        found = found.noting(f"{unstable} could not be compared: they are random, or follow from the last bits")
+        found = found._replace(status="skipped")
+        wrong = {name: problem for name, problem in wrong.items() if name not in unstable}
+    if not wrong:
+        return found
+    name = next(iter(wrong))
+    details = [f"output {name!r}: {wrong[name]}"]
+    culprit = _first_differing_node(baseline, stock, threads, tolerances.with_steps(baseline.recording.value_of(name)))
+    if culprit is None:
+        return found.faulted(Mismatch(stock.name, None, None, "outside", details))
+    node, problem = culprit
+    return found.faulted(Mismatch(stock.name, node.op, node.label, "outside", [problem, *details]))
+
+
+def _judged(
+    found: Comparison, baseline: Baseline, given: Mapping[str, Array], tolerances: Tolerances
+) -> tuple[Comparison, dict[str, str]]:
+    """With the outputs that are wrong, and what is wrong about each."""
+    differences, wrong = baseline.recording.differences(given, tolerances.with_steps), {}
+    for name in (name for name, difference in differences.items() if difference.wrong):
+        if tie := baseline.tie_in(name, given[name], tolerances):
+            found = found.noting(tie)
+        elif baseline.rounding_explains(name, given[name]) and not baseline.is_unstable(name):
+            found = found.noting(f"output {name!r} differs by no more than rounding moves it")
+        else:
+            wrong[name] = str(differences[name])
+    return found._replace(largest_error=max(difference.error for difference in differences.values())), wrong
+
+
+def _first_differing_node(
+    baseline: Baseline, stock: Stock, threads: int | None, tolerance: Tolerance
+) -> tuple[FileNode, str] | None:
+    """The first node of the file whose result differs between the reference and the stock runtime, and how."""
+    makers = {name: node for node in stock.nodes() for name in node.outputs}
+    listed = list(makers)
+    for names in (listed[start : start + _VALUES_AT_ONCE] for start in range(0, len(listed), _VALUES_AT_ONCE)):
+        try:
+            with create_context(backend="reference") as context:
+                cut = load(stock.model, context, outputs=names)
+                ours = cut.run({name: baseline.feeds[name] for name in cut.inputs})
+            theirs = stock.start(baseline.feeds, names, threads, optimized=False)()
+        except (WebNNError, ValidationError):  # An inner value may be of a kind that cannot be an output.
+            continue
+        for name in (name for name in names if isinstance(ours[name], np.ndarray)):
+            if (difference := tolerance.compare(np.asarray(theirs[name]), ours[name])).wrong:
+                return makers[name], str(difference)
+    return None

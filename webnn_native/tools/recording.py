@@ -1,0 +1,118 @@
+"""Runs a target on the reference, and keeps the graphs that ran, with their inputs.
+
+A plain model is one graph. One with host steps is several, whose shapes only a run can tell.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.base import Settings
+from ..backends.reference import ReferenceBackend
+from ..context import create_context
+from ..errors import FallbackWarning
+from ..ir.data_types import Array
+from ..ir.graph import Graph, Node, Origin, Value
+from ..ir.weights import Weight
+from ..runtime.executable import Executable
+from .targets import Target, again_on, as_arrays
+from .tolerances import Difference, Tolerance, Tolerances, incomparable, sums
+
+HOST = "host"
+# About how far two correct float32 kernels part on a long sum, as a share of the result.
+_ROUNDING = 1e-6
+
+
+@dataclass
+class Piece:
+    """A graph with numbers for dimensions, and the first of its `runs`."""
+
+    graph: Graph
+    feeds: dict[str, Array]
+    results: dict[str, Array]
+    runs: int = 1
+
+
+class Recording(NamedTuple):
+    outputs: dict[str, Array]
+    pieces: list[Piece]
+    on_host: list[Origin]
+
+    @property
+    def whole(self) -> Piece | None:
+        """The piece that is all of the target, if there is one."""
+        return self.pieces[0] if len(self.pieces) == 1 and not self.on_host else None
+
+    def tolerances(
+        self, precision: str, rtol: float | None = None, atol: float | None = None, half: bool = False
+    ) -> Tolerances:
+        return Tolerances((piece.graph for piece in self.pieces), precision, rtol, atol, half)
+
+    def value_of(self, output: str) -> Value | None:
+        """None if a host step may have made it."""
+        return None if self.whole is None else self.whole.graph.outputs.get(output)
+
+    def differences(
+        self, results: Mapping[str, Array], rule: Callable[[Value | None], Tolerance]
+    ) -> dict[str, Difference]:
+        return {
+            name: rule(self.value_of(name)).compare(result, self.outputs[name])
+            if name in self.outputs
+            else incomparable("the reference has no such part")
+            for name, result in results.items()
+        }
+
+
+def record(target: Target, feeds: Mapping[str, Array], disturbed: bool = False) -> Recording:
+    """If `disturbed`, each sum is rounded as another runtime might round it, which shows how much that matters."""
+    backend = _Recorder(disturbed)
+    with (
+        create_context(backend="reference") as context,
+        warnings.catch_warnings(action="ignore", category=FallbackWarning),
+    ):
+        context._candidates = context._candidates._replace(chains=[[backend]])
+        copy, run = again_on(target, feeds, context)
+        outputs = as_arrays(run())
+        return Recording(outputs, backend.pieces, [origin for origin, s in copy.placement._sites if s.backend == HOST])
+
+
+class _Recorder(ReferenceBackend):
+    def __init__(self, disturbed: bool) -> None:
+        super().__init__("cpu", Settings())
+        self.pieces: list[Piece] = []
+        self._disturbed = disturbed
+
+    def compile(self, graph: Graph) -> Executable:
+        return _Recorded(graph, super().compile(_with_noise(graph) if self._disturbed else graph), self.pieces)
+
+
+class _Recorded(Executable):
+    def __init__(self, graph: Graph, executable: Executable, pieces: list[Piece]) -> None:
+        self._graph, self._executable, self._pieces = graph, executable, pieces
+        self._piece: Piece | None = None
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        results = self._executable.run(inputs)
+        if self._piece is None:
+            self._piece = Piece(self._graph, {name: inputs[name].copy() for name in self._graph.inputs}, dict(results))
+            self._pieces.append(self._piece)
+        else:
+            self._piece.runs += 1
+        return results
+
+
+def _with_noise(graph: Graph) -> Graph:
+    random, nodes = np.random.default_rng(0), []
+    for node in graph.nodes:
+        if not sums(node) or any(value.data_type != "float32" for value in node.outputs):
+            nodes.append(node)
+            continue
+        nodes.append(exact := replace(node, outputs=tuple(replace(value) for value in node.outputs)))
+        for before, after in zip(exact.outputs, node.outputs):
+            factors = np.asarray(1 + _ROUNDING * random.standard_normal(after.sizes[-2:]), np.float32)
+            inputs = before, Value.of(Weight.copying(factors, "float32"))
+            nodes.append(Node("mul", ("a", "b"), inputs, {}, (after,), node.origin))
+    return Graph(graph.inputs, nodes, graph.outputs)

@@ -1,0 +1,190 @@
+"""The stock runtime on a model's own file, which shares nothing with our importers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.onnxruntime.session import import_runtime, stock_session_class
+from ..errors import NotSupportedError, OperationError
+from ..importers.source import Source
+from ..ir.data_types import Array
+from ..model import Model
+from .targets import Run, Target
+
+
+class FileNode(NamedTuple):
+    op: str
+    label: str
+    outputs: Sequence[str]
+
+
+class Stock(ABC):
+    name: str
+    format: str
+    precision = "exact"  # That at which it runs this file.
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.model = source.path if source.content is None else source.content
+
+    @abstractmethod
+    def nodes(self) -> list[FileNode]:
+        """The file's operators that the outputs depend on, in order."""
+
+    @abstractmethod
+    def weights(self) -> list[tuple[str, int]]:
+        """The type and the number of elements of each constant that those read."""
+
+    def start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
+        """A call that gives any values of the model, by name.
+
+        Raises `NotSupportedError` if the runtime is missing or cannot load the file. The call raises `OperationError`.
+        """
+        try:
+            run = self._start(feeds, names, threads, optimized)
+        except ImportError as error:
+            raise NotSupportedError("it is not installed") from error
+        except Exception as error:  # The runtimes' exceptions have no common base.
+            raise NotSupportedError(f"it cannot load this file: {error}") from error
+
+        def checked() -> Mapping[str, Any]:
+            try:
+                return run()
+            except Exception as error:
+                raise OperationError(f"it rejects these inputs: {error}") from error
+
+        return checked
+
+    @abstractmethod
+    def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run: ...
+
+
+def stock_for(target: Target | Source) -> Stock | None:
+    """None if there is no file, as for a graph."""
+    source = target._source if isinstance(target, Model) else target
+    if not isinstance(source, Source):
+        return None
+    if (head := source.content) is None:
+        try:
+            with source.path.open("rb") as file:
+                head = file.read(8)
+        except OSError:  # It has been moved since it was loaded.
+            return None
+    return _LiteRt(source) if head[4:8] == b"TFL3" else _OnnxRuntime(source)
+
+
+class _OnnxRuntime(Stock):
+    name, format = "stock ONNX Runtime", "ONNX"
+
+    def nodes(self) -> list[FileNode]:
+        file = self._file()
+        return [
+            FileNode(node.op_type, node.name or node.output[0], [name for name in node.output if name in file.needed])
+            for node in file.nodes
+        ]
+
+    def weights(self) -> list[tuple[str, int]]:
+        return [(tensor.type, int(np.prod(tensor.shape))) for tensor in self._file().initializers.values()]
+
+    def _file(self) -> Any:
+        from ..importers.onnx.file import read_file
+
+        return read_file(self.source.path, self.source.chosen_outputs, self.source.content)
+
+    def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
+        runtime = import_runtime()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads or 0
+        # Otherwise its threads spin after each run, and slow down whatever is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimized:  # Its optimisers change some answers, where the meaning of the file is wanted.
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        model = self.model if isinstance(self.model, bytes) else str(self.model)
+        if self.source.chosen_outputs is not None or not set(names) <= self.source.describe_outputs(None).keys():
+            folder = str(self.source.path.parent)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+            model = self._ending_at(names)
+        session = stock_session_class()(model, options, ["CPUExecutionProvider"])
+        booleans = {found.name for found in session.get_inputs() if found.type == "tensor(bool)"}
+        taken = {found.name for found in (*session.get_inputs(), *session.get_overridable_initializers())}
+        given = {name: feed.astype(bool) if name in booleans else feed for name, feed in feeds.items() if name in taken}
+        fetched = list(names)
+        return lambda: dict(zip(fetched, session.run(fetched, given)))
+
+    def _ending_at(self, names: Sequence[str]) -> bytes:
+        import onnx
+
+        from ..importers.onnx.structure import live_nodes
+
+        model = onnx.load_from_string(self.model if isinstance(self.model, bytes) else self.model.read_bytes())
+        graph = model.graph
+        nodes, needed = live_nodes(graph.node, list(names))
+        inputs = [found for found in graph.input if found.name in needed]
+        outputs = [onnx.ValueInfoProto(name=name) for name in names]
+        for field, kept in (("node", nodes), ("input", inputs), ("output", outputs)):
+            graph.ClearField(field)
+            getattr(graph, field).extend(kept)
+        return model.SerializeToString()
+
+
+class _LiteRt(Stock):
+    name, format = "stock LiteRT", "TFLite"
+
+    def __init__(self, source: Source) -> None:
+        from ..importers.tflite.file import read_file
+
+        super().__init__(source)
+        file = read_file(source.path, source.content)
+        self._signature = file.signature_for(source.chosen_outputs)
+        self._subgraph = file.subgraphs[self._signature.subgraph]
+        self._operators, self._needed = self._subgraph.needed_for(self._signature.outputs.values())
+        # Beside quantised weights it quantises float activations as it runs, where we compute in float32.
+        is_hybrid = any(
+            subgraph.tensors[operator.outputs[0]].type == "float32"
+            and operator.code.endswith(("CONV", "CONV_2D", "FULLY_CONNECTED", "LSTM", "MATMUL"))
+            and any(subgraph.tensors[index].is_quantized for index in operator.inputs if index >= 0)
+            for subgraph in file.subgraphs
+            for operator in subgraph.operators
+            if operator.outputs
+        )
+        self.precision = "int8" if is_hybrid else "exact"
+
+    def nodes(self) -> list[FileNode]:
+        names = [[self._subgraph.tensors[index].name for index in operator.outputs] for operator in self._operators]
+        return [FileNode(operator.code, found[0], found) for operator, found in zip(self._operators, names)]
+
+    def weights(self) -> list[tuple[str, int]]:
+        tensors = (self._subgraph.tensors[index] for index in self._needed if index >= 0)
+        return [(tensor.type, int(np.prod(tensor.shape))) for tensor in tensors if tensor.data.size]
+
+    def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
+        from ai_edge_litert.interpreter import Interpreter
+
+        signature, tensors = self._signature, self._subgraph.tensors
+        indices = {tensor.name: index for index, tensor in enumerate(tensors)} | dict(signature.outputs)
+        inner = any(indices[name] not in self._subgraph.outputs for name in names)
+        if inner and optimized:
+            raise NotSupportedError("it cannot stop at inner values")
+        where = {"model_content": self.model} if isinstance(self.model, bytes) else {"model_path": str(self.model)}
+        interpreter = Interpreter(**where, num_threads=threads, experimental_preserve_all_tensors=inner)
+        # Its Python class reaches subgraphs other than the first only through a signature's own inputs and outputs.
+        native, graph = interpreter._interpreter, signature.subgraph
+        given = {
+            index: np.asarray(feeds.get(name, np.zeros(tensors[index].shape))).astype(tensors[index].type)
+            for name, index in signature.inputs.items()
+        }
+        for index, array in given.items():
+            if array.shape != tensors[index].shape:
+                native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, graph)
+        native.AllocateTensors(graph)
+
+        def run() -> dict[str, Array]:
+            for index, array in given.items():
+                native.SetTensor(index, array, graph)
+            native.Invoke(graph)
+            return {name: native.GetTensor(indices[name], graph) for name in names}
+
+        return run
