@@ -128,7 +128,7 @@ def merged(folder):
         return f"{name} () => ({name}_logits, {outputs}) {{ {layers} {name}_logits = MatMul(x{LAYERS}, head) }}"
 
     def cache(prefix, length):
-        return f"{_cache(prefix, length)}, {_cache(prefix, 'encoder_length', slots=slots[len(SLOTS) :])}"
+        return f"{_cache(prefix, length)}, {_cache(prefix, 'frames', slots=slots[len(SLOTS) :])}"
 
     outputs = ", ".join(f'"present.{slot}"' for slot in slots)
     return _save(

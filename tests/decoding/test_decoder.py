@@ -1,6 +1,7 @@
 """`Decoder`, against stock ONNX Runtime on the same files."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -42,7 +43,9 @@ def copies_its_cache(decoder):
     return any("the cache is copied" in record.reason for record in decoder.placement)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("backend", "form"), [*itertools.product(["onnxruntime", "tflite", "openvino"], FORMS), ("reference", "genai")]
+)
 def test_greedy_tokens_and_logits(backend, tmp_path, form):
     make, inputs = FORMS[form]
     path, ids = make(tmp_path), prompt(11)
@@ -86,6 +89,7 @@ def test_fastest_settles_on_one_backend(path):
     assert len({record.backend for record in decoder.placement} - {None}) == 1
 
 
+@pytest.mark.parametrize("backend", ["onnxruntime", "tflite"])
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "int8", "int4"])
 def test_lower_precisions(path, backend, precision):
     ids = prompt(5)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import ValidationError
-from ..importers.source import inner_type
 from ..ir import arrays
 from ..ir.data_types import Array
 from ..model import Model
@@ -16,7 +14,8 @@ from ..placement import Placement
 from ..runtime.executable import DeviceLost
 from .engines import engines_of
 from .fixed_cache import FixedCache
-from .growing_cache import GrowingCache, empty_cache, run_once
+from .given import checked, completed
+from .growing_cache import GrowingCache
 from .roles import find_roles
 from .sampling import Sampler, checked_count
 
@@ -62,13 +61,13 @@ class Decoder:
 
         `inputs` are the model's other inputs, such as an encoder's output. Each holds until it is replaced.
         """
-        tokens = self._checked_ids(ids)
+        tokens = _token_ids(ids)
         if self.length + len(tokens) > self._max_length:
             raise ValueError(f"{len(tokens)} tokens after {self.length} are more than max_length, {self._max_length}")
         if not (tokens or self._tokens):
             raise ValueError("the decoder holds no tokens yet, so ids must have at least one")
         if inputs is not None or self._engine is None:
-            self._give(self._checked_inputs({} if inputs is None else inputs))
+            self._give(checked(self._model, self._roles, {} if inputs is None else inputs))
         return self._logits_after(tokens).copy()
 
     def generate(
@@ -135,60 +134,18 @@ class Decoder:
             self._cached = self.length
         return self._logits
 
-    def _checked_ids(self, ids: ArrayLike) -> list[int]:
-        tokens = _integers(ids, "ids")
-        if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
-            raise IndexError(
-                f"ids must be the numbers of tokens; got {min(tokens) if min(tokens) < 0 else max(tokens)}"
-            )
-        return tokens
-
-    def _checked_inputs(self, inputs: object) -> dict[str, Array]:
-        wanted = self._roles.given
-        if not isinstance(inputs, Mapping):
-            raise TypeError(f"inputs must be a dict with keys among {list(wanted)}; got {type(inputs).__name__}")
-        if unknown := [name for name in inputs if name not in wanted]:
-            raise TypeError(f"inputs may have {list(wanted)}, and the decoder makes the others; got {unknown}")
-        checked = {}
-        for name, value in inputs.items():
-            array, shape = arrays.as_array(value, f"input {name!r}"), wanted[name]
-            if array.ndim != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape)):
-                raise TypeError(f"input {name!r} must have the shape {list(shape)}; got {list(array.shape)}")
-            checked[name] = arrays.convert(
-                array, inner_type(self._model.inputs[name].data_type), f"input {name!r}"
-            ).copy()
-        return checked
-
     def _give(self, inputs: dict[str, Array]) -> None:
-        given = self._given | inputs
-        if missing := [
-            name for name in self._roles.given if name not in given and name not in self._roles.encoder_cache
-        ]:
-            raise ValidationError(f"the decoder could not place the model's inputs {missing}; give them in inputs")
         if self._engine is not None and not inputs:
             return
         if self._cached < self.length:  # A token that was given belongs with the inputs that it came from.
             self._logits_after([])
-        complete = self._with_encoder_cache(given)
+        given = self._given | inputs
+        complete = completed(self._model, self._roles, given)
         if self._engine is None:
             self._engine = self._engines.start(self._model, self._max_length, complete)
         else:
             self._engine.give(complete)
         self._given, self._logits = given, None
-
-    def _with_encoder_cache(self, given: dict[str, Array]) -> dict[str, Array]:
-        """Optimum's merged form computes the keys and values of cross-attention only in the branch with no past."""
-        roles = self._roles
-        if not (lacking := {name: output for name, output in roles.encoder_cache.items() if name not in given}):
-            return given
-        unread = {
-            name: np.zeros(
-                [size if isinstance(size, int) else 0 for size in roles.given[name]], self._model.inputs[name].data_type
-            )
-            for name in roles.encoder_cache
-        }
-        results = run_once(self._model, roles, np.zeros(1, np.int64), 0, given | unread | empty_cache(roles))
-        return given | {name: results[output] for name, output in lacking.items()}
 
 
 def _integers(value: object, name: str) -> list[int]:
@@ -208,3 +165,10 @@ def _adjusted(logits: Array, adjust: Callable[[Array], ArrayLike | None]) -> Arr
     if adjusted.shape != logits.shape:
         raise TypeError(f"adjust must return None or {len(logits)} logits; got the shape {list(adjusted.shape)}")
     return adjusted
+
+
+def _token_ids(ids: ArrayLike) -> list[int]:
+    tokens = _integers(ids, "ids")
+    if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
+        raise IndexError(f"ids must be the numbers of tokens; got {min(tokens) if min(tokens) < 0 else max(tokens)}")
+    return tokens

@@ -13,6 +13,7 @@ from ..ir.graph import Origin, Value
 from ..placement import Site
 from ..runtime.buffer import Buffer
 from ..runtime.executable import Executable
+from .given import sizes_of
 from .layers import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Mask, Writer
 from .roles import NEW, PAST, ROOM
 from .step import Step
@@ -49,8 +50,7 @@ class FixedCache:
 
     def give(self, inputs: Mapping[str, Array]) -> None:
         step = self.step
-        sources = dims.name_sources({name: step.roles.given[name] for name in inputs})
-        sizes = {size: inputs[name].shape[axis] for size, (name, axis) in sources.items()}
+        sizes = sizes_of(step.roles, inputs)
         for condition, origin in step.conditions.items():
             if condition.names() <= sizes.keys() and not condition.holds(sizes):
                 raise ValidationError(f"inputs: {origin} needs {condition}, but the sizes are {sizes}")

@@ -40,7 +40,7 @@ class TransformerOps(BuilderBase):
         """
         call = self._call("_rotary", label)
         x = call.operand("input", input, FLOATS, rank=4)
-        call.operand("positions", positions, ("int64",), shape=(x.shape[0], x.shape[2]))
+        call.operand("positions", positions, ("int32", "int64"), shape=(x.shape[0], x.shape[2]))
         _check_rotary(call, x.data_type, x.shape[3], cos, sin, interleaved)
         return call.result_like(x)
 

@@ -119,7 +119,8 @@ def _cached_attention(
 def _rotary(e: Emitter, input: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> str:
     turned = 2 * cos.shape[1]
     partly = {} if turned == input.shape[3] else {"rotary_embedding_dim": turned, "num_heads": input.shape[1]}
-    return e.op("com.microsoft.RotaryEmbedding", input, positions, cos, sin, interleaved=int(interleaved), **partly)
+    rows = positions if positions.data_type == "int64" else e.cast(positions, "int64")
+    return e.op("com.microsoft.RotaryEmbedding", input, rows, cos, sin, interleaved=int(interleaved), **partly)
 
 
 LOWERINGS: dict[str, Lowering] = {

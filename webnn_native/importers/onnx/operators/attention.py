@@ -70,8 +70,8 @@ def _attended(
     if causal and total != past + length:
         # The kernel lines the first query up with the first new key, and hides nothing from the last query.
         own = counting_from(b, past, length)
-        is_last = b.equal(own, dimension(b, past + length - 1, "int64"))
-        own = b.where(is_last, dimension(b, total, "int64"), own)
+        is_last = b.equal(own, dimension(b, past + length - 1, "int32"))
+        own = b.where(is_last, dimension(b, total, "int32"), own)
         mask, causal = causal_mask(b, own, total, mask, q.data_type), False
     return b._attention(q, k, v, heads, _scale(n, width // heads), mask, causal)
 

@@ -1,4 +1,7 @@
-"""Decompositions of the private operators that stand for a transformer's parts."""
+"""Decompositions of the private operators that stand for a transformer's parts.
+
+Positions are int32, because decompositions come after int64 has been narrowed for the runtimes that lack it.
+"""
 
 import math
 from typing import Any
@@ -9,6 +12,7 @@ from ....ops import Builder, MLOperand
 from ...rewriter import Rewriter
 from .elementwise import scalar
 from .movement import dimension, part
+from .movement import positions as counted
 from .registry import decomposes
 
 
@@ -29,6 +33,11 @@ def all_heads_apart(b: Builder, query: MLOperand, key: MLOperand, value: MLOpera
     if len(key.shape) == 4:
         return [q, key, value]
     return [q, *(heads_apart(b, x, dims.number(key.shape[2] // q.shape[3])) for x in (key, value))]
+
+
+def _in_parts(b: Builder, x: MLOperand, axis: int, sizes: list[Dim]) -> list[MLOperand]:
+    """By slices, because XNNPACK has no split into unequal parts."""
+    return [part(b, x, axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)] if sizes[1:] else [x]
 
 
 def attend(
@@ -55,7 +64,7 @@ def attend(
     if mask is not None and mask.shape[1:3] != (1, 1):
         scores = b.reshape(scores, [batch, heads, length, sum(sizes)])
     weights = b.reshape(b.softmax(scores if mask is None else scores + mask, 3), [*grouped, sum(sizes)])
-    first, *rest = map(b.matmul, b.split(weights, sizes, axis=3) if len(sizes) > 1 else [weights], values)
+    first, *rest = map(b.matmul, _in_parts(b, weights, 3, sizes), values)
     return b.reshape(sum(rest, first), [batch, heads, length, values[0].shape[3]])
 
 
@@ -66,7 +75,7 @@ def causal_mask(
 
     `own` has the queries' positions, as `[batch or 1, length]`.
     """
-    keys, own = b._arange(count), b.reshape(own, [own.shape[0], 1, own.shape[1], 1])
+    keys, own = counted(b, count), b.reshape(own, [own.shape[0], 1, own.shape[1], 1])
     visible = b.lesser_or_equal(keys, own)
     if window is not None:
         visible = b.logical_and(visible, b.greater(keys, own - window))
@@ -75,13 +84,13 @@ def causal_mask(
 
 def counting_from(b: Builder, start: Dim, count: Dim) -> MLOperand:
     """The positions of one sequence's tokens."""
-    return b.reshape(b._arange(count) + dimension(b, start, "int64"), [1, count])
+    return b.reshape(counted(b, count) + dimension(b, start, "int32"), [1, count])
 
 
 def new_positions(b: Builder, last_positions: MLOperand, length: Dim) -> MLOperand:
     """Those of the tokens that `_cached_attention` adds, as `[batch, length]`."""
-    last = b.reshape(b.cast(last_positions, "int64"), [last_positions.shape[0], 1])
-    return b.max(last - dimension(b, length - 1, "int64"), scalar(b, 0, last)) + b._arange(length)
+    last = b.reshape(last_positions, [last_positions.shape[0], 1])
+    return b.max(last - dimension(b, length - 1, "int32"), scalar(b, 0, last)) + counted(b, length)
 
 
 def unpacked(
@@ -90,7 +99,7 @@ def unpacked(
     """The query, key and value of `_cached_attention`, with their heads apart."""
     if key is None or value is None:
         width = query.shape[2] // (heads + 2 * key_heads)
-        query, key, value = b.split(query, [heads * width, key_heads * width, key_heads * width], axis=2)
+        query, key, value = _in_parts(b, query, 2, [heads * width, key_heads * width, key_heads * width])
     return all_heads_apart(b, query, key, value, heads)
 
 
@@ -151,7 +160,7 @@ def _cached_attention(
         q, k = (b._rotary(x, positions, cos, sin, interleaved) for x in (q, k))
     # With the cache as a matrix, these are the rows of the new tokens.
     lines = batch * key_heads
-    starts = b.reshape(b._arange(lines) * dimension(b, room, "int64"), [batch, key_heads, 1])
+    starts = b.reshape(counted(b, lines) * dimension(b, room, "int32"), [batch, key_heads, 1])
     rows = b.reshape(starts + b.reshape(positions, [batch, 1, length]), [lines * length, 1])
 
     def present(past: MLOperand | None, new: MLOperand) -> MLOperand:

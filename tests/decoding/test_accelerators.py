@@ -1,0 +1,37 @@
+"""A small decoder on the backends that need numbers for dimensions."""
+
+import pytest
+
+import webnn_native as webnn
+from webnn_native.decoding.decoder import Decoder
+
+from ..backends.coreml.conftest import core_ml, coremltools, mac  # noqa: F401
+from ..backends.gpu.conftest import gpu, gpu_backend  # noqa: F401
+from ..importers.onnx.models import floats
+from . import models
+
+each_form = pytest.mark.parametrize("make", [models.written_out, models.from_genai, models.with_encoder])
+
+
+def generated(context, path):
+    inputs = {"encoder_hidden_states": floats(1, 7, 64)} if "encoder" in path.read_text("latin-1") else None
+    decoder, ids = Decoder(webnn.load(path, context), max_length=100), models.prompt(9)
+    models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
+    decoder.reset(4)
+    models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
+    assert len(decoder._engine.step.compiled.builds.by_sizes._builds) == 2
+    return decoder
+
+
+@each_form
+def test_on_a_gpu_the_cache_stays_there(gpu, tmp_path, make):  # noqa: F811
+    decoder = generated(gpu, make(tmp_path))
+    assert {record.device for record in decoder.placement} == {"gpu", None}
+    assert all(buffer.device is not None and buffer.host_memory() is None for buffer in decoder._engine._cache.values())
+
+
+@pytest.mark.usefixtures("core_ml")
+def test_on_core_ml(tmp_path):
+    context = webnn.create_context(backend="coreml", device="cpu", fallback=False)
+    decoder = generated(context, models.from_genai(tmp_path))
+    assert {record.backend for record in decoder.placement} == {"coreml", None}

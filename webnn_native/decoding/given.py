@@ -1,0 +1,59 @@
+"""The inputs that the user gives a decoder, such as an encoder's output."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..errors import ValidationError
+from ..importers.source import inner_type
+from ..ir import arrays
+from ..ir.data_types import Array
+from ..model import Model
+from .growing_cache import empty_cache, run_once
+from .roles import Roles
+
+
+def checked(model: Model, roles: Roles, inputs: object) -> dict[str, Array]:
+    """Copies of them, since they hold beyond the call."""
+    if not isinstance(inputs, Mapping):
+        raise ValidationError(f"inputs must be a dict with keys among {list(roles.given)}; got {type(inputs).__name__}")
+    if unknown := [name for name in inputs if name not in roles.given]:
+        raise ValidationError(f"inputs may have {list(roles.given)}, and the decoder makes the others; got {unknown}")
+    copies = {}
+    for name, value in inputs.items():
+        what, shape = f"input {name!r}", roles.given[name]
+        array = arrays.as_array(value, what)
+        fits = (size == own if isinstance(size, int) else own for size, own in zip(shape, array.shape))
+        if array.ndim != len(shape) or not all(fits):
+            raise ValidationError(f"{what} must have the shape {list(shape)}, with no 0; got {list(array.shape)}")
+        copies[name] = arrays.convert(array, inner_type(model.inputs[name].data_type), what).copy()
+    return copies
+
+
+def sizes_of(roles: Roles, given: Mapping[str, Array]) -> dict[str, int]:
+    """What their named dimensions stand for."""
+    sizes: dict[str, int] = {}
+    for name, array in given.items():
+        for size, own in zip(roles.given[name], array.shape):
+            if not isinstance(size, int) and sizes.setdefault(str(size), own) != own:
+                raise ValidationError(f"{size} is {own} in the input {name!r}, but {sizes[str(size)]} in another")
+    return sizes
+
+
+def completed(model: Model, roles: Roles, given: dict[str, Array]) -> dict[str, Array]:
+    """With the keys and values of cross-attention, which Optimum's merged form computes only when it has no past."""
+    lacking = [name for name in roles.given if name not in given]
+    if missing := [name for name in lacking if name not in roles.encoder_cache]:
+        raise ValidationError(f"the decoder could not place the model's inputs {missing}; give them in inputs")
+    if not lacking:
+        return given
+    sizes = sizes_of(roles, given)
+    unread = {
+        name: np.zeros(
+            [size if isinstance(size, int) else sizes.get(str(size), 0) for size in roles.given[name]],
+            model.inputs[name].data_type,
+        )
+        for name in lacking
+    }
+    results = run_once(model, roles, np.zeros(1, np.int64), 0, given | unread | empty_cache(roles))
+    return given | {name: results[roles.encoder_cache[name]] for name in lacking}
