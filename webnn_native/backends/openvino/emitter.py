@@ -41,6 +41,10 @@ class Emitter:
     def __init__(self, graph: Graph, *, in_float16: bool, integer_kernels: bool) -> None:
         self.in_float16, self.integer_kernels = in_float16, integer_kernels
         self.makers: dict[Value, Node] = {value: node for node in graph.nodes for value in node.outputs}
+        self.varying = set(graph.inputs.values())  # What OpenVINO cannot fold.
+        for node in graph.nodes:
+            if node.dimension_names() or not self.varying.isdisjoint(node.inputs):
+                self.varying.update(node.outputs)
         self.lent: list[Array] = []  # Memory that the model reads, and does not hold.
         self._ov = import_runtime()
         self._ports: dict[Value, Port] = {}
@@ -170,10 +174,3 @@ def direct(op: str, **attributes: Any) -> Lowering:
         return e.op(op, *operands, **options, **attributes)
 
     return lower
-
-
-def divide(e: Emitter, a: Operand, b: Operand) -> Port:
-    """Of floats. Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2."""
-    node = e.node("Divide", a, b)
-    node.get_rt_info()["nonconvertable_divide_0"] = ""
-    return node.output(0)

@@ -12,7 +12,7 @@ from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import low_precision, recurrent, transformer
-from .emitter import Emitter, Lowering, Operand, Port, direct, divide, held_type, refined_quotient
+from .emitter import Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
 
 Sizes = Sequence[int]
 
@@ -23,7 +23,12 @@ def _logic(op: str) -> Lowering:
 
 def _div(e: Emitter, a: Value, b: Value) -> Port:
     if a.data_type in FLOATS:
-        return divide(e, a, b)
+        node = e.node("Divide", a, b)
+        # Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2. With it, a constant
+        # dividend is taken for the divisor when the node is fused into the one before.
+        if a in e.varying:
+            node.get_rt_info()["nonconvertable_divide_0"] = ""
+        return node.output(0)
 
     def sign(x: Operand) -> Port:
         return e.op("Minimum", e.op("Maximum", x, -1), 1)
@@ -41,11 +46,12 @@ def _cast(e: Emitter, input: Value, data_type: str) -> Port:
 
 
 def _rounded_to_float16(e: Emitter, x: Port) -> Port:
-    """OpenVINO drops a Convert to float16 inside a model. Adding 2**13 times a number pushes out its last 13 bits."""
+    """OpenVINO drops a Convert to float16 inside a model, so the last 13 bits go by Veltkamp's splitting."""
     size = e.op("Abs", x)
     # In a sum near 0.75 the last bit is 2**-24, which is the step between subnormal float16 values.
     shift = e.op("Select", e.op("Less", size, 2.0**-14), 0.75, e.op("Multiply", x, 2.0**13))
-    rounded = e.op("Subtract", e.op("Add", x, shift), shift)
+    total = e.op("Add", x, shift)
+    rounded = e.op("Subtract", total, e.op("Subtract", total, x))
     return e.op("Select", e.op("GreaterEqual", size, 65520.0), e.op("Multiply", x, math.inf), rounded)
 
 
