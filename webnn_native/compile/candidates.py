@@ -62,6 +62,7 @@ def find_candidates(
             f"{kind}: {reason}" for (kind, _), reason in reasons.items() if kind != "reference" or policy == "named"
         )
         missing_device = f"no {str(device).upper()} is available ({causes})"
+        settings = replace(settings, options={})  # They were meant for that device.
         found = found_on(("cpu",))
     elif not found and device is None and preferred == ("gpu", "cpu"):
         found = found_on(("npu",))  # A plug-in may have nothing else.

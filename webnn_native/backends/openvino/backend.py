@@ -10,25 +10,27 @@ import numpy as np
 from ... import _native
 from ...cache.folders import from_cache
 from ...errors import NotSupportedError, OperationError, WebNNError
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Origin
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
-from . import library
+from . import library, precision
 from .model import write_model
 from .request import Request
-from .table import TARGET
+from .table import BFLOAT16_TARGET, TARGET
 
 _BLOB = "compiled.blob"
+# How many activations share a scale, all in one row. It is OpenVINO's default, and so its best-tested kernel.
+_QUANTIZATION_GROUP = 32
 
 
 class OpenVinoBackend(Backend):
     name = "openvino"
-    target = TARGET
     option_names = ("config",)
     float16_devices = ("gpu", "npu")
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
+        self.target = BFLOAT16_TARGET if device == "cpu" and precision.has_bfloat16() else TARGET
         self.takes_named_dimensions = device != "npu"
         self.proven = device == "cpu"
         self._device_name = library.find_device(device, settings.power_preference)
@@ -52,7 +54,7 @@ class OpenVinoBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Executable:
-        config = self._config()
+        config = self._config(graph)
 
         def write(folder: Path) -> None:
             (folder / _BLOB).write_bytes(self._compile(graph, config).compiled.export_model().getbuffer())
@@ -61,31 +63,44 @@ class OpenVinoBackend(Backend):
             blob = np.asarray(_native.map_file(folder / _BLOB, 0, (folder / _BLOB).stat().st_size))
             tensor = library.tensor_over(blob)
             try:
-                return Request(library.core().import_model(tensor, self._device_name, config), graph, blob)
+                return self._request(library.core().import_model(tensor, self._device_name, config), graph, blob)
             except RuntimeError as error:
                 raise OperationError(f"OpenVINO could not load the compiled graph: {error}") from error
 
         key = ("openvino", str(self._device_name), library.import_runtime().__version__, repr(config))
         return from_cache(graph, self.settings.cache_dir, key, write, load) or self._compile(graph, config)
 
+    def narrow_types(self, executable: Executable) -> Mapping[Origin, str]:
+        assert isinstance(executable, Request)
+        return executable.narrow_types
+
     def _compile(self, graph: Graph, config: dict[str, Any]) -> Request:
-        written = write_model(graph, in_float16=self.in_float16)
+        model, lent = write_model(
+            graph,
+            rounds_float16=config.get("INFERENCE_PRECISION_HINT") == "f32",
+            integer_kernels=precision.may_use_integer_kernels(graph, self.device),
+        )
         try:
-            return Request(library.core().compile_model(written.model, self._device_name, config), graph, written.lent)
+            return self._request(library.core().compile_model(model, self._device_name, config), graph, lent)
         except RuntimeError as error:
             if self.device != "cpu":  # The table is the CPU's, and a device may lack a part of it.
                 raise NotSupportedError(f"OpenVINO could not compile it: {error}") from error
             raise OperationError(f"OpenVINO could not compile the graph: {error}") from error
 
-    def _config(self) -> dict[str, Any]:
+    def _request(self, compiled: Any, graph: Graph, lent: object) -> Request:
+        return Request(compiled, graph, lent, precision.narrow_types(graph, compiled, self.device))
+
+    def _config(self, graph: Graph) -> dict[str, Any]:
         """Left alone, OpenVINO computes in bfloat16 or float16, and quantises activations and caches to 8 bits."""
         config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
         if self.device != "npu":
+            floats = "f16" if self.in_float16 else "bf16" if precision.wants_bfloat16(graph) else "f32"
+            group = _QUANTIZATION_GROUP if precision.may_quantize_rows(graph) else 0
             config |= {
-                "EXECUTION_MODE_HINT": "PERFORMANCE" if self.in_float16 else "ACCURACY",
-                "INFERENCE_PRECISION_HINT": "f16" if self.in_float16 else "f32",
-                "KV_CACHE_PRECISION": "f16" if self.in_float16 else "f32",
-                "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+                "EXECUTION_MODE_HINT": "ACCURACY" if floats == "f32" and not group else "PERFORMANCE",
+                "INFERENCE_PRECISION_HINT": floats,
+                "KV_CACHE_PRECISION": floats,
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(group),
             }
         if self.device == "cpu":
             # Pinned, every model would take the same first cores, however busy they are.

@@ -38,9 +38,9 @@ def _factory(opset: int) -> Any:
 
 
 class Emitter:
-    def __init__(self, graph: Graph, *, in_float16: bool, integer_kernels: bool) -> None:
-        self.in_float16, self.integer_kernels = in_float16, integer_kernels
-        self.makers: dict[Value, Node] = {value: node for node in graph.nodes for value in node.outputs}
+    def __init__(self, graph: Graph, *, rounds_float16: bool, integer_kernels: bool) -> None:
+        self.rounds_float16, self.integer_kernels = rounds_float16, integer_kernels
+        self._makers = {value: node for node in graph.nodes for value in node.outputs}
         self.varying = set(graph.inputs.values())  # What OpenVINO cannot fold.
         for node in graph.nodes:
             if node.dimension_names() or not self.varying.isdisjoint(node.inputs):
@@ -48,6 +48,7 @@ class Emitter:
         self.lent: list[Array] = []  # Memory that the model reads, and does not hold.
         self._ov = import_runtime()
         self._ports: dict[Value, Port] = {}
+        self._squeezed: dict[tuple[Port, tuple[int, ...]], Port] = {}
         self._shared: dict[Hashable, Port] = {}
         self._symbols = {name: self._ov.Symbol() for name in graph.dimension_names()}
         self._sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
@@ -58,12 +59,19 @@ class Emitter:
     def bind(self, value: Value, port: Port) -> None:
         self._ports[value] = port
 
+    def maker(self, value: Value, op: str) -> Node | None:
+        node = self._makers.get(value)
+        return node if node is not None and node.op == op else None
+
     def port(self, operand: Operand) -> Port:
         """A value comes in its held type."""
         if isinstance(operand, Value):
             if operand not in self._ports:
                 self.bind(operand, self.stored(operand))
-            return self.convert(self._ports[operand], held_type(operand.data_type))
+            port = self._ports[operand]
+            if port.get_element_type() == self._ov.Type.boolean:  # OpenVINO drops a Convert here, and then fails.
+                return self.op("Select", port, *(np.array(n, np.uint8) for n in (1, 0)))
+            return self.convert(port, held_type(operand.data_type))
         if isinstance(operand, int | float):
             operand = np.array(operand, np.int32 if isinstance(operand, int) else np.float32)
         if isinstance(operand, np.ndarray):
@@ -97,6 +105,26 @@ class Emitter:
 
     def reshape(self, operand: Operand, shape: Sequence[Dim]) -> Port:
         return self.op("Reshape", operand, shape, special_zero=False)
+
+    def unsqueeze(self, operand: Operand, axes: Sequence[int]) -> Port:
+        port = self.op("Unsqueeze", operand, axes)
+        self._squeezed[port, tuple(axes)] = self.port(operand)
+        return port
+
+    def squeeze(self, operand: Operand, axes: Sequence[int]) -> Port:
+        """With named dimensions OpenVINO keeps a pair that undo each other, and changes the layout around them."""
+        port = self.port(operand)
+        known = self._squeezed.get((port, tuple(axes)))
+        return self.op("Squeeze", port, axes) if known is None else known
+
+    def divide(self, a: Value, b: Operand) -> Port:
+        """Of floats."""
+        node = self.node("Divide", a, b)
+        # Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2. With it, a constant
+        # dividend is taken for the divisor when the node is fused into the one before.
+        if a in self.varying:
+            node.get_rt_info()["nonconvertable_divide_0"] = ""
+        return node.output(0)
 
     def op(self, op: str, *inputs: Operand, **attributes: Any) -> Port:
         return self.node(op, *inputs, **attributes).output(0)

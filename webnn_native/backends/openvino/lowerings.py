@@ -21,14 +21,18 @@ def _logic(op: str) -> Lowering:
     return lambda e, **operands: e.op(op, *map(e.boolean, operands.values()))
 
 
+def _arithmetic(op: str) -> Lowering:
+    return lambda e, a, b: e.op(op, *(_at_rank(e, x, max(a.rank, b.rank)) for x in (a, b)))
+
+
+def _at_rank(e: Emitter, x: Value, rank: int) -> Operand:
+    """Where only a constant has the leading axes, OpenVINO may fuse it away and lose them."""
+    return e.unsqueeze(x, range(rank - x.rank)) if x in e.varying and x.rank < rank else x
+
+
 def _div(e: Emitter, a: Value, b: Value) -> Port:
     if a.data_type in FLOATS:
-        node = e.node("Divide", a, b)
-        # Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2. With it, a constant
-        # dividend is taken for the divisor when the node is fused into the one before.
-        if a in e.varying:
-            node.get_rt_info()["nonconvertable_divide_0"] = ""
-        return node.output(0)
+        return e.divide(a, b)
 
     def sign(x: Operand) -> Port:
         return e.op("Minimum", e.op("Maximum", x, -1), 1)
@@ -42,7 +46,7 @@ def _div(e: Emitter, a: Value, b: Value) -> Port:
 
 def _cast(e: Emitter, input: Value, data_type: str) -> Port:
     converted = e.convert(input, held_type(data_type))
-    return _rounded_to_float16(e, converted) if data_type == "float16" and not e.in_float16 else converted
+    return _rounded_to_float16(e, converted) if data_type == "float16" and e.rounds_float16 else converted
 
 
 def _rounded_to_float16(e: Emitter, x: Port) -> Port:
@@ -107,7 +111,7 @@ def _gemm(
 
 
 def _pads(padding: Sizes) -> dict[str, Any]:
-    return {"pads_begin": list(padding[0::2]), "pads_end": list(padding[1::2]), "auto_pad": "explicit"}
+    return {"pads_begin": list(padding[0::2]), "pads_end": list(padding[1::2])}
 
 
 def _convolution(op: str) -> Lowering:
@@ -122,12 +126,20 @@ def _convolution(op: str) -> Lowering:
         bias: Value | None = None,
         **sliding: Sizes,
     ) -> Port:
-        if groups == 1:
-            y = e.op(op, input, filter, **_pads(padding), **sliding)
-        else:
-            by_group = e.reshape(filter, [groups, filter.shape[0] // groups, *filter.shape[1:]])
-            y = e.op(f"Group{op}", input, by_group, **_pads(padding), **sliding)
-        return y if bias is None else e.op("Add", y, e.reshape(bias, [1, *bias.shape, 1, 1]))
+        x, kernel, sizes = e.port(input), e.port(filter), list(filter.shape)
+        window = {**sliding, **_pads(padding)}
+        # A convolution in one dimension arrives between reshapes. Undoing them keeps a run of those in one layout.
+        is_flat = input.shape[2] == sizes[2] == 1 and not any((*padding[:2], *sliding.get("output_padding", ())[:1]))
+        if is_line := is_flat and e.maker(input, "reshape") is not None:
+            x, sizes = e.squeeze(x, [2]), [*sizes[:2], sizes[3]]
+            window = {name: pair[1:] for name, pair in window.items()}
+        if groups > 1:
+            sizes[:1] = groups, sizes[0] // groups
+        kernel = kernel if tuple(sizes) == filter.shape else e.reshape(kernel, sizes)
+        y = e.op(op if groups == 1 else f"Group{op}", x, kernel, auto_pad="explicit", **window)
+        if bias is not None:
+            y = e.op("Add", y, e.reshape(bias, [1, *bias.shape, 1] if is_line else [1, *bias.shape, 1, 1]))
+        return e.unsqueeze(y, [2]) if is_line else y
 
     return lower
 
@@ -148,7 +160,13 @@ def _pool(op: str, over_all: str, **attributes: Any) -> Lowering:
         pads = windows.whole_window_padding(
             input.shape[2:], padding, output_sizes, window_dimensions, strides, dilations
         )
-        window = {"kernel": window_dimensions, "strides": strides, "rounding_type": "floor", **_pads(pads)}
+        window = {
+            "kernel": window_dimensions,
+            "strides": strides,
+            "rounding_type": "floor",
+            "auto_pad": "explicit",
+            **_pads(pads),
+        }
         return e.op(op, input, opset=1, **window, **attributes)
 
     return lower
@@ -199,6 +217,10 @@ def _pad(e: Emitter, input: Value, beginning_padding: Sizes, ending_padding: Siz
 
 
 def _reshape(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> Port:
+    if (axes := _added_axes(input.shape, new_shape)) is not None:
+        return e.unsqueeze(input, axes)
+    if (axes := _added_axes(new_shape, input.shape)) is not None:
+        return e.squeeze(input, axes)
     # A constant shape costs no nodes at each run, and lets the runtime fuse: 0 copies a dimension, -1 takes the rest.
     pattern = [0 if input.shape[a : a + 1] == (d,) and not isinstance(d, int) else d for a, d in enumerate(new_shape)]
     named = [axis for axis, dim in enumerate(pattern) if not isinstance(dim, int)]
@@ -207,6 +229,15 @@ def _reshape(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> Port:
     if len([dim for dim in new_shape if not isinstance(dim, int)]) == 1:
         return e.reshape(input, [dim if isinstance(dim, int) else -1 for dim in new_shape])
     return e.reshape(input, new_shape)
+
+
+def _added_axes(shape: Sequence[Dim], longer: Sequence[Dim]) -> list[int] | None:
+    """The axes of size 1 that `longer` has more, if it differs in nothing else."""
+    added: list[int] = []
+    for axis, dim in enumerate(longer):
+        if tuple(shape[axis - len(added) :][:1]) != (dim,):
+            added.append(axis)
+    return added if added and len(longer) - len(added) == len(shape) and all(longer[a] == 1 for a in added) else None
 
 
 def _reverse(e: Emitter, input: Value, axes: Sizes) -> Port:
@@ -227,13 +258,13 @@ def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, 
 
 
 _DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
+    "abs": "Abs", "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
     "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
     "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish", "is_infinite": "IsInf", "is_nan": "IsNaN",
     "lesser": "Less", "lesser_or_equal": "LessEqual", "log": "Log", "matmul": "MatMul", "max": "Maximum",
-    "min": "Minimum", "mul": "Multiply", "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
+    "min": "Minimum", "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
     "scatter_nd": "ScatterNDUpdate", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "softmax": "Softmax",
-    "softsign": "SoftSign", "sqrt": "Sqrt", "sub": "Subtract", "tan": "Tan", "tanh": "Tanh", "_swish": "Swish",
+    "softsign": "SoftSign", "sqrt": "Sqrt", "tan": "Tan", "tanh": "Tanh", "_swish": "Swish",
 }  # fmt: skip
 
 LOWERINGS: dict[str, Lowering] = {
@@ -244,6 +275,7 @@ LOWERINGS: dict[str, Lowering] = {
     "_arange": lambda e, count: e.op("Range", 0, e.reshape([count], []), 1, output_type="i32"),
     "_dimensions": lambda e, values: e.port(values),
     "_top_k": _top_k,
+    "add": _arithmetic("Add"),
     "arg_max": _find(largest=True),
     "arg_min": _find(largest=False),
     "average_pool2d": _pool("AvgPool", "ReduceMean", **{"exclude-pad": True}),
@@ -270,6 +302,7 @@ LOWERINGS: dict[str, Lowering] = {
     "logical_or": _logic("LogicalOr"),
     "logical_xor": _logic("LogicalXor"),
     "max_pool2d": _pool("MaxPool", "ReduceMax"),
+    "mul": _arithmetic("Multiply"),
     "pad": _pad,
     "prelu": _prelu,
     "reduce_l1": _reduce("ReduceL1"),
@@ -286,6 +319,7 @@ LOWERINGS: dict[str, Lowering] = {
     "scatter_elements": _scatter_elements,
     "slice": _slice,
     "split": lambda e, input, splits, axis: e.node("VariadicSplit", input, axis, splits).outputs(),
+    "sub": _arithmetic("Subtract"),
     "tile": lambda e, input, repetitions: e.op("Tile", input, repetitions),
     "transpose": lambda e, input, permutation: e.op("Transpose", input, permutation),
     "where": lambda e, condition, true_value, false_value: e.op(

@@ -8,18 +8,22 @@ from .emitter import ELEMENT_TYPES, Emitter
 from .library import import_runtime
 from .lowerings import LOWERINGS
 
+PRODUCTS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
+
 
 class WrittenModel(NamedTuple):
     model: Any  # Its inputs and outputs are the graph's, in order.
     lent: object  # The model reads this memory, but does not hold it.
 
 
-def write_model(graph: Graph, *, in_float16: bool = False, integer_kernels: bool = False) -> WrittenModel:
-    ov, e = import_runtime(), Emitter(graph, in_float16=in_float16, integer_kernels=integer_kernels)
-    for node in graph.nodes:
+def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: bool = False) -> WrittenModel:
+    ov, e = import_runtime(), Emitter(graph, rounds_float16=rounds_float16, integer_kernels=integer_kernels)
+    for index, node in enumerate(graph.nodes):
         made = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
         for value, port in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             e.bind(value, port)
+            if node.op in PRODUCTS:  # To find its kernel in the compiled model.
+                port.get_node().set_friendly_name(f"product{index}")
     # Even a Convert that changes nothing is needed. Without it, setting an output that is an input replaces the input.
     results = [
         ov.op.Result(e.op("Convert", value, destination_type=ELEMENT_TYPES[STORAGE[value.data_type].name]))

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import OperationError
 from ...ir import dims
 from ...ir.data_types import STORAGE, Array
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Origin
 from ...passes.analysis.ranges import LARGEST_SIZE
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
@@ -19,8 +19,8 @@ from .library import tensor_over
 class Request(Executable):
     """One run at a time, which is all that a model compiled for one stream does. A run releases the GIL."""
 
-    def __init__(self, compiled: Any, graph: Graph, lent: object) -> None:
-        self.compiled, self._lent = compiled, lent
+    def __init__(self, compiled: Any, graph: Graph, lent: object, narrow_types: Mapping[Origin, str]) -> None:
+        self.compiled, self.narrow_types, self._lent = compiled, narrow_types, lent
         self._request, self._lock = compiled.create_infer_request(), threading.Lock()
         self._inputs = list(graph.inputs)
         self._outputs = {name: (value.shape, STORAGE[value.data_type]) for name, value in graph.outputs.items()}

@@ -5,9 +5,13 @@ float16 in float32, so that is listed only where nothing is rounded. Integer red
 through a float, and are left out. So is SoftPlus, which is negative at -20.
 """
 
+from dataclasses import replace
+
 from ...formats.onnx import conditions
 from ...ir.data_types import BYTES, FLOATS, NIBBLES
 from ...ir.graph import Node
+from ...ops.transformer import key_heads
+from ...passes.analysis.quantization import quantization_of
 from ...passes.legalize import guards
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import TRANSFORMER_FUSIONS, Target
@@ -34,15 +38,42 @@ def _without_zero_points(node: Node) -> bool:
     return zeros and node.inputs[1].data_type == "int8" and isinstance(node.inputs[0].shape[-1], int)
 
 
+def _has_constant_parameters(node: Node) -> bool:
+    return all(value.weight is not None for value in node.inputs[1:])
+
+
+def _quantizes(node: Node) -> bool:
+    return quantization_of(node) is not None and node.outputs[0].data_type in BYTES
+
+
+def _dequantizes(node: Node) -> bool:
+    """Blocks are for weights, and int32 for biases, whose zero points are 0."""
+    x, scale, zero_point = node.inputs
+    if scale.weight is None or zero_point.weight is None or scale.data_type != "float32":
+        return False
+    if x.weight is None and any(blocks not in (1, size) for blocks, size in zip(scale.shape, x.shape)):
+        return False
+    return x.data_type != "int32" or not zero_point.weight.array().any()
+
+
+def _has_whole_blocks(node: Node) -> bool:
+    _, blocks, block_bytes = node.input("b").sizes
+    bits, depth = node.options["bits"], node.inputs[0].shape[-1]
+    return bits > 2 and depth == blocks * block_bytes * 8 // bits and _has_constant_parameters(node)
+
+
 def _is_plain_attention(node: Node) -> bool:
-    query, key = node.inputs[:2]
-    shares_heads = key.shape[1] != node.options["heads"] if key.rank == 4 else key.shape[2] != query.shape[2]
-    return not (shares_heads or node.options.get("causal") or node.options.get("softcap"))
+    """The decomposition shares key heads with no copy, and the kernel's causal mask starts at the first key."""
+    return key_heads(node) == node.options["heads"] and not (node.options["causal"] or node.options["softcap"])
+
+
+def _turns_whole_halves(node: Node) -> bool:
+    return not node.options["interleaved"] and 2 * node.input("cos").shape[1] == node.inputs[0].shape[3]
 
 
 TABLE: Table = {
     **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
-    **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _rotary _swish", Support(_FLOAT)),
+    **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
     **each("ceil clamp floor is_infinite is_nan relu round_even sign", Support(FLOATS)),
     **each("add cumulative_sum mul sub", Support(_WORDS)),
     **each("abs max min neg", Support(_ORDERED)),
@@ -61,18 +92,26 @@ TABLE: Table = {
     **each("gru lstm", Support(_FLOAT, when=has_sequence_kernel)),
     **each("_arange _dimensions", Support(("int32",))),
     "_attention": Support(_FLOAT, when=_is_plain_attention),
+    # With no type it is decomposed. If it were absent, its products would go to `_matmul_dynamic`, and round otherwise.
+    "_dynamic_quantize": Support(()),
+    "_matmul_dynamic": Support(_FLOAT, min_rank=2, when=_has_constant_parameters),
     "_matmul_integer": Support(("int8",), when=_without_zero_points),
+    "_matmul_packed": Support(_FLOAT, min_rank=2, when=_has_whole_blocks),
+    "_rotary": Support(_FLOAT, when=_turns_whole_halves),
     "batch_normalization": Support(_FLOAT, min_rank=3, when=having(axis=1)),
     "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
     "conv2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="oihw")),
     "conv_transpose2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="iohw")),
+    "dequantize_linear": Support((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
     "div": Support(_WORDS, guard=guards.safe_divisor),
     "exp": Support(_FLOAT, guard=guards.away_from_overflow),
     "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
     "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
     "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
     "prelu": Support(_FLOAT, min_rank=1, when=conditions.keeps_input_shape),
+    "quantize_linear": Support(_FLOAT, when=_quantizes),
     "resample2d": Support(_FLOAT, when=resamples_without_ties([2, 3])),
     "reverse": Support(_MOVED, when=has_axes),
 }
 TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
+BFLOAT16_TARGET = replace(TARGET, kernels={**TABLE, "_round_bfloat16": Support(_FLOAT)})

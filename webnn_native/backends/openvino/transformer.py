@@ -18,7 +18,9 @@ def _attention(
         )
 
     q, k, v = map(heads_apart, (query, key, value))
-    y = e.op("ScaledDotProductAttention", q, k, v, mask or 0.0, float(scale), causal=False)
+    # Given the scale, OpenVINO would multiply the keys by it, of which a decoder has far more than queries.
+    scaled = q if scale == 1 else e.op("Multiply", q, float(scale))
+    y = e.op("ScaledDotProductAttention", scaled, k, v, mask or 0.0, 1.0, causal=False)
     width = value.shape[-1] * (heads if value.rank == 4 else 1)
     return e.op("Reshape", e.op("Transpose", y, [0, 2, 1, 3]), [0, 0, width], special_zero=True)
 
@@ -29,7 +31,7 @@ def _rms_norm(e: Emitter, input: Value, scale: Value, epsilon: float) -> Port:
     return e.op("Multiply", e.op("Multiply", input, inverse), scale)
 
 
-def _rotary(e: Emitter, input: Value, positions: Value, cos: Value, sin: Value) -> Port:
+def _rotary(e: Emitter, input: Value, positions: Value, cos: Value, sin: Value, **_: object) -> Port:
     def angles(table: Value) -> Port:
         rows = e.op("Unsqueeze", e.op("Gather", table, positions, 0), [1])
         return e.op("Concat", rows, rows, axis=3)
