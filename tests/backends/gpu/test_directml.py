@@ -118,3 +118,25 @@ def test_bounds_and_fillers_beyond_a_float(directml):
     else:  # This adapter gets int64 wrong.
         with pytest.raises((webnn.NotSupportedError, OverflowError), match="fit int32"):
             assert_as_reference(context, write, x=x)
+
+
+@pytest.mark.parametrize("x", [np.array([[300, -500, 60000]], np.float16), noise(3, 1)], ids=["float16", "of one"])
+def test_normalisations_that_its_kernel_gets_wrong(directml, x):
+    def write(b, x):
+        image = b.reshape(x, [1, x.shape[0], 1, x.shape[1]])
+        both = b.layer_normalization(image, axes=[3]) + b.instance_normalization(image)
+        return b.round_even(b.cast(both, "float32") * 10)
+
+    assert_as_reference(webnn.create_context(backend=directml, fallback=False), write, x=x)
+
+
+def test_an_operator_that_is_fused_with_its_quantisation(directml):
+    def write(b, x):
+        def parameters(scale):
+            return b.constant(np.full((1, 1), scale, np.float32)), b.constant(np.zeros((1, 1), np.uint8))
+
+        parts = [b.dequantize_linear(part, *parameters(0.25)) for part in (x, b.constant(np.ones((3, 3), np.uint8)))]
+        return b.dequantize_linear(b.quantize_linear(b.relu(b.concat(parts, 1)), *parameters(0.125)), *parameters(1))
+
+    context = webnn.create_context(backend=directml, fallback=False)
+    assert_as_reference(context, write, x=np.arange(15, dtype=np.uint8).reshape(3, 5))

@@ -8,9 +8,9 @@ from .conftest import needs_gpu
 from .graphs import noise
 
 
-@pytest.fixture(params=["directml", "onnxruntime"])
-def provider(request):
-    with webnn.create_context(backend=needs_gpu(request.param), device="gpu", fallback=False) as context:
+@pytest.fixture
+def provider():
+    with webnn.create_context(backend=needs_gpu("onnxruntime"), device="gpu", fallback=False) as context:
         yield context
 
 

@@ -37,8 +37,6 @@ class Adapter(NamedTuple):
 class DirectMLBackend(Backend):
     name = "directml"
     proven = False
-    takes_named_dimensions = True
-    faster_with_numbers = True  # Only then does it fuse the operators into one graph.
     option_names = ("adapter",)
 
     def __init__(self, device: str, settings: Settings) -> None:

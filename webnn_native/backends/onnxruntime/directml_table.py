@@ -2,16 +2,18 @@
 
 The types are those of the wheel's kernel registry, less the integer powers and averages, which pass through floats.
 Softplus and ReduceLogSumExp are left out because their decompositions cannot overflow, and the scatters because their
-kernels stop at opset 17.
+kernels stop at opset 17. In float16 the normalisations would round the mean and overflow the variance.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...formats.onnx import conditions
 from ...formats.onnx.low_precision import quantization_attributes
+from ...ir import dims
 from ...ir.data_types import ALL, BYTES, FLOATS, INTEGER_RANGE, NIBBLES, STANDARD
 from ...ir.graph import Node
 from ...ops import MLOperand
@@ -19,7 +21,6 @@ from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import Target
-from .fed_sizes import size_kernels
 
 _LONG = ("int64", "uint64")
 _SIGNED = (*FLOATS, "int8", "int32", "int64")
@@ -57,6 +58,19 @@ def _with_an_addend(b: Rewriter, node: Node) -> Results | None:
     return None if "c" in node.roles else b.call(node.op, **b.arguments(node), c=b.constant(0, node.data_type))
 
 
+def _spans_several(node: Node, axes: Sequence[int]) -> bool:
+    """A normalisation over a single element gives NaN."""
+    return dims.number(dims.product(node.inputs[0].shape[axis] for axis in axes)) > 1
+
+
+def _normalizes_rows(node: Node) -> bool:
+    return conditions.normalizes_last_axes(node) and _spans_several(node, node.options["axes"])
+
+
+def _normalizes_images(node: Node) -> bool:
+    return node.options["layout"] == "nchw" and _spans_several(node, (2, 3))
+
+
 def _shares_scales_as_the_kernel_does(node: Node) -> bool:
     """From opset 21 on the kernel ignores `axis`, and lines a vector of scales up with the last one."""
     found = quantization_attributes(*node.inputs[:2])
@@ -81,7 +95,6 @@ DIRECTML_TABLE: Table = {
     **each("reduce_max reduce_min reverse", Support(STANDARD, when=has_axes)),
     **each("average_pool2d l2_pool2d max_pool2d", Support(FLOATS, when=conditions.pools_channels_first)),
     **each("tile transpose", Support(STANDARD, min_rank=1)),
-    **size_kernels("int64"),
     "_dynamic_quantize": Support(("float32",)),
     "_matmul_integer": Support(BYTES, max_rank=4),
     "_matmul_packed": Support(FLOATS, max_rank=4),
@@ -97,9 +110,9 @@ DIRECTML_TABLE: Table = {
     "gather_nd": Support(STANDARD, guard=guards.clamped_indices(("int64",))),
     "gemm": Support(FLOATS, guard=_with_an_addend),
     "gru": Support(FLOATS, when=having(layout="zrn")),
-    "instance_normalization": Support(FLOATS, when=having(layout="nchw")),
+    "instance_normalization": Support(("float32",), when=_normalizes_images),
     "is_infinite": Support(("float32",)),
-    "layer_normalization": Support(FLOATS, when=conditions.normalizes_last_axes),
+    "layer_normalization": Support(("float32",), when=_normalizes_rows),
     "lstm": Support(FLOATS, when=conditions.plain_lstm),
     "matmul": Support(FLOATS, max_rank=4),
     "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
@@ -124,4 +137,4 @@ def target_without_int64() -> Target:
     }
     for op in ("gather", "gather_elements", "gather_nd"):
         kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
-    return Target(kernels | size_kernels("int32") | {"cast": replace(kernels["cast"], when=casts)})
+    return Target(kernels | {"cast": replace(kernels["cast"], when=casts)})

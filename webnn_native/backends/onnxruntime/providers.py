@@ -43,7 +43,7 @@ class Provider:
         counted = with_counts_as_inputs(graph)
         prepared = prepare(counted.graph, settings, feeds_sizes=True)
         if self.name == DIRECTML:
-            prepared = _with_gelu_by_its_old_name(prepared)
+            prepared = _for_directml(prepared)
         sizes = FedSizes(graph, prepared.size_inputs, counted.nodes)
         return ProviderSession(graph, lambda: self._start(prepared), self._access, self._memory, sizes)
 
@@ -73,15 +73,20 @@ def _start(name: str, options: Mapping[str, str], record: Any, prepared: Prepare
     return Session(prepared, None)
 
 
-def _with_gelu_by_its_old_name(prepared: Prepared) -> Prepared:
-    """DirectML's kernel is registered only under the name that it had before opset 20."""
+def _for_directml(prepared: Prepared) -> Prepared:
     import onnx
 
     assert isinstance(prepared.model, bytes)
     model = onnx.ModelProto.FromString(prepared.model)  # It is small: the weights are outside it.
+    quantized = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
     for node in model.graph.node:
-        if node.op_type == "Gelu":
+        if node.op_type == "Gelu":  # Its kernel is registered only under the name that it had before opset 20.
             node.domain = _MICROSOFT
+    # Fusing an operator with its quantisation leaves such an activation behind with no input, and the model invalid.
+    if any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in model.graph.node):
+        prepared = prepared._replace(
+            disabled_optimizers=[*prepared.disabled_optimizers, "QDQSelectorActionTransformer"]
+        )
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
     return prepared._replace(model=model.SerializeToString())

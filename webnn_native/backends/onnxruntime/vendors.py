@@ -38,8 +38,9 @@ _TRAITS = {
     "MIGraphX" + SUFFIX: Traits("gpu", spells_booleans=True),
     CUDA: Traits("gpu", "cuda", takes_named_dimensions=True, install=INSTALL_CUDA),
     TENSORRT: Traits("gpu", "cuda", spells_booleans=True, install=INSTALL_CUDA),
-    # From Python, unlike C, all of an adapter's sessions record into one execution context.
-    DIRECTML: Traits("gpu", "dml", one_at_a_time=True, takes_named_dimensions=True, spells_booleans=True),
+    # From Python, unlike C, all of an adapter's sessions record into one execution context. With named dimensions it
+    # fuses nothing, and compiles each operator during the run, when a refusal can no longer fall back.
+    DIRECTML: Traits("gpu", "dml", one_at_a_time=True, spells_booleans=True),
     WEBGPU: Traits(
         "gpu",
         "webgpu",
