@@ -95,20 +95,21 @@ def _device(kind):
     return getattr(compute_device, f"ML{name}ComputeDevice")(DeviceProxy())
 
 
-def _model_proxy(mac):
-    loaded = weakref.WeakValueDictionary()
+def _open_compiled(path):
+    if not path.endswith(".mlmodelc") or not Path(path).is_dir():
+        raise RuntimeError(f"{path} is not a compiled model")
+    return Package(coremltools().models.utils.load_spec(f"{path}/model.mlmodel"), f"{path}/weights")
 
+
+def _model_proxy(mac):
     class ModelProxy:
         def __init__(self, path, compute_units, function_name, optimization_hints, asset):
             mac.step("load")
-            if not path.endswith(".mlmodelc") or not Path(path).is_dir():
-                raise RuntimeError(f"{path} is not a compiled model")
             self._path = Path(path)
-            spec = coremltools().models.utils.load_spec(str(self._path / "model.mlmodel"))
-            self._package = mac.last = loaded[path] = Package(spec, str(self._path / "weights"))
+            self._package = mac.last = _open_compiled(path)
             mac.compute_units.append(compute_units)
             mac.loaded_paths.append(path)
-            if mac.version < (15,) and spec.specificationVersion > 8:
+            if mac.version < (15,) and self._package.spec.specificationVersion > 8:
                 raise RuntimeError("the model needs a later macOS")
 
         @staticmethod
@@ -135,7 +136,7 @@ def _model_proxy(mac):
             if mac.version < (14, 4):
                 raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
             mac.plans += 1
-            return MLComputePlan(PlanProxy(loaded[path], _ACCELERATORS[compute_units]))
+            return MLComputePlan(PlanProxy(_open_compiled(path), _ACCELERATORS[compute_units]))
 
         def predict(self, data, state):
             mac.step("predict")

@@ -53,6 +53,12 @@ def test_a_filter_made_of_constants_is_folded(mac, form):
     assert conv.weight.op.op_type.startswith("const" if form == "large" else "constexpr")
 
 
+def test_a_float16_bias_from_an_input_is_added_before_rounding(core_ml):
+    x, bias = np.array([2048, 1], np.float16).reshape(1, 2, 1, 1), np.array([-2048], np.float16)
+    ones = np.ones((1, 2, 1, 1), np.float16)
+    assert run(on_core_ml(), lambda b, x, bias: b.conv2d(x, b.constant(ones), bias=bias), x=x, bias=bias).item() == 1
+
+
 def test_no_product_has_transpose_y(core_ml):
     def make(b, q, k):
         return (

@@ -61,6 +61,10 @@ def test_no_limit_where_rounding_cannot_show(make, expected):
     assert run(on_core_ml(), make, x=np.array([2**30 + 1, -7], np.int32)).tolist() == expected
 
 
+def test_a_constant_output_is_not_rounded():
+    assert run(on_core_ml(), lambda b: b.constant([LARGEST], "int64") + 1).tolist() == [LARGEST + 1]
+
+
 def test_what_was_a_float_may_be_moved_but_not_added_to():
     x = np.array([2.0**30, 3], np.float32)
     assert run(on_core_ml(), lambda b, x: b.reverse(b.cast(x, "int32")), x=x).tolist() == [3, 2**30]

@@ -24,6 +24,10 @@ _COMPUTE_UNITS = {"cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "npu": "CPU_AND_NE"}
 _HARDWARE = {"gpu": "GPU", "npu": "Neural Engine"}
 
 
+class _CompilerError(Exception):
+    """Not yet an `OperationError`, for which the cache would take the blame, and compile again."""
+
+
 class CoreMLBackend(Backend):
     name = "coreml"
     target = CORE_ML_TARGET
@@ -65,7 +69,7 @@ class CoreMLBackend(Backend):
             try:
                 ct.models.utils.compile_model(str(source), str(folder / "model.mlmodelc"))
             except RuntimeError as error:
-                raise OperationError(f"Core ML could not compile the graph: {error}") from error
+                raise _CompilerError(error) from error
             shutil.rmtree(source)
 
         def load(folder: Path) -> Predictor:
@@ -77,7 +81,10 @@ class CoreMLBackend(Backend):
         # macOS keeps what it makes for the GPU and the Neural Engine by the model's path, with no limit. A new path
         # for each build would fill the disk, so there is a cache here even when the context has none.
         cache_dir = self.settings.cache_dir or platformdirs.user_cache_path("webnn-native", appauthor=False)
-        return from_cache_or_temporary(graph, cache_dir, key, write, load, needs_files=True)
+        try:
+            return from_cache_or_temporary(graph, cache_dir, key, write, load, needs_files=True)
+        except _CompilerError as error:
+            raise OperationError(f"Core ML could not compile the graph: {error}") from error
 
 
 def _macos() -> int:

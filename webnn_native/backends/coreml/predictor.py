@@ -53,13 +53,15 @@ class Predictor(SelfPlacing):
                 results = self._model.predict(self._feeds)
         except RuntimeError as error:
             raise OperationError(f"Core ML failed to run the graph: {error}") from error
+        return {name: self._output(results, name) for name in self._graph.outputs}
+
+    def _output(self, results: dict[str, Array], name: str) -> Array:
+        value = self._graph.outputs[name]
+        if value.weight is not None:  # On its way through Core ML it could be rounded.
+            return value.weight.array().copy()
         # Results are copies, but float16 comes as float32, and rows may be padded.
-        return {
-            name: np.ascontiguousarray(results[self._features.outputs[name].name], STORAGE[value.data_type]).reshape(
-                value.sizes
-            )
-            for name, value in self._graph.outputs.items()
-        }
+        result = results[self._features.outputs[name].name]
+        return np.ascontiguousarray(result, STORAGE[value.data_type]).reshape(value.sizes)
 
     @functools.cached_property
     def devices(self) -> Mapping[Origin, str]:  # type: ignore[override]

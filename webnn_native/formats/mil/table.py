@@ -48,11 +48,15 @@ def _normalizes_last_axes(node: Node) -> bool:
     return bool(axes) and axes == tuple(range(node.rank - len(axes), node.rank)) and _has_constant_parameters(node)
 
 
+def _plain_convolution(node: Node) -> bool:
+    return having(input_layout="nchw", filter_layout="oihw")(node) and _rounds_once(node)
+
+
 def _plain_transpose(node: Node) -> bool:
     """The result can be cut but not extended."""
     cuts = zip(node.options["output_padding"], node.options["padding"][1::2])
     plain = having(input_layout="nchw", filter_layout="iohw", dilations=(1, 1))
-    return plain(node) and all(more <= cut for more, cut in cuts)
+    return plain(node) and _rounds_once(node) and all(more <= cut for more, cut in cuts)
 
 
 def _pools_plainly(node: Node) -> bool:
@@ -101,6 +105,11 @@ def _without_zero_points(node: Node) -> bool:
     return zeros and node.inputs[1].data_type == "int8"
 
 
+def _rounds_once(node: Node) -> bool:
+    """A bias that is added apart would round a float16 result twice."""
+    return node.data_type == "float32" or "bias" not in node.roles or _has_constant_parameters(node)
+
+
 def _plain_product(node: Node) -> bool:
     return node.data_type == "float32" or (len(node.inputs) == 2 and node.options["alpha"] == 1)
 
@@ -131,7 +140,7 @@ TABLE: Table = {
     ),
     "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
     "clamp": _kernel(FLOATS, when=_has_both_bounds),
-    "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
+    "conv2d": Support(FLOATS, when=_plain_convolution),
     "conv_transpose2d": Support(FLOATS, when=_plain_transpose),
     "cumulative_sum": _kernel(_WORDS),
     "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
