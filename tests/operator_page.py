@@ -7,6 +7,7 @@ from webnn_native.backends.litert.gpu_table import GPU_TARGET
 from webnn_native.backends.onnxruntime.cpu_table import CPU_TARGET as ONNX_TARGET
 from webnn_native.backends.onnxruntime.directml_table import DIRECTML_TARGET
 from webnn_native.backends.onnxruntime.webgpu_table import webgpu_target
+from webnn_native.backends.openvino.table import TARGET as OPENVINO_TARGET
 from webnn_native.formats.mil.table import CORE_ML_TARGET
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import support_limits
@@ -16,6 +17,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _TARGETS = {
     "ONNX Runtime": ONNX_TARGET,
     "TFLite": TFLITE_TARGET,
+    "OpenVINO": OPENVINO_TARGET,
     "Core ML": CORE_ML_TARGET,
     "DirectML": DIRECTML_TARGET,
     "WebGPU": webgpu_target(True),

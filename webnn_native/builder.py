@@ -1,6 +1,5 @@
 """The builder that users hold."""
 
-import asyncio
 from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
@@ -63,6 +62,8 @@ class MLGraphBuilder(Builder):
 
     async def build_async(self, outputs: Mapping[str, MLOperand]) -> MLGraph:
         """`build`, on a worker thread."""
+        import asyncio
+
         return await asyncio.to_thread(self.build, outputs)
 
     def _call(self, op: str, label: str) -> Call:

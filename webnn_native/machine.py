@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 ONNX_RUNTIMES = ("onnxruntime", "onnxruntime-directml", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-qnn")
-_PACKAGES = ("webnn-native", "numpy", "onnx", *ONNX_RUNTIMES, "onnxruntime-ep-webgpu", "ai-edge-litert", "coremltools")
+_PACKAGES = (
+    "webnn-native",
+    "numpy",
+    "onnx",
+    *ONNX_RUNTIMES,
+    "onnxruntime-ep-webgpu",
+    "ai-edge-litert",
+    "coremltools",
+    "openvino",
+)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -39,6 +48,13 @@ def processor_identity() -> str:
     features = [name for name, present in __cpu_features__.items() if present]
     known = [_processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
     return repr((platform.system(), platform.machine(), platform.processor(), features, known))
+
+
+def has_float16_arithmetic() -> bool:
+    """As Arm's processors have from v8.2 on: a Raspberry Pi 5 and every Mac, but not a Pi 4."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return bool(__cpu_features__.get("ASIMDHP"))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import importlib
 import uuid
 from collections.abc import Mapping
@@ -11,11 +10,15 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from .backends.registry import named_backend
 from .builder import MLGraphBuilder
+from .compile.candidates import Candidates, find_candidates
 from .compile.models import CompiledModel
 from .context import MLContext
-from .errors import InvalidStateError
+from .errors import InvalidStateError, NotSupportedError
 from .graph import MLGraph
+from .importers.optimization_record import KEY as RECORD_KEY
+from .importers.optimization_record import recorded_backend
 from .importers.source import Source
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
@@ -26,19 +29,24 @@ from .signature import MLOperandDescriptor, check_names
 
 
 class Model:
-    """A model on a context, from `load_onnx`. It may be run from any thread.
+    """A model on a context, from `load`. It may be run from any thread.
 
-    It pickles as its path and its context's options, so a worker process loads the same files.
+    It pickles as its context's options and its path, or its bytes if it has no file, so a worker loads the same model.
     """
+
+    _optimization: Any = None
 
     def __init__(self, source: Source, context: MLContext) -> None:
         context._check_alive()
-        compiled = CompiledModel(source, context._candidates)
+        compiled = CompiledModel(source, _with_hint(context._candidates, source.metadata))
         self._context = context
         self._parts: tuple[Source, CompiledModel] | None = source, compiled
         self._name = source.path.name
         self._inputs = {name: MLOperandDescriptor(d.shape or (), d.type) for name, d in source.inputs.items()}
-        self._outputs, self._metadata = compiled.outputs, source.metadata
+        self._outputs, self._metadata = (
+            compiled.outputs,
+            {key: text for key, text in source.metadata.items() if key != RECORD_KEY},
+        )
         self._last_placement = Placement(())  # Kept past `destroy`.
         self._token = uuid.uuid4().hex  # Tells a worker that two pickles are of one model.
         context._adopt(self)
@@ -57,6 +65,11 @@ class Model:
     def metadata(self) -> dict[str, str]:
         """The file's own keys and values."""
         return dict(self._metadata)
+
+    @property
+    def optimization(self) -> Any:
+        """What `optimize` tried and found. None on other models."""
+        return self._optimization
 
     @property
     def placement(self) -> Placement:
@@ -81,6 +94,8 @@ class Model:
 
     async def run_async(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """`run`, on a worker thread."""
+        import asyncio
+
         return await asyncio.to_thread(self.run, inputs)
 
     def build(self, dims: Mapping[str, int] | None = None, *, inputs: Mapping[str, ArrayLike] | None = None) -> MLGraph:
@@ -135,6 +150,18 @@ class Model:
         if (parts := self._parts) is None:
             raise InvalidStateError(self._context.lost or "the model has been destroyed")
         return parts
+
+
+def _with_hint(candidates: Candidates, metadata: Mapping[str, str]) -> Candidates:
+    """For an optimised model, `"auto"` takes the backend that won, if this machine has it."""
+    hint = recorded_backend(metadata) if candidates.policy == "auto" else None
+    if hint is None or (first := candidates.first).settings.options or named_backend(hint) is None:
+        return candidates
+    try:
+        hinted = find_candidates(hint, first.device, (), candidates.fallback, first.settings)
+    except NotSupportedError:
+        return candidates
+    return candidates if hinted.missing_device else hinted._replace(missing_device=candidates.missing_device)
 
 
 def _unpickle(*arguments: Any) -> Model:

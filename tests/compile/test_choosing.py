@@ -5,7 +5,8 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.backends.onnxruntime.backend import OnnxRuntimeBackend
-from webnn_native.compile import auto as choice
+from webnn_native.compile import race
+from webnn_native.compile.timing import Ranking
 from webnn_native.formats.onnx import lowerings
 
 from ..helpers import assert_same, build, needs, noise
@@ -23,11 +24,12 @@ def clock(monkeypatch):
     """Sets the time that each candidate takes, and counts the races."""
     seconds, races = {}, []
 
-    def take_turns(runs, *_):
-        races.append(list(runs))
-        return {name: [seconds.get(name, 9.0)] * 5 for name in runs}
+    def rank(runs, default, drop, handicaps):
+        races.append(handicaps)
+        times = dict(sorted(((name, seconds.get(name, 9.0)) for name in runs), key=lambda item: item[1]))
+        return Ranking(next(iter(times)), times, seconds.get("certain", True))
 
-    monkeypatch.setattr(choice, "take_turns", take_turns)
+    monkeypatch.setattr(race, "rank", rank)
     return seconds, races
 
 
@@ -78,9 +80,25 @@ def test_auto_takes_the_next_when_one_fails_to_compile(monkeypatch):
         relu_on(needs("onnxruntime"))
 
 
-@pytest.mark.parametrize("policy", ["auto", "fastest"])
-def test_named_dimensions_go_to_a_backend_that_does_not_rebuild(clock, policy):
-    clock[0][TFLITE] = 0.001
-    builder = webnn.MLGraphBuilder(needs(policy))
+def test_a_doubtful_choice_is_not_remembered(clock, tmp_path):
+    clock[0]["certain"] = False
+    assert all("remembered" not in relu_on(needs("fastest", cache_dir=tmp_path)).reason for _ in range(2))
+    assert len(clock[1]) == 2
+
+
+def test_named_dimensions_are_raced_at_the_first_run_with_the_cost_of_new_shapes(clock):
+    seconds, races = clock
+    seconds[TFLITE], context = 0.001, needs("fastest")
+    builder = webnn.MLGraphBuilder(context)
     graph = builder.build({"y": builder.relu(builder.input("x", ["n"]))})
-    assert graph.placement[0].backend == "onnxruntime"
+    assert context.compute(graph, {"x": noise(0)})["y"].shape == (0,) and not races
+    for length in (64, 3, 64):
+        assert_same(context.compute(graph, {"x": noise(length)})["y"], np.maximum(noise(length), 0))
+        assert graph.placement[0].backend == "tflite"
+    assert len(races) == 1 and races[0][TFLITE] > 0
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_lower_precision_is_not_taken_for_a_wrong_answer(clock, precision):
+    graph, _ = build(needs("fastest", precision=precision), lambda b, x: x @ noise(64, 64), noise(4, 64))
+    assert "another answer" not in graph.placement[0].reason

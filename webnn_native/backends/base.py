@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Origin
 from ..ops.ir_builder import IRBuilder
 from ..passes.target import Target
 from ..runtime.executable import Executable
@@ -26,6 +26,12 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
+class PartlyOnTheCpu(Executable):
+    """For a runtime that keeps on its own CPU kernels what the device does not take."""
+
+    left_to_the_cpu: Mapping[Origin, str]  # Each with the cause.
+
+
 class Backend(ABC):
     """One runtime on one device."""
 
@@ -33,6 +39,8 @@ class Backend(ABC):
     # None for a backend that takes any graph as it was built, with no passes.
     target: Target | None
     takes_named_dimensions = False
+    takes_empty_operands = True  # In operators that only move or map elements, when a named dimension is 0.
+    faster_with_numbers = False  # Whether a shape that keeps coming is worth a build of its own all the same.
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.

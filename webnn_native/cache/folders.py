@@ -1,11 +1,15 @@
 """Where a backend's compiled files go: into the cache if the context has one, else into a temporary folder."""
 
+import atexit
+import contextlib
+import contextvars
 import functools
+import os
 import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,9 +21,23 @@ from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
 from ..machine import package_versions, processor_identity
 from ..runtime.executable import DeviceLost
-from .store import Store
+from .store import MODEL_NAME, Store
 
 _Loaded = TypeVar("_Loaded")
+
+_NOTE = "note"
+
+_model_name: contextvars.ContextVar[str | None] = contextvars.ContextVar("model_name", default=None)
+
+
+@contextlib.contextmanager
+def building_for(model: str | None) -> Iterator[None]:
+    """Entries that are made meanwhile get the model's name, for `webnn-native cache` to list."""
+    token = _model_name.set(model)
+    try:
+        yield
+    finally:
+        _model_name.reset(token)
 
 
 def entry_name(graph: Graph, key: Sequence[str]) -> str:
@@ -53,14 +71,35 @@ def from_cache(
     if cache_dir is None:
         return None
     store, name = Store(cache_dir), entry_name(graph, key)
+
+    def fill(folder: Path) -> None:
+        write(ascii_alias(folder))
+        if model := _model_name.get():
+            (folder / MODEL_NAME).write_text(model, "utf-8", "replace")
+
     try:
-        return load(ascii_alias(store.find(name) or store.add(name, lambda folder: write(ascii_alias(folder)))))
+        return load(ascii_alias(store.find(name) or store.add(name, fill)))
     except DeviceLost:
         raise
     except (OSError, OperationError) as error:
         store.remove(store.root / name)
         warnings.warn(f"building without the cache in {cache_dir}: {error}", stacklevel=1)
         return None
+
+
+def recall(graph: Graph, cache_dir: Path | None, key: Sequence[str]) -> bytes | None:
+    """What `remember` kept for this graph and key, if anything."""
+    with contextlib.suppress(OSError):
+        if cache_dir is not None and (folder := Store(cache_dir).find(entry_name(graph, key))) is not None:
+            return (folder / _NOTE).read_bytes()
+    return None
+
+
+def remember(graph: Graph, cache_dir: Path | None, key: Sequence[str], content: bytes) -> None:
+    def write(folder: Path) -> None:
+        (folder / _NOTE).write_bytes(content)
+
+    from_cache(graph, cache_dir, key, write, lambda folder: folder)
 
 
 class HeldFolder:
@@ -74,6 +113,7 @@ def in_temporary_folder(
     write: Callable[[Path], None], load: Callable[[Path], _Loaded], needs_files: bool = False
 ) -> _Loaded:
     """Unless it `needs_files`, what is loaded has them mapped, and they are deleted at once."""
+    remove_released_folders()
     folder = None
     try:
         folder = Path(tempfile.mkdtemp(prefix="webnn-"))
@@ -88,8 +128,26 @@ def in_temporary_folder(
     if not needs_files:
         shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():  # Windows keeps a file for as long as it is mapped.
-        weakref.finalize(loaded, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(loaded, _remove_when_released, folder, os.getpid())
     return loaded
+
+
+_unremoved: set[Path] = set()
+
+
+def _remove_when_released(folder: Path, owner: int) -> None:
+    """A finaliser runs while its object still maps the files, so Windows may refuse. It is tried again later."""
+    if os.getpid() == owner:  # A forked child leaves its parent's folders alone.
+        _unremoved.add(folder)
+        remove_released_folders()
+
+
+@atexit.register
+def remove_released_folders() -> None:
+    for folder in list(_unremoved):
+        shutil.rmtree(folder, ignore_errors=True)
+        if not folder.exists():
+            _unremoved.discard(folder)
 
 
 @functools.cache

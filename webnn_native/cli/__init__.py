@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from ..backends.litert.logs import SHOW_VARIABLE
 from ..errors import WebNNError
 from ..machine import package_versions
 from ..text import printable
@@ -23,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # A console's encoding may lack a label's characters.
             stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
-    if argv is None and not args.verbose:
+    if args.verbose:
+        os.environ[SHOW_VARIABLE] = "1"
+    elif argv is None:
         _silence_native_logs()
     try:
         with warnings.catch_warnings():

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ..cache.folders import building_for
 from ..errors import FallbackWarning
 from ..ir.data_types import Array
 from ..ir.graph import Origin, SourceGraph
@@ -12,6 +13,7 @@ from ..runtime.executable import Executable
 from ..signature import Signature
 from .builds import Builds
 from .candidates import Candidates
+from .overflow import OverflowFallback
 from .pipeline import describe_refusals
 from .program import Program
 from .warner import Warner
@@ -28,23 +30,37 @@ class CompiledGraph:
         self._sites: Mapping[Origin, Site] | None = None  # Those of the last run.
         for weight in source.graph.weights():
             weight.stored_bytes()  # Maps its file, so that a missing or short one fails now and not at a run.
-        self.builds = Builds(source.graph, candidates, functools.partial(warn, FallbackWarning))
+        self._model = next((file.name for file in source.files if file.suffix in (".onnx", ".tflite")), None)
+        on_fallback = functools.partial(warn, FallbackWarning)
+        with building_for(self._model):
+            self.builds = Builds(source, candidates, on_fallback)
+        self._overflow = OverflowFallback(source, candidates, on_fallback)
         if self.builds.general is not None:
             self._report(self.builds.general)
 
+    @property
+    def held_bytes(self) -> int:
+        return self.builds.by_sizes.held_bytes + (self.builds.general.held_bytes if self.builds.general else 0)
+
     def run(self, inputs: Any) -> dict[str, Array]:
         feeds, sizes = self.signature.read(inputs)
-        return self.executable(sizes).run(feeds)
+        return self.executable(sizes, feeds).run(feeds)
 
     def warmup(self, inputs: Any) -> None:
         """Build and choose now whatever inputs of these shapes need."""
-        self.run(inputs)
+        feeds, sizes = self.signature.read(inputs)
+        self.executable(sizes, feeds, waits=True).run(feeds)
 
-    def executable(self, sizes: dict[str, int]) -> Executable:
-        program = self.builds.program(sizes)
+    def executable(
+        self, sizes: dict[str, int], feeds: dict[str, Array] | None = None, waits: bool = False
+    ) -> Executable:
+        """`feeds` and `waits` are as `Builds.program` takes them."""
+        if (program := self.builds.settled(sizes)) is None:
+            with building_for(self._model):
+                program = self.builds.program(sizes, feeds, waits)
         if self._sites is not program.sites:
             self._report(program)
-        return program.executable
+        return self._overflow.around(program.executable, sizes, self._report)
 
     def sites(self) -> list[tuple[Origin, Site]]:
         """Of every operator as it was written, in the last run."""
@@ -57,7 +73,7 @@ class CompiledGraph:
         site = self._sites.get(origin, Site(Kind.EMPTY))
         if missing_device := self._candidates.missing_device:
             site = site.as_fallback(missing_device)
-        why = self._why_one_shape or (self.builds.general is None and self.builds.why_for_each_shape)
+        why = self._why_one_shape or (self.builds.is_for_each_shape and self.builds.why_for_each_shape)
         return site.noting(f"built for each shape: {why}") if why else site
 
     def _report(self, program: Program) -> None:
@@ -67,5 +83,5 @@ class CompiledGraph:
             causes.append(f"{self._candidates.first.name} has {describe_refusals(program.refused)}")
         if causes:
             self._warn(FallbackWarning, f"falling back to the CPU: {'; '.join(causes)}")
-        if self.builds.by_sizes.has_dropped_any:
+        if self.builds.by_sizes.keeps_rebuilding:
             self._warn.of_rebuilding(self.builds.why_for_each_shape)

@@ -1,23 +1,52 @@
 """Trying compiled graphs out: inputs to run them on, how far apart their answers are, and how long they take."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from ..ir import dims
+from ..ir.conditions import Condition
 from ..ir.data_types import STORAGE, Array
+from ..ir.graph import Graph
 
 _Name = TypeVar("_Name", bound=Hashable)
 
 
-def made_up(name: str, shape: Sequence[int], data_type: str, random: np.random.Generator) -> Array:
+def made_up(name: str, shape: Sequence[int], data_type: str, random: "np.random.Generator") -> Array:
     """Integers are 0 or 1, which any table of embeddings has. A mask is all ones, so that no row is masked whole."""
     dtype = np.dtype(STORAGE.get(data_type, data_type))
     if "mask" in name.lower():
         return np.ones(shape, dtype)
     values = random.standard_normal(shape, np.float32) if dtype.kind == "f" else random.integers(0, 2, shape)
     return np.asarray(values, dtype)
+
+
+def made_up_inputs(graph: Graph, sizes: Mapping[str, int]) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    return {
+        name: made_up(name, [dims.evaluate(dim, sizes) for dim in value.shape], value.data_type, random)
+        for name, value in graph.inputs.items()
+    }
+
+
+def smaller_inputs(
+    graph: Graph, conditions: Iterable[Condition], sizes: Mapping[str, int], feeds: Mapping[str, Array]
+) -> list[dict[str, Array]]:
+    """`feeds`, cut down to up to three other shapes at which the graph is valid."""
+    found = []
+    for less in (1, 2, 3):
+        large = [name for name in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[name] > less]
+        options = [{**sizes, **{name: sizes[name] - less for name in names}} for names in (large[:1], large) if names]
+        for new in options:
+            if all(condition.holds(new) for condition in conditions if condition.names() <= new.keys()):
+                cuts = {
+                    n: tuple(slice(dims.evaluate(d, new)) for d in value.shape) for n, value in graph.inputs.items()
+                }
+                found.append({name: np.array(feeds[name][cut], order="C") for name, cut in cuts.items()})
+                break
+    return found
 
 
 def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..backends.base import Backend
+from ..backends.base import Backend, PartlyOnTheCpu
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Origin
+from ..passes.analysis.memory import build_bytes
 from ..passes.optimize.precision import reduce_precision
 from ..passes.support import Support, each
 from ..passes.target import Target
@@ -25,6 +26,8 @@ class Program(NamedTuple):
     executable: Executable
     sites: dict[Origin, Site]
     refused: dict[Origin, str]  # What the first backend could not run.
+    backend: Backend | None = None  # The first.
+    held_bytes: int = 0  # About how much memory it has to itself.
 
     def with_sites(self, change: Callable[[Site], Site]) -> "Program":
         return self._replace(sites={origin: change(site) for origin, site in self.sites.items()})
@@ -38,7 +41,7 @@ class Program(NamedTuple):
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     """Compile on the first backend, handing what it refuses to the next."""
-    backend, *fallbacks = backends
+    backend, fallbacks = backends[0], backends[1:]  # Unpacking would import every fallback's runtime.
     if (target := backend.target) is None:
         return _simulated(graph, backend)
     lowered = lower(graph, target, backend.precision)
@@ -46,6 +49,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
         raise NotSupportedError(f"{backend} has {describe_refusals(lowered.refused)}")
     sites: dict[Origin, Site] = {}
     refused = dict(lowered.refused)
+    held: list[int] = []
 
     def compile_piece(piece: Piece) -> Executable:
         if not piece.refused:
@@ -58,10 +62,14 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
                 refused.update(turned_down)
             else:
                 sites.update(sites_of_nodes(piece.graph.nodes, backend, executable, lowered.precisions))
+                held.append(executable.held_bytes or build_bytes(piece.graph))
+                if isinstance(executable, PartlyOnTheCpu):
+                    refused.update(_note_what_is_left(executable, backend, sites, bool(fallbacks)))
                 return executable
         program = compile_graph(piece.graph, fallbacks)
         for origin, site in program.sites.items():
             sites[origin] = site.as_fallback(f"{backend} has {refused[origin]}")
+        held.append(program.held_bytes)
         return program.executable
 
     if lowered.refused or _hands_on_outputs_itself(lowered.graph, backend, target):
@@ -77,10 +85,27 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     if lowered.limits:
         fall_back = (lambda: compile_graph(graph, fallbacks).executable) if fallbacks else None
         executable = Limiting(executable, lowered.limits, str(backend), fall_back)
-    program = Program(executable, with_removed_operators(sites, graph, lowered), refused)
+    program = Program(executable, with_removed_operators(sites, graph, lowered), refused, backend, sum(held))
     if lowered.limits and fallbacks:
         return program.noting(f"but on the CPU in a run whose integers pass the limits {lowered.limits}")
     return program
+
+
+def _note_what_is_left(
+    executable: PartlyOnTheCpu, backend: Backend, sites: dict[Origin, Site], may_fall_back: bool
+) -> dict[Origin, str]:
+    """Corrects `sites`, and returns what fell back. An integer NPU is expected to leave its ends to the CPU."""
+    left = executable.left_to_the_cpu
+    fell_back = {
+        o: f"left an operator ({left[o]})" for o in left if o.op not in ("dequantize_linear", "quantize_linear")
+    }
+    if fell_back and not may_fall_back:
+        raise NotSupportedError(f"{backend} has {describe_refusals(fell_back)}")
+    for origin, cause in left.items():
+        site = sites[origin]._replace(device="cpu")
+        site = site._replace(data_type="float32") if site.data_type == "float16" else site
+        sites[origin] = site.as_fallback(cause) if origin in fell_back else site.noting(cause)
+    return fell_back
 
 
 def _simulated(graph: Graph, backend: Backend) -> Program:
@@ -88,7 +113,9 @@ def _simulated(graph: Graph, backend: Backend) -> Program:
     reduced, precisions = reduce_precision(graph, _EVERY_PRECISION, backend.precision)
     executable = backend.compile(traced("reduce_precision", reduced))
     sites = sites_of_nodes(reduced.nodes, backend, executable, precisions)
-    return Program(executable, {node.origin: sites.get(node.origin, Site(Kind.FOLDED)) for node in graph.nodes}, {})
+    return Program(
+        executable, {node.origin: sites.get(node.origin, Site(Kind.FOLDED)) for node in graph.nodes}, {}, backend
+    )
 
 
 def _hands_on_outputs_itself(graph: Graph, backend: Backend, target: Target) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import OperationError
 from ..ir.graph import Graph
 from ..ir.printer import graph_text
+from .background import stop_if_cancelled
 
 DUMP_VARIABLE = "WEBNN_NATIVE_DUMP"
 
@@ -18,6 +19,7 @@ _dumps = itertools.count()
 
 
 def traced(name: str, graph: Graph) -> Graph:
+    stop_if_cancelled()
     if folder := os.environ.get(DUMP_VARIABLE):
         _dump(graph, Path(folder, f"{os.getpid()}-{next(_dumps):04}-{name}.txt"))
     for observe in observers:

@@ -1,33 +1,42 @@
 """The `tflite` backend."""
 
 import copy
-import ctypes
+import functools
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import psutil
-
 from ...cache.folders import from_cache_or_temporary, in_temporary_folder
 from ...errors import OperationError, WebNNError
+from ...formats.tflite.subgraph import Subgraph, emit
 from ...formats.tflite.table import TFLITE_TARGET
 from ...ir.graph import Graph
-from ...passes.support import Support
+from ...ir.weights import Weight
+from ...machine import has_float16_arithmetic
+from ...passes.support import Support, each
 from ...passes.target import TRANSFORMER_FUSIONS
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
-from ..gpu import why_no_gpu
+from ..gpu import only_software_gpu, webgpu_is_proven, why_no_gpu
 from .accelerated import NPU_LIBRARIES, Accelerated
+from .delegate import load_delegate, on_delegate
 from .gpu_table import GPU_TARGET
-from .interpreter import Interpreted
+from .interpreter import Interpreted, open_interpreter
+from .logs import without_chatter
+from .resizable import Interface, LoadedAtFirstRun, Resizing
 
 if TYPE_CHECKING:
     from .packed import Packer
 
 CPU_TARGET = replace(
     TFLITE_TARGET,
-    kernels={**TFLITE_TARGET.kernels, "_gelu_tanh": Support(("float32",), max_rank=6)},
+    kernels={
+        **TFLITE_TARGET.kernels,
+        "_gelu_tanh": Support(("float32",), max_rank=6),
+        **each("_arange _dimensions", Support(("int64",))),
+    },
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
     compresses_weights=False,  # Without an integer kernel they would be dequantised at each run.
@@ -40,34 +49,48 @@ NPU_TARGET = replace(
 )
 
 _MODEL = "model.tflite"
+# With this in a file, XNNPACK computes in float16 on a processor that has the instructions.
+_ALLOWS_FLOAT16 = {"reduced_precision_support": "fp16accfp16"}
 
 
 class TfliteBackend(Backend):
     name = "tflite"
     option_names = (*NPU_LIBRARIES, "delegate", "delegate_options")
     float16_devices = ("gpu", "npu")
+    takes_empty_operands = False
 
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self.target = {"cpu": CPU_TARGET, "gpu": GPU_TARGET, "npu": NPU_TARGET}[device]
+        self.takes_named_dimensions = device == "cpu"
+        self.proven = device == "cpu" or (device == "gpu" and webgpu_is_proven())
+        self.is_software = device == "gpu" and only_software_gpu()
+        self.in_float16 = (
+            self.precision == "float16" and has_float16_arithmetic() if device == "cpu" else self.in_float16
+        )
         self._has_many_shapes = False
         self._packer: Packer | None = None
         self._threads = settings.threads or _usable_cores()
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:
+        if device != "npu" and settings.options:
+            return cls.missing("npu", settings) or f'{list(settings.options)} are for an NPU; pass device="npu"'
+        if device == "npu" and not settings.options:
+            return "an NPU needs its vendor's libraries or delegate, named in backend_options"
+        if device == "gpu" and (reason := why_no_gpu()):
+            return reason
         try:
             import ai_edge_litert.interpreter  # noqa: F401
         except ImportError as error:
             return f"{error}; install it with: pip install ai-edge-litert"
         if device == "cpu":
             return None
-        if device == "npu" and not settings.options:
-            return "an NPU needs its vendor's libraries or delegate, named in backend_options"
-        if device == "gpu" and (reason := why_no_gpu()):
-            return reason
         try:
-            cls(device, replace(settings, cache_dir=None)).compile(probe_graph())
+            if "delegate" in settings.options:  # It may take only integers, so no one graph would tell.
+                load_delegate(settings.options)
+            else:
+                cls(device, replace(settings, cache_dir=None)).compile(probe_graph())
         except WebNNError as error:
             return f"a trial on the {device.upper()} failed: {error}"
         return None
@@ -78,46 +101,69 @@ class TfliteBackend(Backend):
         return sharing
 
     def compile(self, graph: Graph) -> Executable:
-        from ...formats.tflite import flatbuffer
-        from ...formats.tflite.subgraph import emit
         from . import packed
 
         subgraph = emit(graph)
+        if graph.dimension_names():
+            return self._resizable(subgraph)
         shared = packed.SharedWeights(subgraph)
         is_worth_packing = self._has_many_shapes or self.settings.cache_dir is not None
-        packs = self.device == "cpu" and is_worth_packing and shared.nbytes >= packed.LEAST_BYTES
-
-        def write(folder: Path) -> None:
-            flatbuffer.write_subgraph(subgraph, folder / _MODEL, list(shared.numbers))
+        packs = (
+            self.device == "cpu" and is_worth_packing and shared.nbytes >= packed.LEAST_BYTES and not self.in_float16
+        )
 
         def load(folder: Path) -> Executable:
             if not packs:
-                return self._load(folder / _MODEL, graph)
+                return self._load(folder / _MODEL, subgraph)
             self._packer = self._packer or packed.Packer(self.settings, self._threads)
             return self._packer.load(folder / _MODEL, graph, shared)
 
+        write = functools.partial(self._write, subgraph, list(shared.numbers), {})
         # A file for every shape that came by would push all else out of the cache.
         if self._has_many_shapes:
             return in_temporary_folder(write, load)
-        return from_cache_or_temporary(graph, self.settings.cache_dir, ("tflite",), write, load)
+        return from_cache_or_temporary(graph, self.settings.cache_dir, self._cache_key, write, load)
 
-    def _load(self, path: Path, graph: Graph) -> Executable:
-        from ai_edge_litert.interpreter import load_delegate
+    @property
+    def _cache_key(self) -> tuple[str, ...]:
+        return "tflite", repr(self.device == "cpu" and self.in_float16)
 
+    def _resizable(self, subgraph: Subgraph) -> Executable:
+        interface = Interface.of(subgraph)
+
+        def load(sizes: Mapping[str, int]) -> Executable:
+            return from_cache_or_temporary(
+                subgraph.graph,
+                self.settings.cache_dir,
+                self._cache_key,
+                functools.partial(self._write, subgraph, [], sizes),
+                lambda folder: Resizing(open_interpreter(folder / _MODEL, self._threads), self._threads, interface),
+            )
+
+        return LoadedAtFirstRun(interface, load)
+
+    def _write(self, subgraph: Subgraph, first: list[Weight], sizes: Mapping[str, int], folder: Path) -> None:
+        from ...formats.tflite import flatbuffer
+
+        metadata = _ALLOWS_FLOAT16 if self.device == "cpu" and self.in_float16 else {}
+        flatbuffer.write_subgraph(subgraph, folder / _MODEL, first, metadata, sizes)
+
+    def _load(self, path: Path, subgraph: Subgraph) -> Executable:
         given = self.settings.options
+        if self.device == "cpu":
+            return Interpreted(open_interpreter(path, self._threads), self._threads, subgraph.inputs, subgraph.outputs)
+        if self.device == "npu" and "delegate" in given:
+            return on_delegate(path, subgraph, self._threads, given)
         try:
-            if self.device == "cpu":
-                return Interpreted(path, graph, self._threads)
-            if self.device == "npu" and "delegate" in given:
-                ctypes.CDLL(os.fspath(given["delegate"]))  # LiteRT prints a traceback for one that does not load.
-                delegate = load_delegate(os.fspath(given["delegate"]), given.get("delegate_options"))
-                return Interpreted(path, graph, self._threads, [delegate])
-            return Accelerated(path, graph, self.device, self.in_float16, given)
+            with without_chatter():
+                return Accelerated(path, subgraph.graph, self.device, self.in_float16, given)
         except (OSError, RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT could not compile the graph: {error}") from error
 
 
 def _usable_cores() -> int:
     """XNNPACK's threads wait for one another by spinning, so one too many for the cores slows them all."""
+    import psutil
+
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical

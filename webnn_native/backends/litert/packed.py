@@ -10,9 +10,11 @@ LiteRT 2.4 reads such a buffer into private memory.
 
 import functools
 import math
+import mmap
 import shutil
 import threading
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +28,13 @@ from ...formats.tflite.subgraph import Subgraph
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight, content_key
+from ...passes.analysis.memory import scratch_bytes
+from ...runtime import forking
+from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from ..base import Settings
+from .interpreter import Orphaned
+from .logs import for_good, without_chatter
 
 # Below this, sharing saves less than it costs: the runner that it needs holds the GIL.
 LEAST_BYTES = 4 << 20
@@ -35,6 +42,7 @@ LEAST_BYTES = 4 << 20
 _PACKING = frozenset({"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"})
 _PACKED = "packed.xnnpack"
 _HEADER_BYTES = 64
+_ALIGNMENT, _OVERREAD_BYTES = 64, 16
 
 
 class SharedWeights:
@@ -123,27 +131,44 @@ class _Compiled(Executable):
         from ai_edge_litert.compiled_model import CompiledModel, CpuOptions, HardwareAccelerator, Options
 
         cpu = CpuOptions(num_threads=threads, xnnpack_weight_cache_path=str(packed))
-        self._graph = graph
+        self._input_names = list(graph.inputs)
+        self.held_bytes = scratch_bytes(graph)
         self._results = [
             (name, math.prod(v.sizes) * STORAGE[v.data_type].itemsize, STORAGE[v.data_type], v.sizes)
             for name, v in graph.outputs.items()
         ]
         try:
-            self._model = CompiledModel.from_file(
-                str(path), environment=_environment(), options=Options(HardwareAccelerator.CPU, cpu_options=cpu)
-            )
+            with without_chatter():
+                options = Options(HardwareAccelerator.CPU, cpu_options=cpu)
+                self._model = CompiledModel.from_file(str(path), environment=_environment(), options=options)
             self._inputs, self._outputs = self._model.create_input_buffers(0), self._model.create_output_buffers(0)
         except (RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT could not compile the graph: {error}") from error
+        self._shared: dict[str, tuple[Array, Any]] = {}  # The array that each input last had, and LiteRT's view of it.
         self._lock = threading.Lock()
+        if threads > 1:
+            forking.after_fork(self)
+
+    def forked(self) -> None:
+        forking.abandon(self._model)
+        self._model, self._lock = Orphaned(), threading.Lock()
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        # Buffers are copied as bytes, because their methods lack some of the types.
+        return self._run(inputs, shares=False)
+
+    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        results = self._run({name: buffer.on_host() for name, buffer in inputs.items()}, shares=True)
+        for name, buffer in outputs.items():
+            buffer.hold(results[name])
+
+    def _run(self, inputs: dict[str, Array], shares: bool) -> dict[str, Array]:
         try:
             with self._lock:
-                for name, buffer in zip(self._graph.inputs, self._inputs):
-                    buffer.write(inputs[name].reshape(-1).view(np.uint8))
-                self._model.run_by_index(0, self._inputs, self._outputs)
+                bound = [
+                    (shares and self._sharing(name, inputs[name])) or _filled(own, inputs[name])
+                    for name, own in zip(self._input_names, self._inputs)
+                ]
+                self._model.run_by_index(0, bound, self._outputs)
                 return {
                     name: buffer.read(size, np.uint8).view(dtype).reshape(shape)
                     for (name, size, dtype, shape), buffer in zip(self._results, self._outputs)
@@ -151,8 +176,25 @@ class _Compiled(Executable):
         except (RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT failed: {error}") from error
 
+    def _sharing(self, name: str, array: Array) -> Any:
+        """LiteRT's buffer over the array's own memory, or None if it has to be copied."""
+        if name not in self._shared or self._shared[name][0] is not array:
+            from ai_edge_litert.tensor_buffer import TensorBuffer
+
+            start = array.ctypes.data
+            # XNNPACK may read a little past the end, which must not reach another page.
+            has_slack = -(start + array.nbytes) % mmap.PAGESIZE >= _OVERREAD_BYTES
+            fits = array.dtype == np.float32 and start % _ALIGNMENT == 0 and has_slack and array.flags.writeable
+            self._shared[name] = array, TensorBuffer.create_from_host_memory(array.reshape(-1)) if fits else None
+        return self._shared[name][1]
+
     def close(self) -> None:
         self._model.close()
+
+
+def _filled(buffer: Any, array: Array) -> Any:
+    buffer.write(array.reshape(-1).view(np.uint8))  # As bytes, because its methods lack some of the types.
+    return buffer
 
 
 @functools.cache
@@ -161,4 +203,4 @@ def _environment() -> Any:
 
     # Pointed at a folder with no libraries, it leaves the vendors' unloaded.
     nowhere = str(Path(__file__).parent)
-    return Environment.create(EnvironmentOptions(None, nowhere, nowhere))
+    return for_good(Environment.create(EnvironmentOptions(None, nowhere, nowhere)))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ...ir.data_types import NIBBLES, STORAGE
-from ...ir.graph import Value
+from ...ir.dims import Dim, Shape
+from ...ir.graph import Origin, Value
 from ...ir.weights import Derived, Weight
 from ...passes.analysis.quantization import Quantization
 
@@ -20,12 +21,14 @@ SIGNATURE = "serving_default"
 class Tensor:
     """`type` is one of WebNN's, or bool. A tensor with `quantization` is int8, or a bias."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     type: str
     weight: Weight | None = None
     shapes_depend_on_it: bool = False
     quantization: Quantization | None = None
     block_scales: Tensor | None = None  # For int4 weights that are quantised in blocks along their rows.
+    # For sizes that depend on named dimensions: one for each element. The runner feeds them as one more input.
+    formulas: Shape | None = None
 
 
 class Operator(NamedTuple):
@@ -33,10 +36,11 @@ class Operator(NamedTuple):
     inputs: list[Tensor | None]
     outputs: list[Tensor]
     options: dict[str, Any]
+    origin: Origin | None = None
 
 
 # A tensor, integers that shape inference reads, or None for an input left out.
-Operand: TypeAlias = Tensor | Sequence[int] | int | None
+Operand: TypeAlias = Tensor | Sequence[Dim] | Dim | None
 
 
 class Emitter:
@@ -45,6 +49,8 @@ class Emitter:
     def __init__(self) -> None:
         self.operators: list[Operator] = []
         self.never_negative: set[Tensor] = set()
+        self.origin: Origin | None = None
+        self._sizes: dict[tuple[Shape, Shape], Tensor] = {}
         self._plain: dict[Value, Tensor] = {}
         self._special: dict[Value, Tensor] = {}
 
@@ -81,7 +87,7 @@ class Emitter:
         if held is not None and held.quantization is not None and held.quantization.equals(signed):
             return held
         return self.op(
-            "CAST", [self._shifted(self.plain(value), shift)], Tensor(value.sizes, "int8", quantization=signed)
+            "CAST", [self._shifted(self.plain(value), shift)], Tensor(value.shape, "int8", quantization=signed)
         )
 
     def constant(self, values: Any, data_type: str) -> Tensor:
@@ -98,8 +104,19 @@ class Emitter:
             return self.op("BITCAST", [self.cast(x, "int64")], Tensor(x.shape, type))
         return x if x.type == type and x.quantization is None else self.op("CAST", [x], Tensor(x.shape, type))
 
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return self.op("RESHAPE", [x, shape], like(x, shape))
+    def reshape(self, x: Tensor, shape: Sequence[Dim], out: Tensor | None = None) -> Tensor:
+        # XNNPACK takes only a constant shape, in which -1 stands for the size that is left.
+        named = [size for size in shape if not isinstance(size, int)]
+        given = [size if isinstance(size, int) else -1 for size in shape] if len(named) == 1 else shape
+        return self.op("RESHAPE", [x, given], out or like(x, shape))
+
+    def sizes(self, given: Sequence[Dim] | Dim) -> Tensor:
+        """Integers that shape inference reads, in a list, a list of lists, or alone."""
+        array = np.array(given, object)
+        if all(isinstance(size, int | np.integer) for size in array.flat):
+            return Tensor(array.shape, "int32", Weight.borrowing(array.astype(np.int32), "int32"), True)
+        formulas = tuple(array.flat)
+        return self._sizes.setdefault((array.shape, formulas), Tensor(array.shape, "int32", formulas=formulas))
 
     def op(self, code: str, inputs: Sequence[Operand], output: Tensor, **options: Any) -> Tensor:
         return self.op_with_outputs(code, inputs, [output], **options)[0]
@@ -107,7 +124,15 @@ class Emitter:
     def op_with_outputs(
         self, code: str, inputs: Sequence[Operand], outputs: list[Tensor], **options: Any
     ) -> list[Tensor]:
-        self.operators.append(Operator(code, [_as_tensor(operand) for operand in inputs], outputs, options))
+        self.operators.append(
+            Operator(
+                code,
+                [self.sizes(x) if x is not None and not isinstance(x, Tensor) else x for x in inputs],
+                outputs,
+                options,
+                self.origin,
+            )
+        )
         return outputs
 
     def _shifted(self, x: Tensor, shift: int) -> Tensor:
@@ -115,17 +140,10 @@ class Emitter:
         return self.op("ADD", [wide, self.constant(shift, "int32")], like(wide)) if shift else wide
 
 
-def like(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+def like(x: Tensor, shape: Sequence[Dim] | None = None) -> Tensor:
     """A new tensor of the type and quantisation of `x`."""
     return Tensor(x.shape if shape is None else tuple(shape), x.type, quantization=x.quantization)
 
 
 def as_signed(parameters: Quantization, data_type: str) -> Quantization:
     return parameters._replace(zero_points=parameters.zero_points - 128) if data_type == "uint8" else parameters
-
-
-def _as_tensor(operand: Operand) -> Tensor | None:
-    if operand is None or isinstance(operand, Tensor):
-        return operand
-    array = np.array(operand, np.int32)
-    return Tensor(array.shape, "int32", Weight.borrowing(array, "int32"), shapes_depend_on_it=True)

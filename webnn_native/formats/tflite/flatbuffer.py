@@ -9,6 +9,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from ...ir import dims
 from ...ir.data_types import NIBBLES, Array
 from ...ir.graph import Graph
 from ...ir.weights import Weight
@@ -16,6 +17,7 @@ from ..inlining import goes_inline
 from ..options import PLAIN, FileOptions
 from .emitter import SIGNATURE, Operator, Tensor
 from .subgraph import Subgraph, emit, with_halved_weights
+from .versions import version_of
 
 _ALIGNMENT = 64
 _TRAILING_BYTES = 128  # XNNPACK's kernels may read a little past the end of a tensor.
@@ -29,7 +31,6 @@ _OPTIONS_TABLES = {
     "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor", "SOFTMAX": "Softmax", "SPLIT": "Split", "SPLIT_V": "SplitV",
     "STRIDED_SLICE": "StridedSlice", "SUB": "Sub", "SUM": "Reducer", "TRANSPOSE_CONV": "TransposeConv",
 }  # fmt: skip
-_VERSIONS = {"BROADCAST_TO": 2}  # It has no version 1.
 
 
 def write(graph: Graph, path: Path, options: FileOptions = PLAIN) -> None:
@@ -38,13 +39,18 @@ def write(graph: Graph, path: Path, options: FileOptions = PLAIN) -> None:
 
 
 def write_subgraph(
-    subgraph: Subgraph, path: Path, first: Sequence[Weight] = (), metadata: Mapping[str, str] = PLAIN.metadata
+    subgraph: Subgraph,
+    path: Path,
+    first: Sequence[Weight] = (),
+    metadata: Mapping[str, str] = PLAIN.metadata,
+    sizes: Mapping[str, int] | None = None,
 ) -> None:
     """The file's inputs and outputs are in the graph's order, and its one signature has their names.
 
-    The weights in `first` get the first buffers, in that order.
+    The weights in `first` get the first buffers, in that order. `sizes` has numbers for any named dimensions, which
+    hold until the inputs are resized.
     """
-    model = _Model(subgraph, first)
+    model = _Model(subgraph, first, sizes or {})
     for key, text in metadata.items():
         model.record(key, text)
     model.record_types(subgraph.graph)
@@ -95,7 +101,8 @@ class _AlignedBuffer:
 
 
 class _Model:
-    def __init__(self, source: Subgraph, first: Sequence[Weight]) -> None:
+    def __init__(self, source: Subgraph, first: Sequence[Weight], sizes: Mapping[str, int]) -> None:
+        self._sizes = sizes
         _, inputs, operators, outputs = source
         self.outside: list[tuple[Any, Weight]] = []
         self._names = {tensor: name for name, tensor in (*inputs.items(), *outputs.items())}
@@ -103,7 +110,7 @@ class _Model:
         self._tensors: list[Any] = []
         self._buffers = [_make("Buffer")]  # By convention the first is empty, for tensors that have no data.
         self._buffer_of: dict[Weight, int] = {}
-        self._codes: dict[str, int] = {}
+        self._codes: dict[tuple[str, int], int] = {}
         for weight in first:
             self._buffer(weight, shapes_depend_on_it=False)
         ends = [
@@ -115,7 +122,7 @@ class _Model:
             name="main",
             operators=[self._operator(operator) for operator in operators],
             tensors=self._tensors,
-            inputs=[end.tensorIndex for end in ends[0]],
+            inputs=[end.tensorIndex for end in ends[0]] + [self._index(tensor) for tensor in source.fed_sizes()],
             outputs=[end.tensorIndex for end in ends[1]],
         )
         self._model = _make(
@@ -124,7 +131,7 @@ class _Model:
             description="webnn-native",
             subgraphs=[subgraph],
             buffers=self._buffers,
-            operatorCodes=[_operator_code(code) for code in self._codes],
+            operatorCodes=[_operator_code(*code) for code in self._codes],
             signatureDefs=[_make("SignatureDef", signatureKey=SIGNATURE, inputs=ends[0], outputs=ends[1])],
             metadata=[],
         )
@@ -150,7 +157,7 @@ class _Model:
     def _operator(self, operator: Operator) -> Any:
         made = _make(
             "Operator",
-            opcodeIndex=self._codes.setdefault(operator.code, len(self._codes)),
+            opcodeIndex=self._codes.setdefault((operator.code, version_of(operator)), len(self._codes)),
             inputs=[-1 if tensor is None else self._index(tensor) for tensor in operator.inputs],
             outputs=[self._index(tensor) for tensor in operator.outputs],
         )
@@ -171,7 +178,7 @@ class _Model:
             made = _make(
                 "Tensor",
                 name=self._names.get(tensor, f"t{index}"),
-                shape=list(tensor.shape),
+                shape=[dims.evaluate(size, self._sizes) for size in tensor.shape],
                 type=_type(tensor.type),
                 hasRank=True,
             )
@@ -203,7 +210,7 @@ class _Model:
         return self._buffer_of[weight]
 
 
-def _operator_code(name: str) -> Any:
+def _operator_code(name: str, version: int) -> Any:
     code = getattr(schema.BuiltinOperator, name)
     # Old readers know only the one-byte field, in which 127 points to the new one.
-    return _make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=_VERSIONS.get(name, 1))
+    return _make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=version)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import windows
+from ...ir import dims, windows
 from ...ir.data_types import STORAGE
+from ...ir.dims import Dim
 from ...ir.graph import Node
 from ...ir.weights import Derived
 from ...passes.analysis.quantization import Quantization, quantization_of
@@ -26,8 +27,8 @@ _MAX_XNNPACK_RANK = 6
 
 
 def lower_node(e: Emitter, node: Node) -> list[Tensor]:
-    result = node.outputs[0]
-    out = Tensor(result.sizes, STORAGE[result.data_type].name)
+    result, e.origin = node.outputs[0], node.origin
+    out = Tensor(result.shape, STORAGE[result.data_type].name)
     if node.op in _ON_VALUES:
         return [_ON_VALUES[node.op](e, out, node)]
     if node.op == "_quantized":
@@ -75,7 +76,9 @@ def _permuted(e: Emitter, x: Tensor, order: Sizes) -> Tensor:
     shape = tuple(x.shape[axis] for axis in order)
     if (weight := x.weight) is None:
         return e.op("TRANSPOSE", [x, order], like(x, shape))
-    moved = Derived(lambda array: array.transpose(order), f"transposed {list(order)}", [weight], shape, x.type)
+    moved = Derived(
+        lambda array: array.transpose(order), f"transposed {list(order)}", [weight], dims.numbers(shape), x.type
+    )
     parameters = x.quantization and x.quantization._replace(axis=list(order).index(x.quantization.axis))
     return Tensor(shape, x.type, moved, quantization=parameters)
 
@@ -93,21 +96,27 @@ def _gemm(
 
 
 def _padded(e: Emitter, x: Tensor, before: Sizes, after: Sizes, filler: Tensor | None = None) -> Tensor:
-    out = like(x, [sum(sizes) for sizes in zip(x.shape, before, after)])
+    out = like(x, [size + first + last for size, first, last in zip(x.shape, before, after)])
     widths: Any = list(zip(before, after))
     return e.op("PAD", [x, widths], out) if filler is None else e.op("PADV2", [x, widths, filler], out)
 
 
-def same_padding(image: Sizes, reaches: Sizes, strides: Sizes) -> tuple[int, ...]:
-    """What TFLite's SAME stands for. It and VALID are the only paddings that its kernels know."""
-    totals = [
-        max((-(-size // stride) - 1) * stride + reach - size, 0) for size, reach, stride in zip(image, reaches, strides)
+def same_padding(image: Sequence[Dim], reaches: Sequence[Dim], strides: Sizes) -> tuple[int, ...] | None:
+    """What TFLite's SAME stands for. It and VALID are the only paddings that its kernels know.
+
+    None if that depends on a named size, as it does with a stride.
+    """
+    exact = [
+        (dims.ceil_divide(size, step) - 1) * step + reach - size for size, reach, step in zip(image, reaches, strides)
     ]
+    if not all(isinstance(total, int) for total in exact):
+        return None
+    totals = [max(total, 0) for total in dims.numbers(exact)]
     return tuple(pad for total in totals for pad in (total // 2, total - total // 2))
 
 
 def _with_padding(
-    e: Emitter, x: Tensor, padding: Sizes, reaches: Sizes, strides: Sizes, filler: Tensor | None = None
+    e: Emitter, x: Tensor, padding: Sizes, reaches: Sequence[Dim], strides: Sizes, filler: Tensor | None = None
 ) -> tuple[Tensor, int]:
     if not any(padding):
         return x, _VALID
@@ -121,10 +130,10 @@ def _bias(e: Emitter, bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
     if bias is not None:
         return bias
     if x.quantization is None or kernel.quantization is None:
-        return e.constant(np.zeros(kernel.shape[0]), "float32")
+        return e.constant(np.zeros(dims.number(kernel.shape[0])), "float32")
     scales = x.quantization.scales * kernel.quantization.scales
     parameters = Quantization(scales, np.zeros(scales.size, np.int64), 0)
-    return replace(e.constant(np.zeros(kernel.shape[0]), "int32"), quantization=parameters)
+    return replace(e.constant(np.zeros(dims.number(kernel.shape[0])), "int32"), quantization=parameters)
 
 
 def _conv2d(
@@ -169,7 +178,7 @@ def _conv_transpose2d(
     whole = like(out, [out.shape[0], *sizes, out.shape[3]])
     operands = [whole.shape, filter, input, _bias(e, bias, input, filter)]
     e.op("TRANSPOSE_CONV", operands, whole, padding=_VALID, strideH=strides[0], strideW=strides[1])  # type: ignore[arg-type]
-    return whole if whole.shape == out.shape else e.op("SLICE", [whole, [0, *padding[0::2], 0], out.shape], out)
+    return whole if whole.shape == out.shape else _slice(e, out, whole, [0, *padding[0::2], 0], out.shape, [1] * 4)
 
 
 def _pool(code: str) -> _Lowering:
@@ -203,7 +212,8 @@ def _expand(e: Emitter, out: Tensor, input: Tensor, new_shape: Sizes) -> Tensor:
     padded = (1,) * (len(new_shape) - len(input.shape)) + input.shape
     ones = [new if old == 1 else 1 for old, new in zip(padded, new_shape)]
     # BROADCAST_TO would cut XNNPACK's graph in two, and multiplying by 1 changes nothing.
-    if input.type == "float32" and len(ones) <= _MAX_XNNPACK_RANK and math.prod(ones) <= 4096:
+    is_fixed = all(old == new or (old == 1 and isinstance(new, int)) for old, new in zip(padded, new_shape))
+    if input.type == "float32" and is_fixed and len(ones) <= _MAX_XNNPACK_RANK and math.prod(ones) <= 4096:
         return e.op("MUL", [input, e.constant(np.ones(ones), "float32")], out)
     return e.op("BROADCAST_TO", [input, new_shape], out)
 
@@ -217,11 +227,24 @@ def _pad(
     return _padded(e, input, beginning_padding, ending_padding, e.constant(value, input.type) if value else None)
 
 
-def _slice(e: Emitter, out: Tensor, input: Tensor, starts: Sizes, sizes: Sizes, strides: Sizes) -> Tensor:
-    if all(stride == 1 for stride in strides):
+def _slice(
+    e: Emitter, out: Tensor, input: Tensor, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sizes
+) -> Tensor:
+    is_fixed = all(isinstance(number, int) for number in (*starts, *sizes))
+    if is_fixed and all(stride == 1 for stride in strides):
         return e.op("SLICE", [input, starts, sizes], out)
-    steps = [min(stride, size) for stride, size in zip(strides, sizes)]
-    return e.op("STRIDED_SLICE", [input, starts, [start + size for start, size in zip(starts, sizes)], steps], out)
+
+    def position(place: Dim, length: Dim) -> Dim:
+        """Counted from the end where that makes it a constant, which XNNPACK needs."""
+        back = place - length
+        return back if not isinstance(place, int) and isinstance(back, int) and back < 0 else place
+
+    ends = [start + size for start, size in zip(starts, sizes)]
+    whole = [not isinstance(end, int) and end == length for end, length in zip(ends, input.shape)]
+    last = [0 if to_end else position(end, length) for to_end, end, length in zip(whole, ends, input.shape)]
+    steps = [min(stride, size if isinstance(size, int) else 2**30) for stride, size in zip(strides, sizes)]
+    mask = sum(to_end << axis for axis, to_end in enumerate(whole))
+    return e.op("STRIDED_SLICE", [input, list(map(position, starts, input.shape)), last, steps], out, endMask=mask)
 
 
 def _split(e: Emitter, out: Tensor, input: Tensor, splits: Sizes, axis: int) -> list[Tensor]:
@@ -238,7 +261,9 @@ def _reverse(e: Emitter, out: Tensor, input: Tensor, axes: Sizes) -> Tensor:
 
 
 def _last_positions(e: Emitter, out: Tensor, input: Tensor, count: int) -> Tensor:
-    return e.op("UNSORTED_SEGMENT_MAX", [e.constant(np.arange(input.shape[0]), "int32"), input, count], out)
+    return e.op(
+        "UNSORTED_SEGMENT_MAX", [e.constant(np.arange(dims.number(input.shape[0])), "int32"), input, count], out
+    )
 
 
 def _top_k(e: Emitter, out: Tensor, input: Tensor, k: int, **_: Any) -> list[Tensor]:
@@ -254,7 +279,9 @@ def _with_scales(integers: Tensor, scales: Tensor) -> Tensor:
     """A weight in the form that makes a kernel quantise its float input as it runs."""
     assert scales.weight is not None
     if integers.type == "int4":
-        halves = Derived(lambda array: array.astype(np.float16), "halved", [scales.weight], scales.shape, "float16")
+        halves = Derived(
+            lambda array: array.astype(np.float16), "halved", [scales.weight], scales.weight.shape, "float16"
+        )
         return replace(integers, block_scales=Tensor(scales.shape, "float16", halves))
     found = scales.weight.array().reshape(-1)
     return replace(integers, quantization=Quantization(found, np.zeros(found.size, np.int64), 0))
@@ -280,6 +307,8 @@ _BOOLEAN = {
 _LOWERINGS: dict[str, _Lowering] = {
     **{op: _direct(code) for op, code in _DIRECT.items()},
     **{op: _direct(code, "bool") for op, code in _BOOLEAN.items()},
+    "_arange": lambda e, out, count: e.cast(e.op("RANGE", [0, count, 1], Tensor(out.shape, "int32")), "int64"),
+    "_dimensions": lambda e, out, values: e.cast(e.sizes(values), "int64"),
     "_conv2d_dynamic": lambda e, out, filter, scales, **rest: _conv2d(
         e, out, filter=_with_scales(filter, scales), **rest
     ),
@@ -313,7 +342,7 @@ _LOWERINGS: dict[str, _Lowering] = {
     "reduce_sum": _reduce("SUM"),
     "relu": _relu,
     "resample2d": _resample2d,
-    "reshape": lambda e, out, input, new_shape: e.op("RESHAPE", [input, new_shape], out),
+    "reshape": lambda e, out, input, new_shape: e.reshape(input, new_shape, out),
     "reverse": _reverse,
     "slice": _slice,
     "softmax": lambda e, out, input, axis: e.op("SOFTMAX", [input], out, beta=1.0),

@@ -1,9 +1,9 @@
 """A legal graph as a list of TFLite operators."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
+from ...ir import dims
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
 from ...passes.optimize.precision.halving import halved
@@ -22,10 +22,15 @@ class Subgraph(NamedTuple):
     operators: list[Operator]
     outputs: dict[str, Tensor]
 
+    def fed_sizes(self) -> list[Tensor]:
+        """The inputs that follow the graph's own, if it has named dimensions."""
+        read = dict.fromkeys(tensor for operator in self.operators for tensor in operator.inputs)
+        return [tensor for tensor in read if tensor and tensor.formulas]
+
 
 def emit(graph: Graph) -> Subgraph:
     e = Emitter()
-    inputs = {name: Tensor(value.sizes, STORAGE[value.data_type].name) for name, value in graph.inputs.items()}
+    inputs = {name: Tensor(value.shape, STORAGE[value.data_type].name) for name, value in graph.inputs.items()}
     for name, value in graph.inputs.items():
         e.bind(value, inputs[name])
     for node in graph.nodes:
@@ -84,7 +89,7 @@ def _without_overwriting(operators: list[Operator], outputs: dict[str, Tensor]) 
         for index, tensor in enumerate(inputs) if operator.code in _IN_PLACE else ():
             if tensor and tensor in views and tensor.type in ("int32", "int64"):
                 inputs[index] = copy = like(tensor)
-                safe.append(Operator("CAST", [tensor], [copy], {}))
+                safe.append(Operator("CAST", [tensor], [copy], {}, operator.origin))
         safe.append(operator._replace(inputs=inputs))
     return safe
 
@@ -97,7 +102,7 @@ def _merged(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Opera
     def merged(operator: Operator) -> Operator:
         if operator.outputs[0].type != "float32":
             return operator
-        if operator.code == "ADD" and math.prod(operator.outputs[0].shape) >= _LEAST_MERGED_ELEMENTS:
+        if operator.code == "ADD" and not dims.exceeds(_LEAST_MERGED_ELEMENTS, dims.product(operator.outputs[0].shape)):
             for product, bias in (operator.inputs, operator.inputs[::-1]):
                 made = makers.get(product)
                 bare = made and made.code == "FULLY_CONNECTED" and made.inputs[2] is None and readers[product] == 1

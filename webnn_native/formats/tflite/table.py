@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...ir import windows
+from ...ir import dims, windows
 from ...ir.data_types import ALL, BYTES, FLOATS, STANDARD, Array
 from ...ir.graph import Node
 from ...passes.analysis.quantization import Quantization, quantization_of
@@ -25,7 +25,7 @@ _FLOAT = ("float32",)
 _TO_INT32 = ("float32", "int32")
 _SIGNED = ("float32", "int32", "int64")
 _MOVED = (*_SIGNED, *BYTES)
-_MAX_XNNPACK_CONCAT = 5
+_MAX_XNNPACK_CONCAT, _MOST_SLICES = 5, 16
 
 
 def _outside_xnnpack(b: Rewriter, node: Node) -> Results | None:
@@ -34,6 +34,12 @@ def _outside_xnnpack(b: Rewriter, node: Node) -> Results | None:
     if node.rank > 6:
         return None
     return b.reshape(b.call(node.op, input=b.reshape(x, (1,) * (7 - node.rank) + x.shape))[0], x.shape)
+
+
+def _splits_in_xnnpack(node: Node) -> bool:
+    """It takes up to four equal parts. Any other split of floats would cut its graph in two, which slices do not."""
+    splits = node.options["splits"]
+    return node.data_type != "float32" or (len(set(splits)) == 1 and len(splits) <= 4) or len(splits) > _MOST_SLICES
 
 
 def _on_last_axis(node: Node) -> bool:
@@ -63,9 +69,9 @@ def _pool(explicit_padding: bool) -> Callable[[Node], bool]:
         # XNNPACK takes a window of one element for a plain copy, whatever the strides.
         if node.options["layout"] != "nhwc" or options["dilations"] != (1, 1) or options["window_dimensions"] == (1, 1):
             return False
-        image = node.inputs[0].sizes[1:3]
+        image = node.inputs[0].shape[1:3]
         padding = windows.whole_window_padding(image, **options)
-        known = ((0, 0, 0, 0), same_padding(image, options["window_dimensions"], options["strides"]))
+        known = ((0, 0, 0, 0), same_padding(image, dims.numbers(options["window_dimensions"]), options["strides"]))
         return pads_within_windows(node) and (explicit_padding or padding in known)
 
     return covers
@@ -182,7 +188,7 @@ CPU_TABLE: Table = {
     "sigmoid": Support(_FLOAT, max_rank=6, guard=guards.bounded_sigmoid),
     "slice": Support(_MOVED, min_rank=1, max_rank=5),
     "softmax": Support(_FLOAT, max_rank=6, when=_on_last_axis),
-    "split": Support(_MOVED, max_rank=6),
+    "split": Support(_MOVED, max_rank=6, when=_splits_in_xnnpack),
     "tile": Support(_SIGNED, min_rank=1),
     "transpose": Support(_MOVED, min_rank=2, max_rank=6),
     "where": Support(_SIGNED, max_rank=5),

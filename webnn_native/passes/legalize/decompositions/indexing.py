@@ -1,14 +1,10 @@
 """Decompositions of gathers and scatters into one `gather` of rows."""
 
-import math
-
-import numpy as np
-
 from ....ir import dims
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ...rewriter import Rewriter
-from ..guards import indices_from_zero
+from ..guards import indices_from_zero, size_operand
 from .movement import positions
 from .registry import decomposes
 
@@ -18,19 +14,19 @@ _MAX_COMPARISONS = 1 << 22
 def _row_numbers(b: Rewriter, x: MLOperand, indices: MLOperand) -> tuple[MLOperand, MLOperand]:
     """`x` as a matrix with a row for each slice that `indices` can address, and the rows that it does address."""
     depth = dims.number(indices.shape[-1])
-    sizes = dims.numbers(x.shape[:depth])
+    sizes = x.shape[:depth]
     listed = b.reshape(indices, [dims.product(indices.shape[:-1]), depth])
-    steps = np.array([math.prod(sizes[axis + 1 :]) for axis in range(depth)])
+    steps = size_operand(b, [dims.product(sizes[axis + 1 :]) for axis in range(depth)], "int32")
     rows = b.reduce_sum(indices_from_zero(b, listed, sizes) * steps, axes=[1])
-    return b.reshape(x, [math.prod(sizes), dims.product(x.shape[depth:])]), rows
+    return b.reshape(x, [dims.product(sizes), dims.product(x.shape[depth:])]), rows
 
 
 def _element_numbers(b: Rewriter, x: MLOperand, indices: MLOperand, axis: int) -> MLOperand:
     """Where in the flattened `x` each of `indices` points."""
-    before, size, after = dims.product(x.shape[:axis]), dims.number(x.shape[axis]), dims.product(x.shape[axis + 1 :])
+    before, size, after = dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])
     along = indices_from_zero(b, b.reshape(indices, [before, indices.shape[axis], after]), [size])
-    lines = b.reshape(positions(b, before), [before, 1, 1]) * size + along
-    return b.reshape(lines * dims.number(after) + positions(b, after), [dims.product(indices.shape)])
+    lines = b.reshape(positions(b, before), [before, 1, 1]) * size_operand(b, [size], "int32") + along
+    return b.reshape(lines * size_operand(b, [after], "int32") + positions(b, after), [dims.product(indices.shape)])
 
 
 def _with_rows(b: Rewriter, matrix: MLOperand, rows: MLOperand, updates: MLOperand) -> MLOperand:

@@ -11,6 +11,7 @@ from ....ir.dims import Dim
 from ....ops import Builder, MLOperand
 from ....ops.movement import with_size
 from ...rewriter import Rewriter
+from ..guards import size_operand
 from .elementwise import scalar
 from .registry import decomposes
 
@@ -91,7 +92,7 @@ def positions(b: Builder, count: Dim) -> MLOperand:
 
 def dimension(b: Builder, size: Dim, data_type: str) -> MLOperand:
     """A size as a scalar operand."""
-    return b.cast(b.reshape(b._dimensions([size]), []), data_type)
+    return b.reshape(b.cast(b._dimensions([size]), data_type), [])
 
 
 @decomposes("_arange")
@@ -113,10 +114,14 @@ def _transpose_by_rotations(b: Rewriter, input: MLOperand, permutation: Sequence
 
 @decomposes("slice")
 def _slice(
-    b: Rewriter, input: MLOperand, starts: Sequence[int], sizes: Sequence[int], strides: Sequence[int]
+    b: Rewriter, input: MLOperand, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int]
 ) -> MLOperand:
-    for axis, (start, size, stride) in enumerate(zip(dims.numbers(starts), dims.numbers(sizes), strides)):
-        input = take(b, input, axis, np.arange(start, start + size, stride))
+    for axis, (start, size, stride) in enumerate(zip(starts, sizes, strides)):
+        if all(isinstance(dim, int) for dim in (start, size, input.shape[axis])):
+            input = take(b, input, axis, np.arange(dims.number(start), dims.number(start + size), stride))
+        elif (size, stride) != (input.shape[axis], 1):
+            indices = positions(b, dims.ceil_divide(size, stride)) * stride + size_operand(b, [start], "int32")
+            input = b.gather(input, indices, axis=axis)
     return input
 
 

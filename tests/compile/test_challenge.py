@@ -1,0 +1,133 @@
+"""Named dimensions on "auto" with an accelerator, for which a real CPU runtime stands in."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+from webnn_native.backends.base import Settings
+from webnn_native.backends.onnxruntime.backend import OnnxRuntimeBackend
+from webnn_native.compile import challenge, kept
+from webnn_native.compile.candidates import Candidates
+
+from ..helpers import in_new_process, needs, noise, save_small_model
+
+
+class Accelerator(OnnxRuntimeBackend):
+    def __init__(self, device="npu", takes_names=False):
+        super().__init__("cpu", Settings(threads=1, precision="exact"))
+        self.device, self.takes_named_dimensions = device, takes_names
+        self.built, self.may_finish = [], threading.Event()
+        self.may_finish.set()
+
+    def compile(self, graph):
+        self.may_finish.wait(60)
+        self.built.append(next(iter(graph.inputs.values())).shape)
+        return super().compile(graph)
+
+
+@pytest.fixture
+def load(tmp_path):
+    weights = save_small_model(tmp_path / "m.onnx")
+
+    def on(accelerator):
+        context = needs("onnxruntime")
+        context._candidates = Candidates("auto", [[accelerator], context._candidates.chains[0]], False, None)
+        model = webnn.load_onnx(tmp_path / "m.onnx", context)
+
+        def device_for(batch):
+            found = model.run({"x": noise(batch, 4)})["y"]
+            np.testing.assert_allclose(found, np.maximum(noise(batch, 4) @ weights, 0), atol=1e-5)
+            return model.placement[0].device
+
+        return model, device_for
+
+    return on
+
+
+def builds_end():
+    for thread in threading.enumerate():
+        if thread.name == "webnn-build":
+            thread.join(60)
+
+
+def test_a_shape_that_comes_again_moves_without_a_wait(load):
+    model, device_for = load(accelerator := Accelerator())
+    accelerator.may_finish.clear()
+    assert [device_for(2) for _ in range(4)] == ["cpu"] * 4 and "once it comes again" in model.placement[0].reason
+    accelerator.may_finish.set()
+    builds_end()
+    assert device_for(2) == "npu" and "built for this shape" in model.placement[0].reason
+    assert (device_for(3), device_for(2), accelerator.built) == ("cpu", "npu", [(2, 4)])
+
+
+def test_shapes_that_never_repeat_cause_no_build(load):
+    _, device_for = load(accelerator := Accelerator())
+    assert {device_for(batch) for batch in range(1, 30)} == {"cpu"}
+    builds_end()
+    assert accelerator.built == []
+
+
+def test_warmup_builds_ahead_of_time(load):
+    model, device_for = load(Accelerator())
+    model.warmup({"x": noise(5, 4)})
+    assert device_for(5) == "npu"
+
+
+def test_one_that_fails_leaves_the_general_build_serving(load):
+    def fail(graph):
+        raise webnn.OperationError("out of order")
+
+    model, device_for = load(accelerator := Accelerator())
+    accelerator.compile = fail
+    with pytest.warns(webnn.FallbackWarning, match="out of order"):
+        model.warmup({"x": noise(5, 4)})
+    assert device_for(5) == "cpu" and "out of order" in model.placement[0].reason
+
+
+def test_a_bug_in_a_background_build_surfaces(load):
+    _, device_for = load(accelerator := Accelerator())
+    accelerator.compile = lambda graph: len(1)
+    with pytest.raises(TypeError, match="has no len"):
+        for _ in range(3):
+            device_for(2)
+            builds_end()
+
+
+@pytest.mark.parametrize("takes_names", [False, True])
+@pytest.mark.parametrize(
+    ("slowdown", "is_software", "device"), [(1.1, False, "gpu"), (3, False, "cpu"), (3, True, "gpu")]
+)
+def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_names, slowdown, is_software, device):
+    def best_times(programs, inputs):
+        return [slowdown if program.backend.device == "gpu" else 1 for program in programs]
+
+    monkeypatch.setattr(challenge, "_best_times", best_times)
+    accelerator = Accelerator("gpu", takes_names)
+    accelerator.is_software = is_software
+    model, device_for = load(accelerator)
+    model.warmup({"x": noise(1, 4)})
+    assert device_for(1) == device
+
+
+def test_builds_are_kept_by_the_memory_that_they_hold():
+    class Build:
+        def __init__(self, held_bytes):
+            self.held_bytes = held_bytes
+
+    for size, count in ((1, 20), (kept.MAX_BYTES_KEPT // 5, 5), (kept.MAX_BYTES_KEPT, 3)):
+        builds = kept.KeptBuilds()
+        for key in range(20):
+            builds.keep(key, Build(size))
+        assert [key for key in range(20) if builds.find(key)] == list(range(20 - count, 20))
+
+
+def test_a_process_exits_during_a_background_build():
+    code = """
+        import threading
+        from webnn_native.compile.background import Background
+        build = Background(threading.Event().wait)
+        print("done")
+    """
+    assert in_new_process(code) == "done\n"

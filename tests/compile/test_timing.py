@@ -1,0 +1,60 @@
+"""The race, on a simulated clock."""
+
+import random
+
+import pytest
+
+from webnn_native.compile import timing
+
+
+class Machine:
+    """Another process takes a core in bursts. That slows each contender by a factor of its own."""
+
+    def __init__(self, monkeypatch, seed=0, burst=0.0, quiet=1e9, jitter=0.01):
+        self.now, self.calls = 0.0, []
+        self._random, self._burst, self._period, self._jitter = random.Random(seed), burst, burst + quiet, jitter
+        self._phase = self._random.uniform(0, self._period)
+        monkeypatch.setattr(timing, "perf_counter", lambda: self.now)
+
+    def contender(self, name, seconds, when_busy=2.0):
+        def run():
+            self.calls.append(name)
+            for _ in range(10):
+                is_busy = (self.now + self._phase) % self._period < self._burst
+                self.now += (
+                    seconds / 10 * (when_busy if is_busy else 1) * (1 + self._random.expovariate(1) * self._jitter)
+                )
+
+        return run
+
+    def race(self, **contenders):
+        dropped = []
+        runs = {name: self.contender(name, *figures) for name, figures in contenders.items()}
+        return timing.rank(runs, "default", dropped.append), dropped
+
+
+@pytest.mark.parametrize(("burst", "quiet"), [(0.1, 0.1), (0.3, 0.3), (1.0, 0.5), (2.0, 2.0)])
+@pytest.mark.parametrize(("other", "winner"), [((0.070, 1.1), "default"), ((0.052, 2.5), "other")])
+def test_bursts_do_not_turn_the_ranking_round(monkeypatch, burst, quiet, other, winner):
+    for seed in range(20):
+        ranking, _ = Machine(monkeypatch, seed, burst, quiet).race(default=(0.06, 2.0), other=other)
+        assert ranking.winner == winner, seed
+
+
+def test_a_small_lead_does_not_unseat_the_default(monkeypatch):
+    ranking, _ = Machine(monkeypatch).race(default=(0.01,), other=(0.0099,))
+    assert (ranking.winner, ranking.is_certain) == ("default", True)
+
+
+def test_a_close_race_is_timed_for_longer_and_may_stay_doubtful(monkeypatch):
+    clear = Machine(monkeypatch, jitter=0.5)
+    assert clear.race(default=(0.2,), other=(0.02,))[0].is_certain
+    close = Machine(monkeypatch, jitter=0.5)
+    assert not close.race(default=(0.2,), other=(0.2,))[0].is_certain and close.now > 3 * clear.now
+
+
+def test_a_clear_loser_is_dropped_early(monkeypatch):
+    machine = Machine(monkeypatch)
+    ranking, dropped = machine.race(default=(0.01,), other=(0.009,), slow=(0.05,))
+    assert (ranking.winner, dropped) == ("other", ["slow"])
+    assert machine.calls.count("slow") < machine.calls.count("other") / 3
