@@ -64,6 +64,7 @@ def test_every_shape_is_served_by_one_build(loads, function, first):
     assert len(loads) == 1
 
 
+@pytest.mark.filterwarnings("ignore:the graph keeps being built")
 def test_many_shapes_from_many_threads(loads):
     ours, reference = runner("tflite", attention), runner("reference", attention)
     shapes = [(batch, length) for batch in range(1, 6) for length in range(1, 21)]

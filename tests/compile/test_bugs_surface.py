@@ -22,7 +22,8 @@ def test_a_bug_in_a_decomposition(monkeypatch, policy, shape):
     monkeypatch.setitem(DECOMPOSITIONS, "sigmoid", [lambda b, node: b.exp(no_such_argument=1)])
     builder = webnn.MLGraphBuilder(needs(policy))
     with pytest.raises(TypeError, match="no_such_argument"):
-        builder.build({"y": builder.sigmoid(builder.input("x", shape))})
+        graph = builder.build({"y": builder.sigmoid(builder.input("x", shape))})
+        builder._context.compute(graph, {"x": noise(4)})
 
 
 def test_a_bug_in_a_fusion(monkeypatch):

@@ -24,7 +24,7 @@ def clock(monkeypatch):
     """Sets the time that each candidate takes, and counts the races."""
     seconds, races = {}, []
 
-    def rank(runs, default, drop, handicaps):
+    def rank(runs, default, drop, handicaps, threads):
         races.append(handicaps)
         times = dict(sorted(((name, seconds.get(name, 9.0)) for name in runs), key=lambda item: item[1]))
         return Ranking(next(iter(times)), times, seconds.get("certain", True))

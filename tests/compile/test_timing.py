@@ -11,19 +11,20 @@ class Machine:
     """Another process takes a core in bursts. That slows each contender by a factor of its own."""
 
     def __init__(self, monkeypatch, seed=0, burst=0.0, quiet=1e9, jitter=0.01):
-        self.now, self.calls = 0.0, []
+        self.now, self.others, self.calls = 0.0, 0.0, []
         self._random, self._burst, self._period, self._jitter = random.Random(seed), burst, burst + quiet, jitter
         self._phase = self._random.uniform(0, self._period)
         monkeypatch.setattr(timing, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(timing, "_seconds_of_other_processes", lambda: round(self.others, 2))
+        monkeypatch.setattr(timing.os, "cpu_count", lambda: 2)
 
     def contender(self, name, seconds, when_busy=2.0):
         def run():
             self.calls.append(name)
             for _ in range(10):
                 is_busy = (self.now + self._phase) % self._period < self._burst
-                self.now += (
-                    seconds / 10 * (when_busy if is_busy else 1) * (1 + self._random.expovariate(1) * self._jitter)
-                )
+                step = seconds / 10 * (when_busy if is_busy else 1) * (1 + self._random.expovariate(1) * self._jitter)
+                self.now, self.others = self.now + step, self.others + is_busy * step * 2 / 3
 
         return run
 

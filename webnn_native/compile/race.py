@@ -37,7 +37,7 @@ def fastest(
     runs: dict[str, Callable[[], object]] = {
         n: functools.partial(p.executable.run, inputs) for n, p in programs.items()
     }
-    ranking = rank(runs, next(iter(programs)), programs.pop, handicaps)
+    ranking = rank(runs, next(iter(programs)), programs.pop, handicaps, settings.threads)
     outcomes = {name: f"{1000 * seconds:.3g} ms" for name, seconds in ranking.seconds.items()} | left_out
     note = "fastest: " + ", ".join(map(" ".join, outcomes.items()))
     if ranking.winner != next(iter(outcomes)):

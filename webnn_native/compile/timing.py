@@ -1,23 +1,25 @@
 """Finds which of several runs is the fastest, on a machine that may be busy.
 
 Other work only ever adds time, and it slows some runtimes more than others. So the contenders take turns, each is
-judged by its few best times, and those count only once they agree with one another.
+judged by its few best times, and a verdict waits until those agree and were taken while the machine was quiet.
 """
 
+import os
 import statistics
 from collections.abc import Callable, Mapping
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import NamedTuple
 
 LEAST_LEAD = 0.03  # Over the default, however quiet the machine is.
 
-_BEST_TIMES = 5
+_BEST_TIMES, _LEAST_QUIET_TIMES = 5, 3
 _CLEAR_LOSS = 1.5
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
-# A verdict waits for this much time or this many rounds, so that one burst of other work cannot cover the whole race.
-_SETTLING_SECONDS, _SETTLING_ROUNDS = 1.5, 40
-_MOST_SECONDS = 8.0
+_SETTLING_SECONDS, _SETTLING_ROUNDS = 1.0, 40  # A verdict waits for either.
+_MOST_SECONDS = 10.0
 _LONG_RUN_SECONDS = 0.1
+_WINDOW_SECONDS = 0.05  # The system counts the processors' time in ticks of 10 ms.
+_TOLERATED_LOAD = 0.15  # Of the cores that a run uses.
 
 
 class Ranking(NamedTuple):
@@ -26,41 +28,91 @@ class Ranking(NamedTuple):
     is_certain: bool  # False if the time ran out while the noise was still as large as the gaps.
 
 
+class _Times:
+    """One contender's."""
+
+    def __init__(self) -> None:
+        self.all: list[float] = []
+        self.disturbed = 0  # How many were taken while other processes wanted its cores.
+
+    @property
+    def quiet(self) -> int:
+        return len(self.all) - self.disturbed
+
+    @property
+    def best_few(self) -> list[float]:
+        return sorted(self.all)[: min(_BEST_TIMES, max(2, self.quiet // 2))]
+
+    @property
+    def best(self) -> float:
+        return statistics.median_low(self.best_few)
+
+    @property
+    def noise(self) -> float:
+        return self.best_few[-1] / self.best_few[0] - 1
+
+
+class _LoadWatcher:
+    """Marks the times that were taken while other processes took cores that the contenders use."""
+
+    def __init__(self, threads: int | None) -> None:
+        cores = os.cpu_count() or 1
+        used = min(threads or cores, cores)
+        self._tolerated = cores - used + _TOLERATED_LOAD * used
+        self._start, self._others = perf_counter(), _seconds_of_other_processes()
+        self._taken: list[_Times] = []
+
+    def add(self, times: _Times, seconds: float) -> None:
+        times.all.append(seconds)
+        self._taken.append(times)
+        if (elapsed := perf_counter() - self._start) >= _WINDOW_SECONDS:
+            others = _seconds_of_other_processes()
+            for each in self._taken if (others - self._others) / elapsed > self._tolerated else ():
+                each.disturbed += 1
+            self._start, self._others, self._taken = perf_counter(), others, []
+
+
+def _seconds_of_other_processes() -> float:
+    import psutil
+
+    spent = psutil.cpu_times()
+    return sum(getattr(spent, kind, 0) for kind in ("user", "nice", "system", "steal")) - process_time()
+
+
 def rank(
     runs: dict[str, Callable[[], object]],
     default: str,
     drop: Callable[[str], object] = lambda _: None,
     handicaps: Mapping[str, float] | None = None,
+    threads: int | None = None,
 ) -> Ranking:
     """The default wins unless another leads it by more than the noise. Clear losers leave `runs`, and go to `drop`.
 
-    A contender's handicap is added to each of its times.
+    A contender's handicap is added to each of its times. `threads` is how many a run uses, if not all the cores.
     """
-    times: dict[str, list[float]] = {name: [] for name in runs}
+    times, load = {name: _Times() for name in runs}, _LoadWatcher(threads)
     start, is_certain = perf_counter(), False
     for rounds in range(1, _MOST_ROUNDS + 1):
         names = list(runs)
         for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
-            handicap = (handicaps or {}).get(name, 0)
-            times[name].append(time_of(runs[name]) + handicap)
-            if times[name][-1] < _LONG_RUN_SECONDS:  # The first run after another runtime finds the caches cold.
-                times[name].append(time_of(runs[name]) + handicap)
+            # The first run after another runtime finds the processor's caches cold.
+            for _ in range(2 if min(times[name].all, default=0) < _LONG_RUN_SECONDS else 1):
+                load.add(times[name], time_of(runs[name]) + (handicaps or {}).get(name, 0))
         if rounds < _LEAST_ROUNDS:
             continue
-        elapsed = perf_counter() - start
-        has_settled = elapsed >= _SETTLING_SECONDS or rounds >= _SETTLING_ROUNDS
-        leader = min(runs, key=lambda name: _best(times[name]))
-        # Losing a core halves the speed at worst, so only a larger gap is clear this early.
-        gap = _CLEAR_LOSS if has_settled else 2 * _CLEAR_LOSS
-        for name in [name for name in runs if min(times[name]) > gap * statistics.median(times[leader])]:
+        elapsed, leader = perf_counter() - start, min(runs, key=lambda name: times[name].best)
+        for name in [name for name in runs if _has_lost(times[name], times[leader])]:
             del runs[name]
             drop(name)
-        others = (times[name] for name in runs if name != leader)
-        is_certain = len(runs) == 1 or (has_settled and all(_is_decided(times[leader], other) for other in others))
+        has_settled = elapsed >= _SETTLING_SECONDS or rounds >= _SETTLING_ROUNDS
+        others = [times[name] for name in runs if name != leader]
+        is_certain = not others or (has_settled and all(_is_decided(times[leader], other) for other in others))
         if is_certain or elapsed >= _MOST_SECONDS:
             break
-    seconds = dict(sorted(((name, _best(own)) for name, own in times.items()), key=lambda item: item[1]))
-    return Ranking(_winner(leader, default, {name: times[name] for name in runs}), seconds, is_certain)
+    first, usual = times[leader], times[default]
+    leads = default not in runs or usual.best / first.best - 1 > max(LEAST_LEAD, first.noise, usual.noise)
+    seconds = dict(sorted(((name, own.best) for name, own in times.items()), key=lambda item: item[1]))
+    return Ranking(leader if leads else default, seconds, is_certain)
 
 
 def time_of(run: Callable[[], object]) -> float:
@@ -69,26 +121,15 @@ def time_of(run: Callable[[], object]) -> float:
     return perf_counter() - start
 
 
-def _best_few(times: list[float]) -> list[float]:
-    return sorted(times)[: min(_BEST_TIMES, max(2, len(times) // 2))]
+def _has_lost(contender: _Times, leader: _Times) -> bool:
+    """Losing a core may more than halve the speed, so the gap has to be far larger until there are quiet times."""
+    gap = _CLEAR_LOSS if contender.quiet >= _LEAST_QUIET_TIMES else 3 * _CLEAR_LOSS
+    return min(contender.all) > gap * leader.best_few[-1]
 
 
-def _best(times: list[float]) -> float:
-    return statistics.median_low(_best_few(times))
-
-
-def _noise(*contenders: list[float]) -> float:
-    return max(few[-1] / few[0] - 1 for few in map(_best_few, contenders))
-
-
-def _is_decided(leader: list[float], other: list[float]) -> bool:
+def _is_decided(leader: _Times, other: _Times) -> bool:
     """The lead is beyond the noise, or the noise is too small to hide a lead that matters."""
-    noise = _noise(leader, other)
-    return noise < LEAST_LEAD / 2 or _best(other) / _best(leader) - 1 > LEAST_LEAD + 2 * noise
-
-
-def _winner(leader: str, default: str, times: Mapping[str, list[float]]) -> str:
-    if default not in times:
-        return leader
-    lead = _best(times[default]) / _best(times[leader]) - 1
-    return leader if lead > max(LEAST_LEAD, _noise(times[leader], times[default])) else default
+    noise = max(leader.noise, other.noise)
+    is_clear = other.best / leader.best - 1 > LEAST_LEAD + 2 * noise
+    is_level = noise < LEAST_LEAD / 2 and min(leader.quiet, other.quiet) >= 2 * _BEST_TIMES
+    return min(leader.quiet, other.quiet) >= _LEAST_QUIET_TIMES and (is_clear or is_level)
