@@ -9,6 +9,7 @@ from .context import MLContext, create_context
 from .decoding.decoder import Decoder
 from .dropin.patch import patch_onnxruntime
 from .dropin.session import InferenceSession
+from .tools.profile import profile
 from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
 from .graph import MLGraph
 from .importers.safetensors import load_weights
@@ -44,5 +45,6 @@ __all__ = [
     "load_torch",
     "load_weights",
     "parity",
+    "profile",
     "patch_onnxruntime",
 ]

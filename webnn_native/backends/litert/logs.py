@@ -5,11 +5,13 @@ and whatever else arrives there, from other threads too, is passed on afterwards
 """
 
 import contextlib
+import ctypes
 import os
 import re
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...runtime import forking
@@ -49,3 +51,28 @@ def _filtered() -> Iterator[None]:
             os.dup2(real.fileno(), 2)
             caught.seek(0)
             real.write(_CHATTER.sub(b"", caught.read()))
+
+
+_has_run = False
+
+
+def run_quietly(run: Callable[..., object], *arguments: object) -> None:
+    """The first run of any `CompiledModel` makes an environment of its own, which logs then and again at exit."""
+    global _has_run
+    if _has_run or os.environ.get(SHOW_VARIABLE) == "1":
+        run(*arguments)
+        return
+    _has_run = True
+    # C++ destroys it after Python has ended, between the exit handlers that are registered before and after it. They
+    # run in reverse: the second closes standard error, and the first gets that descriptor back as the lowest free one.
+    with contextlib.suppress(OSError):
+        _at_c_exit("dup", os.dup(2))
+    with without_chatter():
+        run(*arguments)
+    _at_c_exit("close", 2)
+
+
+def _at_c_exit(function: str, argument: int) -> None:
+    if sys.platform != "win32":
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc[function], ctypes.c_void_p(argument), None)

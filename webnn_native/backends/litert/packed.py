@@ -34,7 +34,7 @@ from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from ..base import Settings
 from .interpreter import Orphaned
-from .logs import for_good, without_chatter
+from .logs import for_good, run_quietly, without_chatter
 
 # Below this, sharing saves less than it costs: the runner that it needs holds the GIL.
 LEAST_BYTES = 4 << 20
@@ -168,7 +168,7 @@ class _Compiled(Executable):
                     (shares and self._sharing(name, inputs[name])) or _filled(own, inputs[name])
                     for name, own in zip(self._input_names, self._inputs)
                 ]
-                self._model.run_by_index(0, bound, self._outputs)
+                run_quietly(self._model.run_by_index, 0, bound, self._outputs)
                 return {
                     name: buffer.read(size, np.uint8).view(dtype).reshape(shape)
                     for (name, size, dtype, shape), buffer in zip(self._results, self._outputs)
