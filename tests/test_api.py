@@ -12,12 +12,23 @@ from webnn_native.placement import OperatorPlacement
 from webnn_native.signature import MLOperandDescriptor
 from webnn_native.tools.bench import BenchReport, BenchResult
 from webnn_native.tools.parity.report import Mismatch, ParityReport
+from webnn_native.tools.profile import ProfileReport, ProfileRow
 
 from .helpers import in_new_process
 
 # Users get these from calls, and never construct them.
-RETURNED = (BackendInfo, BenchReport, BenchResult, Mismatch, MLOperandDescriptor, OperatorPlacement, ParityReport)
-CONSTRUCTED = (webnn.ExternalData, webnn.MLGraphBuilder)
+RETURNED = (
+    BackendInfo,
+    BenchReport,
+    BenchResult,
+    Mismatch,
+    MLOperandDescriptor,
+    OperatorPlacement,
+    ParityReport,
+    ProfileReport,
+    ProfileRow,
+)
+CONSTRUCTED = (webnn.Decoder, webnn.ExternalData, webnn.InferenceSession, webnn.MLGraphBuilder)
 
 
 def signature(function):

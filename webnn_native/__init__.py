@@ -9,7 +9,6 @@ from .context import MLContext, create_context
 from .decoding.decoder import Decoder
 from .dropin.patch import patch_onnxruntime
 from .dropin.session import InferenceSession
-from .tools.profile import profile
 from .errors import FallbackWarning, InvalidStateError, NotSupportedError, OperationError, WebNNError
 from .graph import MLGraph
 from .importers.safetensors import load_weights
@@ -21,6 +20,7 @@ from .pytorch.export import load_torch
 from .tensor import MLTensor
 from .tools.bench import bench
 from .tools.parity import parity
+from .tools.profile import profile
 
 __all__ = [
     "Decoder",
@@ -45,6 +45,6 @@ __all__ = [
     "load_torch",
     "load_weights",
     "parity",
-    "profile",
     "patch_onnxruntime",
+    "profile",
 ]
