@@ -99,11 +99,13 @@ def blockwise_network():
 def test_int4_weights_in_blocks():
     w, weights = blockwise_network()
     (result,) = on_reference(w.content()).run(w.feeds).values()
-    np.testing.assert_array_equal(result, weights.T)
+    np.testing.assert_allclose(result, weights.T, 1e-6)
 
 
 @pytest.mark.parametrize(("precision", "error"), [("exact", 1e-5), ("float16", 1e-5), ("int8", 0.02), ("int4", 0.02)])
-def test_our_own_files_give_what_stock_gives(precision, error, tmp_path):
+def test_our_own_files_give_what_stock_gives(context, backend, precision, error, tmp_path):
+    """Only LiteRT itself rounds activations exactly as stock does."""
+
     def network(b, x):
         y = b.relu(b.conv2d(x, b.constant(noise(64, 32, 3, 3) / 16), padding=[1] * 4))
         return b.softmax(b.reshape(y, [64, 64]) @ b.constant(noise(64, 128) / 8), 1)
@@ -111,5 +113,8 @@ def test_our_own_files_give_what_stock_gives(precision, error, tmp_path):
     graph, feeds = build(needs("reference", precision=precision), network, noise(1, 32, 8, 8))
     graph.export(tmp_path / "m.tflite")
     expected = stock((tmp_path / "m.tflite").read_bytes(), feeds)["y"]
-    result = webnn.load(tmp_path / "m.tflite", needs("tflite", fallback=False)).run(feeds)["y"]
-    assert np.linalg.norm(result - expected) <= error * np.linalg.norm(expected)
+    result = webnn.load(tmp_path / "m.tflite", context).run(feeds)["y"]
+    assert np.linalg.norm(result - expected) <= (1e-5 if backend == "tflite" else error) * np.linalg.norm(expected)
+    webnn.load(tmp_path / "m.tflite", context).build().export(tmp_path / "m.onnx")
+    converted = webnn.load(tmp_path / "m.onnx", context).run(feeds)["y"]
+    assert np.linalg.norm(converted - expected) <= error * np.linalg.norm(expected)

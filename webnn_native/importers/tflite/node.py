@@ -15,7 +15,7 @@ from ...ops.ir_builder import IRBuilder
 from .evaluation import Evaluator
 from .file import Operator
 from .flatbuffer import Damaged
-from .quantization import dequantize
+from .quantization import dequantize, symmetric_scales
 from .tensors import StoredTensor, Unsupported, held_type
 
 
@@ -74,6 +74,11 @@ class TfliteNode:
         weight = self.x(index)
         converts = weight.data_type != x.data_type and weight.data_type in FLOATS
         return self.b.cast(weight, x.data_type) if converts else weight
+
+    def dynamic_range_scales(self) -> Array | None:
+        """Those of input 1, if it is quantised weights between float activations."""
+        is_float = self.tensor(0).type == self.outputs[0].type == "float32"
+        return symmetric_scales(self.tensor(1), self._tensors) if is_float else None
 
     def tensor(self, index: int) -> StoredTensor:
         self.value(index)

@@ -26,6 +26,24 @@ def quantize(b: IRBuilder, x: MLOperand, tensor: StoredTensor, data_type: str) -
     return b.clamp(steps, min_value=-(2**15), max_value=2**15 - 1) if tensor.type == "int16" else steps
 
 
+def symmetric_scales(tensor: StoredTensor, others: Sequence[StoredTensor]) -> Array | None:
+    """As `[output channels, blocks]`, if the tensor is weights for a kernel that quantises its input as it runs."""
+    kind = "int4" if tensor.blocks else "int8"
+    if not (tensor.is_quantized and tensor.is_constant and tensor.type == kind and len(tensor.shape) >= 2):
+        return None
+    scales, zero_points = _parameters(tensor, others, len(tensor.shape))
+    if (
+        zero_points.any()
+        or not (scales >= np.finfo(np.float32).tiny).all()
+        or scales.shape[0] not in (1, tensor.shape[0])
+    ):
+        return None
+    blocks = scales.size // scales.shape[0]
+    return (
+        np.broadcast_to(scales.reshape(-1, blocks), (tensor.shape[0], blocks)) if tensor.blocks or blocks == 1 else None
+    )
+
+
 def saturates_within(tensor: StoredTensor, lowest: float, highest: float) -> bool:
     """Whether quantising to the tensor already limits values to this range, to within half a step."""
     if tensor.type not in ("int8", "uint8") or not tensor.scales.size == tensor.zero_points.size == 1:
@@ -56,6 +74,6 @@ def _parameters(tensor: StoredTensor, others: Sequence[StoredTensor], rank: int)
     elif scales.size > 1 and rank:
         # Old converters give a bias the axis of its filter.
         shape[tensor.axis if 0 < tensor.axis < rank else 0] = scales.size
-    if scales.size != np.prod(shape) or zero_points.size not in (0, 1, scales.size):
+    if not scales.size or scales.size != np.prod(shape) or zero_points.size not in (0, 1, scales.size):
         raise Damaged(f"the tensor {tensor.name!r} has {scales.size} scales and {zero_points.size} zero points")
     return scales.astype(np.float32).reshape(shape), np.resize(zero_points, shape)

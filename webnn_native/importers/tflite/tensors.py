@@ -11,6 +11,7 @@ import numpy as np
 from ...ir import data_types
 from ...ir.data_types import Array
 from ...ir.weights import Weight
+from ...ops.call import MAX_DIMENSION
 from ..source import inner_type
 from . import schema
 from .flatbuffer import Damaged, Table
@@ -87,6 +88,8 @@ class StoredTensor:
         if self.obstacle:
             raise Unsupported(self.obstacle)
         held, count = held_type(self.type), math.prod(self.shape)
+        if math.prod(filter(None, self.shape)) > MAX_DIMENSION:
+            raise Unsupported(f"with a constant of over {MAX_DIMENSION} elements")
         if self.sparsity or not self.data.size:
             if data_types.byte_length(held, count) > MAX_DENSE_BYTES:
                 raise Unsupported(f"with a sparse tensor or a state of over {MAX_DENSE_BYTES >> 30} GiB")

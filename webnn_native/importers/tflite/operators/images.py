@@ -1,6 +1,7 @@
 """Convolutions, pooling and resizing. TFLite's images are always NHWC."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -54,9 +55,16 @@ def _depthwise_filter(n: TfliteNode, x: MLOperand) -> MLOperand:
 def _convolution(n: TfliteNode) -> MLOperand:
     x = _of_rank_four(n.x())
     channels, depthwise = dims.number(x.shape[3]), n.code != "CONV_2D"
-    filter = _depthwise_filter(n, x) if depthwise else _of_rank_four(n.like(1, x))
+    convolve: Callable[..., MLOperand] = n.b.conv2d
+    if depthwise:
+        filter = _depthwise_filter(n, x)
+    elif n.tensor(1).type == "int8" and (scales := n.dynamic_range_scales()) is not None:
+        filter = _of_rank_four(n.stored(1))
+        convolve = functools.partial(n.b._conv2d_dynamic, scales=n.b.constant(scales[:, 0]))
+    else:
+        filter = _of_rank_four(n.like(1, x))
     dilations = n.option("dilation_h", 1), n.option("dilation_w", 1)
-    return n.b.conv2d(
+    return convolve(
         x,
         filter,
         padding=_padding(n, x.shape[1:3], list(map(windows.reach, filter.shape[1:3], dilations))),

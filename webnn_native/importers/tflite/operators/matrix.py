@@ -17,11 +17,15 @@ def _fully_connected(n: TfliteNode) -> MLOperand:
     if n.option("weights_format"):
         raise Unsupported("with shuffled weights")
     b, x = n.b, n.x()
-    weights = n.like(1, x)
-    if len(weights.shape) != 2:
-        raise Damaged(f"its weights must be a matrix; got {list(weights.shape)}")
-    features, depth = weights.shape
+    if len(shape := n.stored(1).shape) != 2:
+        raise Damaged(f"its weights must be a matrix; got {list(shape)}")
+    features, depth = shape
     rows = (dims.product(x.shape) // depth, depth)
+    if (scales := n.dynamic_range_scales()) is not None:
+        x = x if n.option("keep_num_dims") else b.reshape(x, rows)
+        y = b._matmul_dynamic(x, n.stored(1), b.constant(scales))
+        return y + n.like(2, y) if n.has(2) else y
+    weights = n.like(1, x)
     if x.shape != rows:
         # Reshaping the stored integers keeps their dequantise next to the product, where an integer kernel needs it.
         x = n.real(b.reshape(n.stored(), rows))

@@ -4,11 +4,23 @@ A decomposition takes a builder and then the arguments of the operator's method.
 apply. Where an operator has several, they are tried in order.
 """
 
-from . import elementwise, images, indexing, movement, normalization, quantization, recurrent, reduction, transformer
+from . import (
+    dynamic,
+    elementwise,
+    images,
+    indexing,
+    movement,
+    normalization,
+    quantization,
+    recurrent,
+    reduction,
+    transformer,
+)
 from .registry import DECOMPOSITIONS
 
 __all__ = [
     "DECOMPOSITIONS",
+    "dynamic",
     "elementwise",
     "images",
     "indexing",
