@@ -22,7 +22,7 @@ from ..model import Model
 from ..text import printable, table
 from .operator_timer import OperatorTimer, median_seconds
 from .recording import HOST, record
-from .reports import Bar, milliseconds, plot_times, save_json
+from .reports import Bar, milliseconds, plot_times, save_json, shortened
 from .targets import Target, again_on, describe_feeds, feeds_for, files_of
 
 _SECONDS_FOR_A_RUN = 1.0
@@ -55,7 +55,7 @@ class ProfileReport:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the slowest operators, in the format that the path's suffix names. It needs Matplotlib."""
-        bars = [Bar(f"{row.label} ({row.op})".strip(), row.seconds) for row in self.rows[:_DRAWN]]
+        bars = [Bar(f"{shortened(row.label)} ({row.op})".strip(), row.seconds) for row in self.rows[:_DRAWN]]
         plot_times(path, bars, f"ms of a run on {self._setting['backend']}", self._read)
 
     def __repr__(self) -> str:
@@ -66,7 +66,9 @@ class ProfileReport:
         shown = [(row.op, row.label, row.seconds) for row in self.rows[:_SHOWN]]
         if rest := self.rows[_SHOWN:]:
             shown.append(("", f"{len(rest)} more", sum(row.seconds for row in rest)))
-        cells = [(op, label, milliseconds(seconds), f"{seconds / total:.1%}") for op, label, seconds in shown]
+        cells = [
+            (op, shortened(label), milliseconds(seconds), f"{seconds / total:.1%}") for op, label, seconds in shown
+        ]
         kinds = ", ".join(f"{op} {seconds / total:.0%}" for op, seconds in Counter(by_op).most_common(8))
         where = f"{setting['backend']} ({setting['device']})"
         lines = [

@@ -15,7 +15,7 @@ from ..machine import describe_machine
 from ..text import printable
 
 FORMAT_VERSION = 1
-_MAX_BAR_NAME = 60
+_MAX_SHOWN_TEXT = 70
 
 
 def save_json(path: str | os.PathLike[str], kind: str, content: Mapping[str, Any], read: Collection[Path] = ()) -> None:
@@ -48,6 +48,12 @@ def milliseconds(seconds: float | None) -> str | None:
     return None if seconds is None else format(seconds * 1000, ".3f" if seconds < 0.01 else ".1f")
 
 
+def shortened(text: str) -> str:
+    """For a table. Converters join the names of all that they fuse, and metadata may hold a whole vocabulary."""
+    half = _MAX_SHOWN_TEXT // 2
+    return text if len(text) <= _MAX_SHOWN_TEXT else f"{text[:half]}...{text[-half:]}"
+
+
 class Bar(NamedTuple):
     name: str
     seconds: float
@@ -63,7 +69,7 @@ def plot_times(path: str | os.PathLike[str], bars: Sequence[Bar], caption: str, 
     axes = figure.subplots()
     drawn = axes.barh(range(len(bars)), times, xerr=tails if any(bar.up_to for bar in bars) else None, capsize=3)
     axes.bar_label(drawn, [f"{time:.4g}" for time in times], padding=4)
-    axes.set_yticks(range(len(bars)), [printable(bar.name)[-_MAX_BAR_NAME:] for bar in bars], parse_math=False)
+    axes.set_yticks(range(len(bars)), [printable(bar.name) for bar in bars], parse_math=False)
     axes.set(xlabel=caption, xmargin=0.15)
     axes.invert_yaxis()
     picture = Path(path)

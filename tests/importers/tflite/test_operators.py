@@ -1,5 +1,7 @@
 """Each operator beside stock LiteRT."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -150,7 +152,9 @@ def test_an_operator_is_as_stock(case):
     assert_as_stock(written(*case))
 
 
-def test_every_operator_has_a_case():
+def test_every_operator_has_a_case_and_is_in_the_manual():
+    page = (Path(__file__).parents[3] / "docs" / "tflite.md").read_text()
+    assert [code for code in LOWERINGS if f"`{code}`" not in page] == []
     elsewhere = {"DENSIFY", "QUANTIZE", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
     assert {case[0] for case in CASES} | elsewhere == set(LOWERINGS)
 
