@@ -1,8 +1,10 @@
 """A graph's inputs and outputs, and the checking of what is passed for them."""
 
+import bisect
 import functools
+import itertools
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,21 @@ from .ir import arrays, dims
 from .ir.conditions import Condition
 from .ir.data_types import NIBBLES, STORAGE, Array
 from .ir.graph import Origin, Value
+
+# The data type of a loaded model's value that is not a tensor of known rank, such as a sequence. It has no shape.
+OPAQUE = "opaque"
+# How far from a size that does not work one that does is looked for.
+_NEAR = 256
+
+
+class _Nothing:
+    """An optional value that has no element, where None would be taken for no value at all."""
+
+    def copy(self) -> "_Nothing":
+        return self
+
+
+NOTHING: Any = _Nothing()
 
 
 @dataclass(frozen=True)
@@ -40,8 +57,51 @@ def check_names(given: object, expected: Collection[str], kind: str, tolerated: 
         raise TypeError(f"expected the {kind}s {list(expected)}; {' and '.join(problems)}")
 
 
+def as_input(value: Any, data_type: str, name: str) -> Any:
+    """As `as_array`, and for the types that only a loaded model has."""
+    if data_type == OPAQUE:
+        return NOTHING if value is None else list(value) if isinstance(value, tuple) else value
+    if data_type == "string":
+        array = np.asarray(value, object)
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise ValidationError(f"input {name!r} must hold strings; got {np.asarray(value).dtype.name}")
+        return np.array([s.decode() if isinstance(s, bytes) else str(s) for s in array.flat], object).reshape(
+            array.shape
+        )
+    is_ready = isinstance(value, np.ndarray) and data_type not in STORAGE and value.dtype.name == data_type
+    return value if is_ready else arrays.as_array(value, f"input {name!r}")
+
+
+def _foreign(array: Array, data_type: str, what: str) -> Array:
+    """As `convert`, for a type that WebNN lacks."""
+    if data_type in (OPAQUE, "string") or array.dtype.name == data_type:
+        return np.require(array, array.dtype.newbyteorder("="), ("C", "A")) if isinstance(array, np.ndarray) else array
+    if data_type not in ("float64", "int16", "uint16"):
+        raise ValidationError(f"{what} must be an array of {data_type}; got {array.dtype.name}")
+    wide = array if data_type == "float64" else arrays.convert(array, "int64", what)
+    converted = np.require(wide, data_type, ("C", "A"))
+    if data_type != "float64" and (converted != wide).any():
+        raise OverflowError(f"{what} has the value {wide[converted != wide][0]}, which does not fit {data_type}")
+    return converted
+
+
+class WrongShape(ValidationError):
+    """An input does not have its declared shape."""
+
+
 class UnmetCondition(ValidationError):
     """The inputs have their declared shapes, but an operator cannot take that combination of sizes."""
+
+    def __init__(self, problem: str, remedy: Callable[[], str] = str) -> None:
+        """The `remedy` takes a search, which is spared if the error is caught and never shown."""
+        super().__init__(problem)
+        self.problem, self._remedy = problem, remedy
+
+    def __str__(self) -> str:
+        return self.problem + self._remedy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnmetCondition, (str(self),)
 
 
 class Signature:
@@ -50,14 +110,15 @@ class Signature:
     def __init__(self, declared: Mapping[str, Value], conditions: Mapping[Condition, Origin]) -> None:
         self._declared = declared
         self._per_thread = threading.local()
-        # A 4-bit input always takes the long way, where its range is checked.
+        # A 4-bit input always takes the long way, where its range is checked. So does a type that WebNN lacks.
         self._storage = [
-            (name, None if v.data_type in NIBBLES else STORAGE[v.data_type]) for name, v in declared.items()
+            (name, None if v.data_type in NIBBLES else STORAGE.get(v.data_type)) for name, v in declared.items()
         ]
         self._sources = dims.name_sources({name: value.shape for name, value in declared.items()})
         self._names_by_shape: dict[dims.Shape, list[str]] = {}
         for name, value in declared.items():
-            self._names_by_shape.setdefault(value.shape, []).append(name)
+            if value.data_type != OPAQUE:
+                self._names_by_shape.setdefault(value.shape, []).append(name)
         self._conditions = [item for item in conditions.items() if item[0].names() <= self._sources.keys()]
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], dict[str, int]]:
@@ -70,12 +131,14 @@ class Signature:
             else:
                 return inputs, self.sizes(inputs)
         check_names(inputs, self._declared, "input")
-        given = {name: arrays.as_array(inputs[name], f"input {name!r}") for name in self._declared}
+        given = {name: as_input(inputs[name], value.data_type, name) for name, value in self._declared.items()}
         sizes = self.sizes(given)
         return {
             name: arrays.convert(
                 given[name], value.data_type, f"input {name!r}", functools.partial(self._scratch, name)
             )
+            if value.data_type in STORAGE
+            else _foreign(given[name], value.data_type, f"input {name!r}")
             for name, value in self._declared.items()
         }, sizes
 
@@ -100,14 +163,39 @@ class Signature:
                     raise self._wrong_shape(name, inputs[name], sizes)
         for condition, origin in self._conditions:
             if not condition.holds(sizes):
-                raise UnmetCondition(f"{origin} needs {condition}, but {self._explain(condition.names(), sizes)}")
+                problem = f"{origin} needs {condition}, but {self._explain(condition.names(), sizes)}"
+                raise UnmetCondition(problem, functools.partial(self._remedy, condition, sizes))
         return sizes
 
-    def _wrong_shape(self, name: str, array: Array, sizes: dict[str, int]) -> TypeError:
+    def _remedy(self, unmet: Condition, sizes: dict[str, int]) -> str:
+        """The nearest sizes that would do, if changing one of them is enough."""
+        for name in sorted(unmet.names())[:4]:
+            bearing = [unmet, *(condition for condition, _ in self._conditions if name in condition.names())]
+
+            def works(size: int, name: str = name, bearing: list[Condition] = bearing) -> bool:
+                return all(condition.holds(sizes | {name: size}) for condition in bearing)
+
+            if found := [size for size in (_nearest(sizes[name], step, works) for step in (-1, 1)) if size]:
+                return f" ({name} = {' or '.join(map(str, found))} would do)"
+        return ""
+
+    def _wrong_shape(self, name: str, array: Array, sizes: dict[str, int]) -> WrongShape:
         shape = self._declared[name].shape
         elsewhere = {found for dim in shape for found in dims.names_in(dim) if self._sources[found][0] != name}
         where = f", where {self._explain(elsewhere, sizes)}" if sizes and elsewhere else ""
-        return TypeError(f"input {name!r} must have the shape {list(shape)}{where}; got {list(array.shape)}")
+        return WrongShape(f"input {name!r} must have the shape {list(shape)}{where}; got {list(array.shape)}")
 
     def _explain(self, names: set[str], sizes: dict[str, int]) -> str:
         return " and ".join(f"{name} is {sizes[name]} in input {self._sources[name][0]!r}" for name in sorted(names))
+
+
+def _nearest(start: int, step: int, works: Callable[[int], bool]) -> int | None:
+    """The first size that works, going from `start` by `step`. Far off, it is taken to be a minimum or a maximum."""
+    distances = itertools.chain(range(1, _NEAR), (_NEAR << shift for shift in range(24)))
+    failing = start
+    for size in (max(start + step * distance, 1) for distance in distances):
+        if works(size):
+            between = range(failing + step, size + step, step)
+            return between[bisect.bisect_left(between, True, key=works)] if between else None
+        failing = size
+    return None

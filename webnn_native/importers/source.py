@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,12 +13,18 @@ from ..errors import NotSupportedError, OperationError, ValidationError
 from ..ir import arrays, data_types, dims
 from ..ir.data_types import Array
 from ..ir.dims import Shape
-from ..ir.graph import Graph, SourceGraph, Value
+from ..ir.graph import Graph, Value
 from ..ir.weights import Weight
 from ..ops import Builder, MLOperand
 from ..ops.call import Call
 from ..ops.ir_builder import IRBuilder
 from ..passes.optimize.dead_code import prune
+from ..signature import OPAQUE, Signature, WrongShape, as_input
+from .builder import ImportBuilder
+from .index_checks import find_index_checks
+from .plan import Host, Translation
+
+_NOT_TENSORS = ("map", "opaque", "optional", "sequence", "sparse_tensor", "untyped")
 
 
 class Declared(NamedTuple):
@@ -34,13 +41,8 @@ class NeedsValues(Exception):
         self.inputs = inputs
 
 
-class Translation(NamedTuple):
-    source: SourceGraph
-    output_types: Mapping[str, str]  # The model's own, so they may be bool.
-
-
 def inner_type(type: str) -> str:
-    return "uint8" if type == "bool" else type
+    return "uint8" if type == "bool" else OPAQUE if type in _NOT_TENSORS else type
 
 
 class Source(ABC):
@@ -57,6 +59,7 @@ class Source(ABC):
         cut_inputs: frozenset[str] = frozenset(),
         chosen_outputs: Sequence[str] | None = None,
         content: bytes | None = None,
+        defaults: Mapping[str, Declared] | None = None,
     ) -> None:
         self.path = path  # Only a name for messages, if there is `content`.
         self.content = content  # The bytes of a model that has no file of its own.
@@ -64,11 +67,12 @@ class Source(ABC):
         self.metadata = metadata
         self.cut_inputs = cut_inputs  # Inputs that the chosen outputs do not need.
         self.chosen_outputs = chosen_outputs  # None for the model's own.
+        self.defaults = defaults or {}  # Constants that a run may give other values. They are not among `inputs`.
         self._declared_inputs, self._declared_outputs = inputs, outputs
         self._fix({})
 
     @abstractmethod
-    def add_operators(self, b: IRBuilder, inputs: Mapping[str, Value]) -> dict[str, tuple[Value, str]]:
+    def add_operators(self, b: ImportBuilder, inputs: Mapping[str, Value]) -> dict[str, tuple[Value, str]]:
         """Each output, with the type that the model gives it. An input whose values are known has a weight.
 
         Raises `NeedsValues`, `NotSupportedError`, or a `ValidationError` if the model does not work at these shapes.
@@ -76,8 +80,8 @@ class Source(ABC):
 
     def _fix(self, fixed: Mapping[str, int]) -> None:
         self.fixed = fixed
-        self._deciding: frozenset[str] = frozenset()
-        self.inputs = {name: self._with_fixed(declared) for name, declared in self._declared_inputs.items()}
+        self._deciding: tuple[str, ...] = ()
+        self.inputs = {name: self._with_fixed(declared, name) for name, declared in self._declared_inputs.items()}
         self._shapes = {
             name: tuple(
                 size if isinstance(size, int) else dims.named(size or f"{name}[{axis}]")
@@ -85,19 +89,23 @@ class Source(ABC):
             )
             for name, declared in self.inputs.items()
         }
+        self._unranked = [
+            name for name, (type, shape) in self.inputs.items() if shape is None and inner_type(type) != OPAQUE
+        ]
         self._has_names = any(dims.names_in(size) for shape in self._shapes.values() for size in shape)
 
     def with_dims(self, sizes: Mapping[str, int] | None) -> Self:
+        """An axis that the model leaves unnamed goes by its input and its number, as in `x[0]`."""
         if sizes is None:
             return self
         call = Call(None, "dims", "")
         if not isinstance(sizes, Mapping):
             call.fail(f"expected a dict from names to sizes; got {sizes!r}")
         names = {
-            size
-            for declared in self._declared_inputs.values()
-            for size in declared.shape or ()
-            if isinstance(size, str)
+            size or f"{name}[{axis}]"
+            for name, declared in self._declared_inputs.items()
+            for axis, size in enumerate(declared.shape or ())
+            if not isinstance(size, int)
         }
         if unknown := [name for name in sizes if name not in names]:
             call.fail(f"{self.path.name} has the named dimensions {sorted(names)}; got {unknown}")
@@ -105,18 +113,22 @@ class Source(ABC):
         narrowed._fix({**self.fixed, **{name: call.check_integer(name, size) for name, size in sizes.items()}})
         return narrowed
 
-    def try_in_general(self) -> tuple[Translation | None, str]:
+    def with_defaults_fed(self, names: Collection[str]) -> Self:
+        """The model with these of its `defaults` among its inputs."""
+        widened = copy.copy(self)
+        widened._declared_inputs = {**self._declared_inputs, **{name: self.defaults[name] for name in sorted(names)}}
+        widened.defaults = {}
+        widened._fix(self.fixed)
+        return widened
+
+    def try_in_general(self, host: Host | None = None) -> tuple[Translation | None, str]:
         """A translation for every size of the named dimensions, or else why there is none."""
-        if unranked := [
-            name
-            for name, declared in self.inputs.items()
-            if declared.shape is None and inner_type(declared.type) in data_types.ALL
-        ]:
-            return None, f"the inputs {unranked} have no declared rank"
+        if self._unranked:
+            return None, f"the inputs {self._unranked} have no declared rank"
         try:
-            return self.translate(self._shapes, {}), ""
+            return self.translate(self._shapes, {}, host), ""
         except NeedsValues as needed:
-            self._deciding |= needed.inputs
+            self._decide(needed.inputs)
             return None, f"the values of the inputs {sorted(needed.inputs)} decide shapes"
         except ValidationError as error:
             if self._has_names:
@@ -125,48 +137,89 @@ class Source(ABC):
                 raise
             raise OperationError(f"{self.path} is not a valid model: {error}") from error
 
+    def _decide(self, inputs: Collection[str]) -> None:
+        self._deciding = tuple(sorted({*self._deciding, *inputs}))
+
     @property
     def may_keep_names(self) -> bool:
-        """Whether one translation may serve all shapes, once the inputs that decide shapes are known."""
-        return bool(self._deciding) and self._has_names
+        """Whether one translation may serve all shapes, once the ranks and the inputs that decide shapes are known."""
+        return bool(self._unranked) or (bool(self._deciding) and self._has_names)
 
     def read_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The user's inputs as arrays, checked against the shapes that the model declares."""
-        given = {}
-        first_seen: dict[str, tuple[str, int]] = {}
-        for name, (type, shape) in self.inputs.items():
-            array = arrays.as_array(inputs[name], f"input {name!r}")
-            expected = f"input {name!r} must have the shape {list(shape or ())}"
-            if shape is not None and (
-                len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape))
-            ):
-                raise TypeError(f"{expected}; got {list(array.shape)}")
-            for dim, size in zip(shape or (), array.shape):
-                other, known = first_seen.setdefault(dim, (name, size)) if isinstance(dim, str) else (name, size)
-                if known != size:
-                    raise TypeError(f"{expected}, where {dim} is {known} in input {other!r}; got {list(array.shape)}")
-            given[name] = arrays.convert(array, inner_type(type), f"input {name!r}")
-        return given
+        types = {name: inner_type(declared.type) for name, declared in self.inputs.items()}
+        given = {name: as_input(inputs[name], type, name) for name, type in types.items()}
+        declared = {name: Value(shape, types[name]) for name, shape in self._shapes_with_names(given).items()}
+        return Signature(declared, {}).read(given)[0]
+
+    def _shapes_with_names(self, inputs: Mapping[str, Array]) -> dict[str, Shape]:
+        """The declared shapes, loosened where these inputs differ in a way that ONNX Runtime allows.
+
+        It takes any shape for a scalar, and does not compare the sizes of dimensions that share a name.
+        """
+        shapes, seen = dict(self._shapes), dict[dims.Dim, int]()
+        for name, (type, declared) in self.inputs.items():
+            if inner_type(type) == OPAQUE:
+                continue
+            sizes, shape = inputs[name].shape, shapes[name]
+            if declared is None:
+                shapes[name] = tuple(dims.named(f"{name}[{axis}]") for axis in range(len(sizes)))
+            elif not declared:
+                shapes[name] = sizes
+            elif len(shape) == len(sizes):
+                shapes[name] = tuple(
+                    dim if isinstance(dim, int) or seen.setdefault(dim, size) == size else dims.named(f"{name}[{axis}]")
+                    for axis, (dim, size) in enumerate(zip(shape, sizes))
+                )
+        return shapes
+
+    def _shapes_for(self, inputs: Mapping[str, Array], keep_names: bool) -> dict[str, Shape]:
+        named = self._shapes_with_names(inputs) if keep_names else self._shapes
+        return {
+            name: named[name]
+            if (keep_names and name not in self._deciding) or inner_type(declared.type) == OPAQUE
+            else inputs[name].shape
+            for name, declared in self.inputs.items()
+        }
+
+    def is_as_declared(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether the translation from `try_in_general` is for these inputs."""
+        return self._shapes_with_names(inputs) == self._shapes
+
+    def describe_shapes(self, inputs: Mapping[str, Array]) -> str:
+        """For an error, when the model does not work at these shapes."""
+        shapes = self._shapes_for(inputs, keep_names=False)
+        ranked = {name: Value(self._shapes[name], "float32") for name, found in self.inputs.items() if found.shape}
+        try:
+            Signature(ranked, {}).sizes(inputs)
+        except WrongShape as error:  # One name has two sizes, which is the likely cause.
+            return str(error)
+        given = [f"{list(shapes[name])} for input {name!r}" for name in inputs if shapes[name] != self._shapes[name]]
+        return f"{self.path.name} cannot take {', '.join([*given, *map(repr, self._deciding)]) or 'these inputs'}"
+
+    def deciding_values(self, inputs: Mapping[str, Any]) -> Hashable:
+        """Equal for inputs in which those that decide shapes are."""
+        found = [arrays.as_array(inputs[name], f"input {name!r}") for name in self._deciding]
+        return tuple([(array.shape, array.dtype, array.tobytes()) for array in found])
 
     def key(self, inputs: Mapping[str, Array], keep_names: bool) -> Hashable:
         """Equal for inputs that one `translate_for` serves."""
-        return keep_names, *(
-            (array.shape, array.tobytes()) if name in self._deciding else None if keep_names else array.shape
-            for name, array in inputs.items()
-        )
+        return keep_names, self.deciding_values(inputs), *self._shapes_for(inputs, keep_names).values()
 
-    def translate_for(self, inputs: Mapping[str, Array], keep_names: bool = False) -> Translation:
+    def translate_for(
+        self,
+        inputs: Mapping[str, Array],
+        keep_names: bool = False,
+        host: Host | None = None,
+        distrusted: Collection[Hashable] = (),
+    ) -> Translation:
         """A translation for the values of the inputs that decide shapes and, unless `keep_names`, for these shapes."""
         while True:
             values = {name: inputs[name] for name in self._deciding}
-            shapes = {
-                name: self._shapes[name] if keep_names and name not in values else array.shape
-                for name, array in inputs.items()
-            }
             try:
-                return self.translate(shapes, values)
+                return self.translate(self._shapes_for(inputs, keep_names), values, host, distrusted)
             except NeedsValues as needed:
-                self._deciding |= needed.inputs
+                self._decide(needed.inputs)
 
     def apply(self, builder: Builder, inputs: Mapping[str, MLOperand]) -> dict[str, MLOperand]:
         values = {}
@@ -179,7 +232,7 @@ class Source(ABC):
                 call.fail(f"input {name!r} must have the shape {list(shape or ())}; got {list(value.shape)}")
             call.record_conditions()
             values[name] = value
-        b = IRBuilder()
+        b = ImportBuilder()
         try:
             outputs = {name: value for name, (value, _) in self.add_operators(b, values).items()}
         except NeedsValues as needed:
@@ -198,7 +251,8 @@ class Source(ABC):
         for name, declared in self._declared_outputs.items():
             type, shape = self._with_fixed(declared or Declared("untyped", None))
             if translation is not None:
-                type, found = translation.output_types[name], translation.source.graph.outputs[name]
+                type = type if translation.output_types[name] == "untyped" else translation.output_types[name]
+            if translation is not None and (found := translation.source.graph.outputs[name]).data_type != OPAQUE:
                 inferred = [size if isinstance(size, int) else str(size) for size in found.shape]
                 # A number that the translation found is certain. Otherwise the model's own name is kept.
                 own = shape if shape is not None and len(shape) == len(inferred) else inferred
@@ -209,25 +263,45 @@ class Source(ABC):
             described[name] = shape or (), type
         return described
 
-    def _with_fixed(self, declared: Declared) -> Declared:
+    def _with_fixed(self, declared: Declared, name: str = "") -> Declared:
         shape = declared.shape and tuple(
-            self.fixed.get(size, size) if isinstance(size, str) else size for size in declared.shape
+            size if isinstance(size, int) else self.fixed.get(size or f"{name}[{axis}]", size)
+            for axis, size in enumerate(declared.shape)
         )
         return declared._replace(shape=shape)
 
-    def translate(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Translation:
-        """A translation for inputs of these shapes, of which those in `known` have those values."""
-        b, inputs = IRBuilder(), {}
+    def translate(
+        self,
+        shapes: Mapping[str, Shape],
+        known: Mapping[str, Array],
+        host: Host | None = None,
+        distrusted: Collection[Hashable] = (),
+    ) -> Translation:
+        """A translation for inputs of these shapes, of which those in `known` have those values.
+
+        Without a `host` it is one graph, or a `NotSupportedError`. `distrusted` is of `WrongGuess`es.
+        """
+        b, inputs = ImportBuilder(), {}
         for name, shape in shapes.items():
             inputs[name] = value = Value(shape, inner_type(self.inputs[name].type))
             b.declare(name, value)
             if name in known and 0 not in shape:
                 inputs[name] = Value.of(Weight.copying(known[name], value.data_type))
-        outputs = self.add_operators(b, inputs)
+        translation = self._translate_into(b, inputs, host, distrusted)
+        return translation._replace(source=replace(translation.source, fixed_inputs=tuple(known)))
+
+    def _translate_into(
+        self, b: ImportBuilder, inputs: Mapping[str, Value], host: Host | None, distrusted: Collection[Hashable]
+    ) -> Translation:
+        """A format that has steps for the host overrides this."""
+        return self._as_graph(b, self.add_operators(b, inputs))
+
+    def _as_graph(self, b: ImportBuilder, outputs: Mapping[str, tuple[Value, str]]) -> Translation:
         results = _computed(b, {name: value for name, (value, _) in outputs.items()})
         b.reads(self.files)
         graph = Graph(b.inputs, prune(b.finish(results)).nodes, results)
-        return Translation(b.as_source(graph), {name: type for name, (_, type) in outputs.items()})
+        checks = find_index_checks(graph, b.checked, {value: name for name, value in b.inputs.items()})
+        return Translation(b.as_source(graph), {name: type for name, (_, type) in outputs.items()}, checks)
 
 
 def _computed(b: IRBuilder, outputs: Mapping[str, Value]) -> dict[str, Value]:

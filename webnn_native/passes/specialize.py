@@ -1,29 +1,37 @@
 """Puts numbers in for named dimensions."""
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ValidationError
-from ..ir import dims
+from ..ir import data_types, dims
 from ..ir.dims import Expression
 from ..ir.graph import Graph, Node, Value
 from ..ops import MLOperand
 from .rewriter import Rewriter
 
-# What a sum or product over nothing is.
-_OVER_NOTHING = {"reduce_product": 1} | dict.fromkeys(
-    ("matmul", "reduce_l1", "reduce_l2", "reduce_sum", "reduce_sum_square", "_matmul_integer"), 0
-)
+# What a reduction over nothing is. In integers, an infinity stands for the end of their range.
+OVER_NOTHING = {
+    **dict.fromkeys(("matmul", "_matmul_integer", "reduce_l1", "reduce_l2", "reduce_sum", "reduce_sum_square"), 0),
+    **dict.fromkeys(("reduce_log_sum", "reduce_log_sum_exp", "reduce_max"), -math.inf),
+    "reduce_mean": 0,  # As in ONNX Runtime.
+    "reduce_min": math.inf,
+    "reduce_product": 1,
+}
+
+
+def with_sizes(option: Any, sizes: Mapping[str, int]) -> Any:
+    """A shape or an option, with numbers for its named dimensions."""
+    if isinstance(option, tuple):
+        return tuple(with_sizes(item, sizes) for item in option)
+    return dims.evaluate(option, sizes) if isinstance(option, Expression) else option
 
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """Build every node again with numbers. Inputs and outputs that turn out to be empty are left out."""
-
-    def fixed(option: Any) -> Any:
-        if isinstance(option, tuple):
-            return tuple(map(fixed, option))
-        return dims.evaluate(option, sizes) if isinstance(option, Expression) else option
-
+    fixed = functools.partial(with_sizes, sizes=sizes)
     b = Rewriter()
     operands = {
         value: b.input(name, fixed(value.shape), value.data_type)
@@ -55,8 +63,8 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 def _with_empty_input(b: Rewriter, node: Node, arguments: dict[str, Any], shape: tuple[int, ...]) -> MLOperand:
     """The result of a node that has an empty input, where the result is not empty itself."""
     data_type = node.outputs[0].data_type
-    if node.op in _OVER_NOTHING:
-        return b.expand(b.constant(_OVER_NOTHING[node.op], data_type), shape)
+    if node.op in OVER_NOTHING:
+        return b.expand(b.constant(data_types.cast_number(OVER_NOTHING[node.op], data_type), data_type), shape)
     if node.op == "gemm":
         return b.expand(arguments.get("c", b.constant(0, data_type)) * arguments["beta"], shape)
     if node.op == "pad" and arguments["mode"] == "constant":

@@ -158,3 +158,40 @@ def test_bool_crosses_as_bool(context, tmp_path):
     model = assert_matches_stock(context, save(tmp_path, text), feeds)
     assert model.inputs["a"].data_type == model.outputs["y"].data_type == "bool"
     assert model.run(feeds | {"a": [2, 0, 256]})["z"].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_lengths_keep_the_native_kernel(reference, tmp_path, op, gates):
+    inputs = [floats(4, 3, 5), floats(2, gates * 3, 5), floats(2, gates * 3, 3), None, np.int32([1, 4, 0])]
+    options = {"outputs": gates - 1, "hidden_size": 3, "direction": "bidirectional"}
+    path, feeds = one_node(tmp_path, op, [*inputs, *[floats(2, 3, 3)] * (gates - 2)], fed=(0, 4), **options)
+    assert op.lower() in [record.op for record in assert_matches_stock(reference, path, feeds).placement]
+
+
+def test_fourier_transforms(check):
+    models = [
+        check("DFT", [floats(2, 6, 3, 2), 8, 1], inverse=1),
+        check("DFT", [floats(2, 7, 1), 5], onesided=1),
+        check("STFT", [floats(2, 40, 1), 5, floats(16)]),
+        check("STFT", [floats(1, 20, 1), 3, floats(6), 6], fed=(0, 2), onesided=0),
+    ]
+    assert "host" not in {record.backend for model in models for record in model.placement}
+
+
+def test_a_float_remainder_is_exact(context, tmp_path):
+    x, divisor = (floats(2000, seed=seed) * np.float32(10) ** integers(-6, 12, 2000, seed + 1)[:, 0] for seed in (0, 1))
+    x, divisor = np.float32([*x, 1, 1e8, 0, 3, 6]), np.float32([*divisor, 0.1, 3, 2, np.inf, -2])
+    path, feeds = one_node(tmp_path, "Mod", [x, divisor], fed=(0, 1), fmod=1)
+    np.testing.assert_array_equal(webnn.load_onnx(path, context).run(feeds)["out0"], np.fmod(x, divisor))
+
+
+def test_where_onnx_runtime_departs_from_the_text(check):
+    check("Slice", [floats(4), [-1], [2**63 - 1], [0], [-1]])
+    check("Resize", [floats(1, 1, 8, 8), None, np.float32([1, 1, 1.05, 1.05])], mode="linear")
+    check("AveragePool", [floats(1, 2, 7, 7)], kernel_shape=[8, 8], strides=[8, 8])
+    check("MaxPool", [floats(1, 2, 7, 7)], kernel_shape=[64, 64], strides=[64, 64], ceil_mode=1)
+
+
+def test_empty_operands(check):
+    check("MatMul", [floats(2, 0), floats(0, 4)])
+    check("ReduceMax", [floats(2, 0), [1]])

@@ -103,7 +103,7 @@ def test_outputs_that_are_inputs_constants_or_each_other(context, tmp_path):
     assert not np.shares_memory(results["x"], X["x"])
 
 
-def test_one_error_lists_all_that_is_in_the_way(reference, tmp_path):
+def test_one_error_lists_all_that_is_in_the_way(tmp_path):
     text = """g (float[99] x, string[1] words) => (float[] y, int64[] a, int64[] b, double[99] d, float[] r) {
         [repeat] y = Loop(, , x) <body = l (int64 i, bool c, float[4] v) => (bool c, float[4] u) { u = Neg(v) }>
         [first] a = NonZero(x)
@@ -113,16 +113,16 @@ def test_one_error_lists_all_that_is_in_the_way(reference, tmp_path):
         [sized] r = Expand(x, n)
     }"""
     with pytest.raises(webnn.NotSupportedError) as raised:
-        webnn.load_onnx(save(tmp_path, text), reference)
+        webnn.load_onnx(save(tmp_path, text), webnn.create_context(backend="reference", fallback=False))
     for part in ("Loop (1, such as 'repeat')", "NonZero (2, such as 'first')", "Cast on float64", "an input of string"):
         assert part in str(raised.value)
     assert "Expand with a shape or an option that depends on data (1, such as 'sized')" in str(raised.value)
 
 
-def test_if_on_data_is_refused(reference, tmp_path):
+def test_if_on_data_is_not_one_graph(reference, tmp_path):
     text = f"g (float[2, 3] x) => (float[2, 3] y) {{ m = ReduceL2<keepdims=0>(x) c = Cast<to=9>(m) {BRANCHES} }}"
     with pytest.raises(webnn.NotSupportedError, match="If with a condition that depends on data"):
-        webnn.load_onnx(save(tmp_path, text, w=floats(3)), reference)
+        webnn.load_onnx(save(tmp_path, text, w=floats(3)), reference).build()
 
 
 def test_the_work_is_linear_in_the_number_of_nodes(reference, tmp_path):

@@ -18,7 +18,7 @@ def data_path(tensor: onnx.TensorProto, model_path: Path) -> Path:
 
 def data_files(model: onnx.ModelProto, path: Path) -> frozenset[Path]:
     """Those of every tensor, whether or not an output needs it."""
-    tensors = [*_tensors_of(model.graph), *(t for function in model.functions for t in _tensors_in(function.node))]
+    tensors = [*_tensors_of(model.graph), *(t for function in model.functions for t in tensors_in(function.node))]
     return frozenset(data_path(tensor, path) for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
 
 
@@ -42,10 +42,10 @@ def _tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
-    yield from _tensors_in(graph.node)
+    yield from tensors_in(graph.node)
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+def tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
     for attribute in (attribute for node in nodes for attribute in node.attribute):
         if attribute.HasField("t"):
             yield attribute.t

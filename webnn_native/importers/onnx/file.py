@@ -13,8 +13,8 @@ from ..formats import why_unreadable
 from ..source import Declared
 from . import wire
 from .data_files import data_files
-from .structure import Functions, check_inlined_size, domain_of, live_nodes
-from .tensors import Tensor, read_tensor, type_name
+from .structure import Functions, check_inlined_size, domain_of, live_nodes, opsets_of
+from .tensors import Tensor, kind_of, read_sparse, read_tensor
 
 OLDEST_OPSET = 7
 
@@ -24,12 +24,15 @@ class OnnxFile:
     path: Path
     files: frozenset[Path]  # The model's own, and its external data.
     metadata: Mapping[str, str]
+    skeleton: onnx.ModelProto  # Without its initializers' raw data.
     opsets: Mapping[str, int]
     functions: Functions
     nodes: Sequence[onnx.NodeProto]
     needed: set[str]  # Every value that the outputs depend on.
     initializers: Mapping[str, Tensor]
+    described: Mapping[str, onnx.TypeProto]  # Whichever values the file gives a type.
     inputs: Mapping[str, Declared]
+    defaults: Mapping[str, Declared]  # Inputs that have an initializer, which a run may replace.
     outputs: Mapping[str, Declared | None]  # None for an inner value that the file does not describe.
     cut_inputs: frozenset[str]  # Inputs that the chosen outputs do not need.
     chosen_outputs: tuple[str, ...] | None  # None for the model's own.
@@ -54,10 +57,13 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
         raise ValueError(cause)
     skeleton, raw_data = wire.without_raw_data(content)
     model = onnx.ModelProto.FromString(skeleton)
-    graph, opsets = model.graph, {domain_of(entry.domain): entry.version for entry in model.opset_import}
+    graph, opsets = model.graph, opsets_of(model)
     if not graph.output or not opsets:
         raise ValueError("it is cut short, or is not an ONNX model")
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+    # Converters of classical models declare any opset for the domain that they hardly use.
+    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET and any(
+        not domain_of(node.domain) and node.op_type != "Identity" for node in graph.node
+    ):
         raise NotSupportedError(
             f"{path} has opset {opsets['']}; upgrade it to {OLDEST_OPSET} or later with onnx.version_converter"
         )
@@ -67,7 +73,8 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
         names = sorted(file.name for file in external)
         raise ValueError(f"its weights are in the external files {names}, so load it by its path")
 
-    stored = {tensor.name for tensor in graph.initializer}
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    stored = {tensor.name for tensor in graph.initializer} | sparse.keys()
     names = [info.name for info in graph.output] if chosen is None else list(chosen)
     defined = stored.union((info.name for info in graph.input), *(node.output for node in graph.node)) - {""}
     if unknown := [name for name in names if name not in defined]:
@@ -80,16 +87,19 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
     }
     check_inlined_size(nodes, functions, path)
 
-    described = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output) if info.HasField("type")}
-    # Old exporters list the weights among the inputs too.
-    inputs = {info.name: _declared(info) for info in graph.input if info.name not in stored}
+    described = {
+        info.name: info.type for info in (*graph.value_info, *graph.input, *graph.output) if info.HasField("type")
+    }
+    inputs = {info.name: _declared(info.type) for info in graph.input if info.name not in stored}
+    # Before IR version 4, every weight had to be listed among the inputs.
+    listed = graph.input if model.ir_version > 3 else ()
+    defaults = {info.name: _declared(info.type) for info in listed if info.name in stored}
     cut = frozenset() if chosen is None else frozenset(inputs) - needed
-    if sparse := [tensor.values.name for tensor in graph.sparse_initializer if tensor.values.name in needed]:
-        raise NotSupportedError(f"{path} has the sparse initializers {sparse}")
     return OnnxFile(
         path,
         external | {path} if given is None else frozenset(),
         {entry.key: entry.value for entry in model.metadata_props},
+        model,
         opsets,
         functions,
         nodes,
@@ -98,19 +108,19 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
             proto.name: read_tensor(proto, path, raw)
             for proto, raw in zip(graph.initializer, raw_data)
             if proto.name in needed
-        },
+        }
+        | {name: read_sparse(proto, path) for name, proto in sparse.items() if name in needed},
+        described,
         {name: declared for name, declared in inputs.items() if name not in cut},
+        defaults,
         {name: _declared(described[name]) if name in described else None for name in names},
         cut,
         None if chosen is None else tuple(chosen),
     )
 
 
-def _declared(info: onnx.ValueInfoProto) -> Declared:
-    if not info.type.HasField("tensor_type"):
-        return Declared((info.type.WhichOneof("value") or "untyped").removesuffix("_type"), None)
-    tensor = info.type.tensor_type
-    type = type_name(tensor.elem_type) if tensor.elem_type else "untyped"
+def _declared(proto: onnx.TypeProto) -> Declared:
+    tensor, type = proto.tensor_type, kind_of(proto)
     if not tensor.HasField("shape"):
         return Declared(type, None)
     # Some exporters write -1, or a question mark, for a dimension that may be anything.

@@ -11,6 +11,8 @@ from .node import Invalid, OnnxNode
 # A slice that ends at a number this large is taken to be a limit that the axis stays under, as in `x[:, :512]`.
 # One that ends sooner is taken to be a cut. A wrong guess costs a build for that shape, never a wrong answer.
 LIKELY_A_LIMIT = 64
+# To ONNX Runtime these mean "as far as it goes" in a backward slice too, where ONNX's text has an empty result.
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
 
 
 def new_shape(n: OnnxNode) -> Shape:
@@ -59,6 +61,7 @@ def slice_cuts(n: OnnxNode) -> list[Cut]:
         if step > 0:
             first, last = _position(n, start, size, 0, size), _position(n, end, size, 0, size)
         else:
+            end = -MAX_DIMENSION if end in _TO_THE_END else end
             first, last = _position(n, start, size, 0, size - 1), _position(n, end, size, -1, size - 1)
         distance = last - first if step > 0 else first - last
         step = max(-MAX_DIMENSION, min(step, MAX_DIMENSION))
@@ -75,6 +78,8 @@ def _position(n: OnnxNode, index: Dim, size: Dim, lowest: int, highest: Dim) -> 
         return index + size if n.assume_at_most(lowest, index + size) else lowest
     if not n.assume_at_most(0, index):
         return lowest
+    if dims.never_negative(index - highest):
+        return highest
     if isinstance(index, int) and index >= LIKELY_A_LIMIT:
         return highest if n.assume_at_most(highest, index) else index
     return index if n.assume_at_most(index, highest) else highest

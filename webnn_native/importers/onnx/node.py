@@ -15,8 +15,9 @@ from ...ir.dims import Dim, Shape
 from ...ir.graph import Origin, Value
 from ...ops import MLOperand
 from ...ops.ir_builder import IRBuilder
+from ..builder import ImportBuilder
 from ..source import NeedsValues, inner_type
-from .tensors import Tensor, read_tensor
+from .tensors import Tensor, read_sparse, read_tensor
 
 _REQUIRED: Any = object()
 
@@ -25,13 +26,17 @@ class Unsupported(Exception):
     """A valid node that WebNN cannot express. The message completes "<operator> ..."."""
 
 
+class TooLarge(Unsupported):
+    """A node that is past one of our limits, which hold for the host too."""
+
+
 class Invalid(Exception):
     """A node that breaks ONNX's own rules."""
 
 
 class OnnxNode:
     def __init__(
-        self, b: IRBuilder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, path: Path
+        self, b: ImportBuilder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, path: Path
     ) -> None:
         self.b = b
         self.op = proto.op_type
@@ -40,18 +45,20 @@ class OnnxNode:
         self.outputs = list(proto.output)
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._path = path
+        self.unread = set(self._attributes)
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if name not in self._attributes:
             if default is _REQUIRED:
                 raise Invalid(f"the attribute {name} is missing")
             return default
+        self.unread.discard(name)
         value = helper.get_attribute_value(self._attributes[name])
-        if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, self._path)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return read_stored(value, self._path)
         if isinstance(value, list):
-            return [item.decode() if isinstance(item, bytes) else item for item in value]
-        return value.decode() if isinstance(value, bytes) else value
+            return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def choice(self, name: str, *choices: str) -> str:
         """A string attribute whose default is the first of `choices`."""
@@ -144,9 +151,17 @@ class OnnxNode:
         return empty_tensor(self.tensor(0).type, tuple(shape))
 
 
+def read_stored(proto: onnx.TensorProto | onnx.SparseTensorProto, path: Path) -> Tensor:
+    """A tensor in an attribute or a subgraph."""
+    try:
+        return read_tensor(proto, path) if isinstance(proto, onnx.TensorProto) else read_sparse(proto, path)
+    except (ValueError, KeyError, TypeError) as error:  # What `onnx` raises for a damaged one.
+        raise Invalid(f"it holds a tensor that cannot be read: {error}") from error
+
+
 def empty_tensor(type: str, shape: Shape) -> Tensor:
     sizes = [dim for dim in shape if isinstance(dim, int)]
-    storage = data_types.STORAGE.get(type, type)
+    storage = data_types.STORAGE.get(type, "object" if type == "string" else type)
     return Tensor(type, shape, np.zeros(sizes, storage) if len(sizes) == len(shape) else None)
 
 
@@ -163,7 +178,7 @@ def as_operand(b: IRBuilder, tensor: Tensor) -> MLOperand:
     if inner_type(tensor.type) not in data_types.ALL:
         refuse_type(tensor.type)
     if tensor.is_empty or tensor.array is None:
-        raise Unsupported("on an empty tensor")
+        raise Unsupported("on an empty tensor" if tensor.is_empty else f"on a tensor of rank {len(tensor.shape)}")
     if tensor.array.dtype == object:
         return b.cast(b.reshape(b._dimensions(tensor.array.reshape(-1).tolist()), tensor.shape), tensor.type)
     return b.constant(tensor.array, inner_type(tensor.type))

@@ -20,6 +20,14 @@ def domain_of(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def qualified(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+
+
 def function_key(node: onnx.NodeProto) -> tuple[str, str, str]:
     return domain_of(node.domain), node.op_type, node.overload
 
@@ -35,9 +43,24 @@ def names_read(node: onnx.NodeProto) -> set[str]:
 
 def names_captured(graph: onnx.GraphProto) -> set[str]:
     """What a subgraph reads and does not define. Its own names hide those of the graphs around it."""
+    return {info.name for info in graph.output}.union(*map(names_read, graph.node)) - _own_names(graph)
+
+
+def _own_names(graph: onnx.GraphProto) -> set[str]:
     own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
-    own.update(*(node.output for node in graph.node), (sparse.values.name for sparse in graph.sparse_initializer))
-    return {info.name for info in graph.output}.union(*map(names_read, graph.node)) - own
+    return own.union(*(node.output for node in graph.node), (sparse.values.name for sparse in graph.sparse_initializer))
+
+
+def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Change the names of values in place, in the node and wherever its subgraphs capture them."""
+    for field in (node.input, node.output):
+        field[:] = [names.get(name, name) for name in field]
+    for graph in subgraphs(node):
+        captured = {name: names[name] for name in names.keys() - _own_names(graph)}
+        for inner in graph.node:
+            rename(inner, captured)
+        for info in graph.output:
+            info.name = captured.get(info.name, info.name)
 
 
 def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
@@ -113,9 +136,20 @@ def schema_of(node: onnx.NodeProto, opset: int) -> Any:
     return onnx.defs.get_schema(node.op_type, opset, domain) if onnx.defs.has(node.op_type, opset, domain) else None
 
 
+def check_against_schema(node: onnx.NodeProto, opset: int) -> None:
+    """Check the number of inputs and the types of the attributes, so that no lowering has to."""
+    # The checker would look for a tensor's data file in the working directory, and refuses deprecated operators.
+    schema = None if node.domain or node.op_type.startswith("Constant") else schema_of(node, opset)
+    if schema is None or schema.deprecated or any(subgraphs(node)):
+        return
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    onnx.checker.check_node(node, context)
+
+
 def with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
     """A node of a function's body, with the caller's attributes in place of its references to them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
+    if not any(attribute.ref_attr_name or (given and attribute.HasField("g")) for attribute in node.attribute):
         return node
     bound = onnx.NodeProto()
     bound.CopyFrom(node)
@@ -125,6 +159,9 @@ def with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProt
         if source is not None:
             bound.attribute.append(source)
             bound.attribute[-1].name = attribute.name
+            for inner in bound.attribute[-1].g.node if source is attribute else ():
+                if (changed := with_attributes(inner, given)) is not inner:
+                    inner.CopyFrom(changed)
     return bound
 
 

@@ -1,269 +1,276 @@
-"""Walks an ONNX model, and adds its nodes to a builder."""
+"""Walks an ONNX model. Each node goes to the builder if WebNN can express it, and else to the host."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
-from onnx import helper, numpy_helper
 
-from ...errors import NotSupportedError, OperationError
-from ...ir import data_types, dims
-from ...ir.graph import Value
-from ...ops import MLOperand
+from ...errors import NotSupportedError, OperationError, ValidationError
+from ...ir import dims
+from ...ir.graph import Origin
 from ...ops.call import Inexpressible
-from ...ops.ir_builder import IRBuilder
-from ...passes.optimize.folding import Folder
-from ..source import NeedsValues, inner_type
-from . import host, operators, structure
+from ..plan import Host
+from ..source import NeedsValues
+from . import operators, structure
+from .control_flow import ControlFlow
 from .file import OnnxFile
-from .node import Invalid, OnnxNode, Result, Unsupported, empty_tensor
-from .tensors import Tensor, element_type, read_tensor, type_name
+from .host_nodes import COUNTING, LoneNode
+from .lowering import Lowerer, check_constant_size
+from .node import Invalid, OnnxNode, TooLarge, Unsupported, read_stored
+from .recorder import Recorder
+from .tensors import Tensor, type_proto
 
-MAX_MADE_CONSTANT_BYTES = 2 << 30
+# A loop's body is translated again until its shapes settle, so each level may double the work. Deeper ones run whole
+# on the host.
+MAX_COMPILED_NESTING = 8
 
-# These take an empty input as it is. Any other node has to have an empty result for one.
-_TAKE_EMPTY_INPUTS = frozenset({"CastLike", "Concat", "Identity", "Pad", "Shape", "Size", "Split", "ScatterND"})
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_TAKE_OPAQUE_INPUTS = ("Identity", "If", "Loop", "Scan", *operators.sequences.OPERATORS)
+# Too much of a model's work to give to the host, when a build for each shape can keep it.
+_HEAVY = ("Attention", "AveragePool", "Conv", "ConvTranspose", "GRU", "LSTM", "MaxPool", "RNN")
+
+Obstacles = dict[str, list[str]]  # From what is in the way to the labels of its nodes.
+_Results = Sequence[Tensor | None]
 
 
 class _Scope(NamedTuple):
-    tensors: MutableMapping[str, Tensor | None]  # None for what follows from a node that is in the way.
+    tensors: MutableMapping[str, Tensor | None]  # None for what waits for values, or follows from an obstacle.
     needed: set[str]
     opsets: Mapping[str, int]
     attributes: Mapping[str, onnx.AttributeProto]
-    label: str  # That of the node being inlined, if any.
-    depth: int
+    label: str = ""  # That of the node being inlined, if any.
+    depth: int = 0
+    compiled_depth: int = 0  # The branches and loops on data that it lies in.
 
 
-def translate(file: OnnxFile, b: IRBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The model's outputs.
-
-    Raises `NeedsValues` if inputs that decide shapes have to be given as known tensors, and `NeedsNumber` or another
-    `ValidationError` if the named dimensions cannot be followed.
-    """
-    translator = _Translator(file, b, any(dims.names_in(size) for t in inputs.values() for size in t.shape))
-    scope = _Scope({**file.initializers, **inputs}, file.needed, file.opsets, {}, "", 0)
-    try:
-        translator.run(file.nodes, scope)
-    finally:
-        b.label = ""
-    outputs = {name: tensor for name in file.outputs if (tensor := scope.tensors[name]) is not None}
-    for kind, tensors in (("input", inputs), ("output", outputs)):
-        for name, tensor in tensors.items():
-            if inner_type(tensor.type) not in data_types.ALL:
-                translator.obstacles.setdefault(f"an {kind} of {tensor.type}", []).append(name)
-    if translator.obstacles:
-        listed = (f"{what} ({len(names)}, such as {names[0]!r})" for what, names in translator.obstacles.items())
-        raise NotSupportedError(f"{file.path} uses what WebNN cannot express: {'; '.join(listed)}")
-    if translator.deciding_inputs:
-        raise NeedsValues(frozenset(translator.deciding_inputs))
-    return outputs
+class _Consequence(Unsupported):
+    """WebNN has the operator, but another one on the host has left it too little to go by."""
 
 
-class _Translator:
-    def __init__(self, file: OnnxFile, b: IRBuilder, has_names: bool) -> None:
-        self.obstacles: dict[str, list[str]] = {}
+class Translator:
+    """Without a `host`, nodes are still recorded for one, so that all that is in the way can be listed."""
+
+    def __init__(self, file: OnnxFile, recorder: Recorder, host: Host | None, has_names: bool) -> None:
+        self.unrunnable: Obstacles = {}
         self.deciding_inputs: set[str] = set()
-        self._file = file
-        self._b = b
-        self._has_names = has_names
-        self._folder = Folder()
-        self._constants: dict[Value, Value] = {}
+        self.hosted: set[str] = set()  # The outputs of the model's own nodes that needed the host.
+        self._file, self._recorder, self._host = file, recorder, host
+        self._b = recorder.b
+        self._lowerer = Lowerer(has_names)
+        self._has_host_steps = host is not None and not all(self._knows(node, file.opsets) for node in file.nodes)
 
-    def run(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+    def run(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor | None]:
+        """Every value of the model. Raises a `ValidationError` if the named dimensions cannot be followed."""
+        scope = _Scope({**self._file.initializers, **inputs}, self._file.needed, self._file.opsets, {})
+        self._run(self._file.nodes, scope)
+        return scope.tensors
+
+    def _run(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+        path = self._file.path
         if scope.depth > 2 * structure.MAX_NESTING:
-            raise OperationError(f"cannot read {self._file.path}: its functions and branches nest too deep")
+            raise OperationError(f"cannot read {path}: its functions and branches nest too deep")
         for proto in nodes:
             proto = structure.with_attributes(proto, scope.attributes)
             own_label = proto.name or next(iter(proto.output), "")
             label = f"{scope.label}/{own_label}" if scope.label and proto.name else scope.label or own_label
-            results: Sequence[Tensor | None] = ()
+            results: _Results = ()
+            steps = len(self._recorder.steps)
             try:
                 results = self._node(proto, scope, label)
             except NeedsValues as needed:
                 self.deciding_inputs |= needed.inputs
-            except (Unsupported, Inexpressible) as obstacle:
-                detail = f"where {obstacle.problem}" if isinstance(obstacle, Inexpressible) else obstacle
-                self.obstacles.setdefault(f"{_qualified(proto)} {detail}".strip(), []).append(label)
+            except (TooLarge, NotSupportedError) as obstacle:
+                self.unrunnable.setdefault(f"{structure.qualified(proto)} {obstacle}".strip(), []).append(label)
             except dims.NeedsNumber as error:
                 raise (error if scope.depth else dims.NeedsNumber(f"{proto.op_type} [{label}]: {error}")) from None
             except MemoryError:
                 raise OperationError(
-                    f"{self._file.path}: the {proto.op_type} node {label!r} needs more memory than there is"
+                    f"{path}: the {proto.op_type} node {label!r} needs more memory than there is"
                 ) from None
-            except (Invalid, onnx.checker.ValidationError, ArithmeticError, LookupError, ValueError) as error:
+            except (Invalid, onnx.checker.ValidationError) as error:
                 cause = str(error).partition("\n")[0]
-                raise OperationError(
-                    f"{self._file.path}: the {proto.op_type} node {label!r} is invalid: {cause}"
-                ) from error
+                raise OperationError(f"{path}: the {proto.op_type} node {label!r} is invalid: {cause}") from error
+            if not scope.depth and len(self._recorder.steps) > steps:
+                self.hosted.update(proto.output)
             for index, name in enumerate(proto.output):
                 scope.tensors[name] = results[index] if index < len(results) else None
 
-    def _node(self, proto: onnx.NodeProto, scope: _Scope, label: str) -> Sequence[Tensor | None]:
-        op, opset = _qualified(proto), scope.opsets.get(structure.domain_of(proto.domain), 1)
-        function = self._file.functions.get(structure.function_key(proto))
-        schema = None if function else structure.schema_of(proto, opset)
-        inlines = schema is not None and (schema.has_function or schema.has_context_dependent_function)
-        if not (function or inlines or op in operators.LOWERINGS or op == "If"):
-            raise Unsupported
+    def _knows(self, proto: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
+        """Whether the operator can ever do without the host."""
+        if (op := structure.qualified(proto)) in operators.LOWERINGS or op == "If" or self._function(proto):
+            return True
+        schema = structure.schema_of(proto, opsets.get(structure.domain_of(proto.domain), 1))
+        return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+    def _function(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._file.functions.get(structure.function_key(proto))
+
+    def _node(self, proto: onnx.NodeProto, scope: _Scope, label: str) -> _Results:
         if missing := [name for name in proto.input if name and name not in scope.tensors]:
             raise Invalid(f"nothing computes its inputs {missing}")
         inputs = [scope.tensors[name] if name else None for name in proto.input]
         if any(name and tensor is None for name, tensor in zip(proto.input, inputs)):
+            domains = () if self._host is None else self._host.domains
+            if not self._knows(proto, scope.opsets) and structure.domain_of(proto.domain) not in domains:
+                raise NotSupportedError
             return ()
-        if function is not None:
+        if (function := self._function(proto)) is not None:
             return self._inline(function, proto, inputs, scope, label)
-        if schema is not None and op != "If":
-            _check_against_schema(proto, opset)
+        opset = scope.opsets.get(structure.domain_of(proto.domain), 1)
+        structure.check_against_schema(proto, opset)
         self._b.label = label
-        n = OnnxNode(self._b, proto, inputs, opset, self._file.path)
-        if op == "If":
-            return self._branch(n, scope)
-        if op not in operators.LOWERINGS:
-            body = structure.standard_body(proto, opset, [_type_proto(tensor) for tensor in inputs])
-            if body is None:
-                raise Unsupported("with these types and attributes")
-            return self._inline(body, proto, inputs, scope, label)
-        if not proto.domain and (known := host.evaluate(n)) is not None:
-            return [known]
-        if inputs and inputs[0] is not None and op not in _TAKE_EMPTY_INPUTS:
-            empty = _empty_results(n, proto, schema)
-            if empty is not None:
-                return empty
+        n, mark = OnnxNode(self._b, proto, inputs, opset, self._file.path), self._recorder.mark()
+        why: str | None
         try:
-            results = self._lower(n, op)
-        except (Unsupported, Inexpressible):
-            if self._may_fold_given_numbers(n):
-                raise dims.NeedsNumber("it works on shapes in a way that cannot be followed") from None
+            results = self._compiled(n, proto, scope)
+        except TooLarge:
             raise
-        for index, name in enumerate(proto.output):
-            # Exporters name optional outputs that nothing reads, so only one that is read is in the way.
-            if name in scope.needed and not any(results[index : index + 1]):
-                raise Unsupported(f"with its output {index}")
+        except _Consequence:
+            why = None
+        except (Unsupported, Inexpressible) as obstacle:
+            if self._lowerer.may_fold_given_numbers(n) and not self._takes_from_names(n):
+                raise dims.NeedsNumber("it works on shapes in a way that cannot be followed") from None
+            why = f"where {obstacle.problem}" if isinstance(obstacle, Inexpressible) else str(obstacle)
+        except dims.NeedsNumber:
+            if not self._takes_from_names(n) or any(structure.subgraphs(proto)):
+                raise
+            why = None
+        except ValidationError:
+            # With sizes from data, there is no translating again for numbers.
+            if not any(self._recorder.names_in(inputs)):
+                raise
+            why = None
+        except (ArithmeticError, LookupError, ValueError, AttributeError, TypeError) as error:
+            # Lowerings take a node to be valid. This one may not be, or the lowering has a bug, which has to show.
+            if (node := self._alone(proto, scope)) and (fault := node.fault(self._host)):
+                raise Invalid(fault) from error
+            raise
+        else:
+            stand_in = results[0] if results else None
+            if stand_in is None or stand_in.stands_for is None or stand_in.held is not None:
+                return results
+            # The step is dropped again if all its readers can make do with what it stands for.
+            hosted = self._on_host(proto, scope, label, f"on {stand_in.type}" if proto.op_type == "Cast" else "")
+            return [tensor and replace(tensor, stands_for=stand_in.stands_for) for tensor in hosted]
+        self._recorder.undo(mark)
+        results = self._on_host(proto, scope, label, why)
+        self._has_host_steps |= len(self._recorder.steps) > mark.steps
         return results
 
-    def _may_fold_given_numbers(self, n: OnnxNode) -> bool:
-        """Shape arithmetic that the graph cannot do, such as in float64, is done at import for each shape."""
-        tensors = [tensor for tensor in n.inputs if tensor is not None]
-        return (
-            self._has_names
-            and n.op in host.EVALUATORS
-            and all(tensor.decided_by == frozenset() for tensor in tensors)
-            and any((values := tensor.values()) is None or values.dtype == object for tensor in tensors)
-        )
+    def _takes_from_names(self, n: OnnxNode) -> bool:
+        """Whether a node that needs numbers goes to the host. If not, the model is translated for each shape."""
+        is_light = not n.op.endswith(_HEAVY)
+        return any(self._recorder.names_in(n.inputs)) or (self._has_host_steps and is_light)
 
-    def _lower(self, n: OnnxNode, op: str) -> list[Tensor | None]:
-        start = len(self._b.nodes)
-        made = operators.LOWERINGS[op](n)
-        # What the new nodes make of constants is worked out too, in case a shape depends on it.
-        for node in self._b.nodes[start:]:
-            folded = self._folder.fold(node.with_inputs(tuple(self._constants.get(v, v) for v in node.inputs)))
-            self._constants.update(zip(node.outputs, folded or ()))
-        results = [made] if isinstance(made, MLOperand | Tensor) else made
-        return [None if result is None else self._tensor(n, result) for result in results]
+    def _compiled(self, n: OnnxNode, proto: onnx.NodeProto, scope: _Scope) -> _Results:
+        op, recorder = structure.qualified(proto), self._recorder
+        if op not in _CONTROL_FLOW and not self._knows(proto, scope.opsets):
+            raise Unsupported
+        if op not in _TAKE_OPAQUE_INPUTS and any(tensor.is_opaque for tensor in filter(None, n.inputs)):
+            raise Unsupported if op in COUNTING else _Consequence
+        if op in _CONTROL_FLOW:
+            return self._control_flow(n, scope)
+        if op not in operators.LOWERINGS:
+            return self._inline_standard(n, proto, scope)
+        # As in `x[mask]`. Often nothing is picked, and an empty operand would cost a build for each shape.
+        if op in ("GatherND", "ScatterND") and any(recorder.names[name] for name in recorder.names_in(n.inputs[1:2])):
+            raise _Consequence
+        count = len(self._b.conditions)
+        results = self._lowerer.lower(n, proto, scope.needed)
+        if recorder.distrusted and any(found in recorder.distrusted for found in list(self._b.conditions)[count:]):
+            raise _Consequence
+        return results
 
-    def _tensor(self, n: OnnxNode, result: Result) -> Tensor:
-        if isinstance(result, MLOperand):
-            data = n.inputs[1 if n.op == "Where" else 0] if n.inputs else None
-            is_bool = result.data_type == "uint8" and (
-                n.op in host.PREDICATES or (data is not None and data.type == "bool")
-            )
-            result = Tensor("bool" if is_bool else result.data_type, result.shape, operand=result)
-        if result.operand is None:
-            return result
-        sources = [tensor.decided_by for tensor in n.inputs if tensor is not None]
-        follows = None not in sources and (n.op in host.EVALUATORS or n.op in ("Clip", "Split") or not any(sources))
-        value = self._constants.get(result.operand._value, result.operand._value)
-        if follows and not any(sources):
-            _check_constant_size(n, value)
-        return replace(
-            result, weight=value.weight, decided_by=frozenset().union(*filter(None, sources)) if follows else None
-        )
+    def _alone(self, proto: onnx.NodeProto, scope: _Scope) -> LoneNode | None:
+        """None if something that its subgraphs read is not known yet."""
+        names = sorted(structure.names_read(proto))
+        if missing := [name for name in names if name not in scope.tensors]:
+            raise Invalid(f"nothing computes its inputs {missing}")
+        reads = {name: tensor for name in names if (tensor := scope.tensors[name]) is not None}
+        return LoneNode(proto, scope.opsets, self._file, reads) if len(reads) == len(names) else None
 
-    def _branch(self, n: OnnxNode, scope: _Scope) -> list[Tensor | None]:
-        if n.tensor(0).decided_by is None:
-            raise Unsupported("with a condition that depends on data")
-        graph = n.attribute("then_branch" if n.numbers(0).item() else "else_branch")
-        own: dict[str, Tensor | None] = {proto.name: read_tensor(proto, self._file.path) for proto in graph.initializer}
-        names = [info.name for info in graph.output]
-        nodes, needed = structure.live_nodes(graph.node, names)
-        inner = scope._replace(tensors=ChainMap(own, scope.tensors), needed=needed, depth=scope.depth + 1)
-        self.run(nodes, inner)
-        return [inner.tensors[name] for name in names]
+    def _on_host(self, proto: onnx.NodeProto, scope: _Scope, label: str, why: str | None) -> _Results:
+        if (node := self._alone(proto, scope)) is None:
+            return ()
+        found = node.infer(self._host)
+        if all(tensor.is_constant for tensor in node.reads.values()):
+            for result in found:
+                check_constant_size(result.shape or (), 4, node.reads.values())
+        self._b.label = label
+        origin = Origin(structure.qualified(proto), label, imported=True)
+        results = dict(zip(node.outputs, node.folded(found) or self._recorder.add_node(node, found, origin, why)))
+        return [results.get(name) for name in proto.output]
+
+    def _control_flow(self, n: OnnxNode, scope: _Scope) -> _Results:
+        known = n.tensor(0) if n.op == "If" and n.tensor(0).decided_by is not None else None
+        if known is not None and (known.is_constant or known.decided_by or not self._takes_from_names(n)):
+            if (flag := n.numbers(0)).size != 1:
+                raise Invalid(f"its condition has {flag.size} elements")
+            return self._subgraph(n.attribute("then_branch" if flag.item() else "else_branch"), [], scope)
+        whole = Unsupported("with a condition that depends on data" if n.op == "If" else "")
+        if self._host is None or scope.compiled_depth >= MAX_COMPILED_NESTING:
+            raise whole
+        self._has_host_steps = True
+        inner = scope._replace(compiled_depth=scope.compiled_depth + 1)
+
+        def translate(graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+            results = self._subgraph(graph, inputs, inner)
+            return None if None in results else list(filter(None, results))
+
+        try:
+            return ControlFlow(n, self._recorder, translate).add()
+        except dims.NeedsNumber:
+            raise
+        except ValidationError:  # A body need not work at these shapes, if it never runs at them.
+            raise whole from None
+
+    def _subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Tensor], scope: _Scope) -> _Results:
+        path, names = self._file.path, [info.name for info in graph.output]
+        own: dict[str, Tensor | None] = {proto.name: read_stored(proto, path) for proto in graph.initializer}
+        own.update((proto.values.name, read_stored(proto, path)) for proto in graph.sparse_initializer)
+        own.update(zip((info.name for info in graph.input), inputs))
+        inner = scope._replace(tensors=ChainMap(own, scope.tensors), depth=scope.depth + 1)
+        return self._outputs_of(graph.node, names, inner)
+
+    def _outputs_of(self, nodes: Sequence[onnx.NodeProto], names: Sequence[str], scope: _Scope) -> _Results:
+        try:
+            live, needed = structure.live_nodes(nodes, names)
+        except ValueError as error:
+            raise Invalid(str(error)) from None
+        self._run(live, scope._replace(needed=needed))
+        if missing := [name for name in names if name not in scope.tensors]:
+            raise Invalid(f"nothing computes the outputs {missing} of its body")
+        return [scope.tensors[name] for name in names]
+
+    def _inline_standard(self, n: OnnxNode, proto: onnx.NodeProto, scope: _Scope) -> _Results:
+        """An operator that ONNX defines by others. If one of those needs the host, the host gets it whole."""
+        body = structure.standard_body(proto, n.opset, [type_proto(tensor) for tensor in n.inputs])
+        if body is None:
+            raise Unsupported("with these types and attributes")
+        start = len(self._recorder.steps)
+        results = self._inline(body, proto, n.inputs, scope, n.b.label)
+        if steps := self._recorder.steps[start:]:
+            raise Unsupported(next((f"for its {s.origin.op} {s.why}".strip() for s in steps if s.origin and s.why), ""))
+        return results
 
     def _inline(
-        self, body: onnx.FunctionProto, call: onnx.NodeProto, inputs: Sequence[Tensor | None], scope: _Scope, label: str
-    ) -> list[Tensor | None]:
+        self, body: onnx.FunctionProto, call: onnx.NodeProto, inputs: _Results, scope: _Scope, label: str
+    ) -> _Results:
         given = {name: tensor for name, tensor in zip(body.input, inputs) if tensor is not None}
         omitted = set(body.input) - set(given)
         wanted = [formal for formal, actual in zip(body.output, call.output) if actual]
-        nodes, needed = structure.live_nodes(body.node, wanted)
-        inner = _Scope(
-            {**given},
-            needed,
-            {**scope.opsets, **{structure.domain_of(entry.domain): entry.version for entry in body.opset_import}},
-            {attribute.name: attribute for attribute in (*body.attribute_proto, *call.attribute)},
-            label,
-            scope.depth + 1,
+        inner = scope._replace(
+            tensors={**given},
+            opsets={
+                **scope.opsets,
+                **structure.opsets_of(body),
+            },
+            attributes={attribute.name: attribute for attribute in (*body.attribute_proto, *call.attribute)},
+            label=label,
+            depth=scope.depth + 1,
         )
-        self.run((structure.without_inputs(node, omitted) for node in nodes), inner)
-        return [inner.tensors[name] if name in wanted else None for name in body.output]
-
-
-def _qualified(proto: onnx.NodeProto) -> str:
-    return f"{proto.domain}.{proto.op_type}" if structure.domain_of(proto.domain) else proto.op_type
-
-
-def _check_against_schema(proto: onnx.NodeProto, opset: int) -> None:
-    """Check the number of inputs and the types of the attributes, so that no lowering has to."""
-    # The checker would look for a tensor's data file in the working directory, and refuses the deprecated Upsample.
-    if proto.domain or proto.op_type in ("Constant", "ConstantOfShape", "Scatter", "Upsample"):
-        return
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-    onnx.checker.check_node(proto, context)
-
-
-def _check_constant_size(n: OnnxNode, result: Value) -> None:
-    """A few bytes of a file can ask for any amount of memory. What only converts a weight is as large as it is."""
-    count = dims.product(result.shape)
-    if isinstance(count, int) and result.nbytes > MAX_MADE_CONSTANT_BYTES:
-        read = sum(dims.product(tensor.shape) for tensor in n.inputs if tensor is not None)
-        if dims.exceeds(count, read):
-            raise Unsupported(f"that makes a constant of over {MAX_MADE_CONSTANT_BYTES >> 30} GiB")
-
-
-def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
-    return helper.make_tensor_type_proto(element_type(tensor.type), shape)
-
-
-def _empty_results(n: OnnxNode, proto: onnx.NodeProto, schema: Any) -> list[Tensor] | None:
-    """The results of a node that reads an empty tensor, if ONNX's own shape inference finds them all empty."""
-    given = {name: tensor for name, tensor in zip(proto.input, n.inputs) if tensor is not None}
-    if schema is None or not any(tensor.is_empty for tensor in given.values()):
-        return None
-    known = {name: tensor.values() for name, tensor in given.items() if len(tensor.shape) <= 1}
-    data = {
-        name: numpy_helper.from_array(a)
-        for name, a in known.items()
-        if a is not None and a.dtype != object and a.size <= 64
-    }
-    try:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            schema, proto, {name: _type_proto(t) for name, t in given.items()}, data
-        )
-    except onnx.shape_inference.InferenceError:
-        return None
-    sizes = {str(size): size for tensor in given.values() for size in tensor.shape}
-    results = []
-    for name in filter(None, proto.output):
-        found = inferred.get(name, onnx.TypeProto()).tensor_type
-        shape = [dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param) for dim in found.shape.dim]
-        if 0 not in shape or None in shape:
-            return None
-        results.append(empty_tensor(type_name(found.elem_type), tuple(size for size in shape if size is not None)))
-    return results
+        nodes = [structure.without_inputs(node, omitted) for node in body.node]
+        results = dict(zip(wanted, self._outputs_of(nodes, wanted, inner)))
+        return [results.get(name) for name in body.output]

@@ -5,6 +5,7 @@ from . import (
     attention,
     einsum,
     elementwise,
+    fourier,
     grid_sample,
     images,
     indexing,
@@ -15,6 +16,7 @@ from . import (
     recurrent,
     reduction,
     resize,
+    sequences,
 )
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "attention",
     "einsum",
     "elementwise",
+    "fourier",
     "grid_sample",
     "images",
     "indexing",
@@ -32,4 +35,5 @@ __all__ = [
     "recurrent",
     "reduction",
     "resize",
+    "sequences",
 ]

@@ -4,12 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ....ir import data_types
 from ....ir.data_types import FLOATS
+from ....ir.dims import Dim
 from ....ops import Builder, MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
 from ...source import inner_type
-from ..node import LOWERINGS, OnnxNode, empty_tensor, lowers, refuse_type
+from ..node import LOWERINGS, OnnxNode, Unsupported, as_operand, empty_tensor, lowers, refuse_type
+from ..shape_arithmetic import PREDICATES
 from ..tensors import Tensor, type_name
 
 _SAME_OPERANDS = {
@@ -25,7 +29,39 @@ _SAME_OPERANDS = {
 
 @lowers(*_SAME_OPERANDS)
 def _same_operands(n: OnnxNode) -> MLOperand:
-    return getattr(n.b, _SAME_OPERANDS[n.op])(*n.operands())
+    operands = _tested(n) if n.op in PREDICATES else n.operands()
+    return getattr(n.b, _SAME_OPERANDS[n.op])(*operands)
+
+
+def _tested(n: OnnxNode) -> list[MLOperand]:
+    """The operands of a test. Exporters widen a float to float64 only to test it, which it does not need."""
+    tensors = [n.tensor(index) for index in range(len(n.inputs))]
+    if not any(tensor.stands_for for tensor in tensors):
+        return n.operands()
+
+    def narrowed(index: int) -> MLOperand:
+        if (narrow := tensors[index].stands_for) is not None:
+            return converted(n.b, as_operand(n.b, narrow[0]), "float32")
+        if (wide := tensors[index].numbers()) is None:
+            refuse_type(tensors[index].type)
+        with np.errstate(over="ignore"):
+            near = wide.astype(np.float32)
+        if n.op == "Equal":  # No float32 equals a number that lies between two.
+            return n.b.constant(np.where(near == wide, near, np.float32(np.nan)))
+        # x > c is x > (the float32 at or below c), and x >= c is x >= (that at or above).
+        goes_down = (n.op in ("Greater", "LessOrEqual")) == (index == 1)
+        beyond = np.nextafter(near, np.float32(-np.inf if goes_down else np.inf))
+        return n.b.constant(np.where(near > wide if goes_down else near < wide, beyond, near))
+
+    return [narrowed(index) for index in range(len(tensors))]
+
+
+def filled(n: OnnxNode, number: float, shape: Sequence[Dim]) -> MLOperand:
+    """A result of the first input's type, with the number everywhere."""
+    if (type := inner_type(n.tensor(0).type)) not in data_types.STANDARD or 0 in shape:
+        refuse_type(f"an empty tensor of {n.tensor(0).type}")
+    number = data_types.cast_number(number, type)
+    return n.b.expand(n.b.constant(min(number, 1) if n.tensor(0).type == "bool" else number, type), shape)
 
 
 def _log1p(b: Builder, x: MLOperand) -> MLOperand:
@@ -109,15 +145,30 @@ def _pow(n: OnnxNode) -> MLOperand:
     return n.b.pow(base, converted(n.b, exponent, base.data_type))
 
 
+def _fmod(b: Builder, x: MLOperand, divisor: MLOperand) -> MLOperand:
+    """Long division, 11 bits of the quotient at a time. A rounded quotient could be off by a whole divisor.
+
+    The divisor is cut into two halves of 12 bits, so that every product, and with it the remainder, is exact.
+    """
+    rest, size = b.abs(x), b.abs(divisor)
+    is_whole = b.lesser(rest, size)
+    safe = b.clamp(size, max_value=1e34)
+    spread = safe * 4097
+    high = spread - (spread - safe)
+    low = size - high
+    for shift in range(110, -1, -11):
+        digits = b.floor(rest * 2.0**-shift / size) * 2.0**shift
+        rest = rest - digits * high - digits * low
+    rest = b.where(b.lesser(rest, scalar(b, 0, x)), rest + size, rest)
+    return b.where(is_whole, x, b.sign(x) * rest)
+
+
 @lowers("Mod")
 def _mod(n: OnnxNode) -> MLOperand:
     b, (x, divisor) = n.b, n.operands()
     zero = scalar(b, 0, x)
     if x.data_type in FLOATS:
-        wide, wide_divisor = converted(b, x, "float32"), converted(b, divisor, "float32")
-        quotient = wide / wide_divisor
-        whole = b.sign(quotient) * b.floor(b.abs(quotient))
-        rest = b.where(b.equal(whole, scalar(b, 0, whole)), x, converted(b, wide - whole * wide_divisor, x.data_type))
+        rest = converted(b, _fmod(b, converted(b, x, "float32"), converted(b, divisor, "float32")), x.data_type)
     else:
         rest = x - x / divisor * divisor
     if n.attribute("fmod", 0):
@@ -148,7 +199,7 @@ def _is_inf(n: OnnxNode) -> MLOperand:
     lowest, highest = (
         math.inf * sign if n.attribute(f"detect_{name}", 1) else 0 for sign, name in ((-1, "negative"), (1, "positive"))
     )
-    return n.b.is_infinite(n.b.clamp(n[0], min_value=lowest, max_value=highest))
+    return n.b.is_infinite(n.b.clamp(_tested(n)[0], min_value=lowest, max_value=highest))
 
 
 def converted(b: Builder, x: MLOperand, data_type: str) -> MLOperand:
@@ -158,8 +209,13 @@ def converted(b: Builder, x: MLOperand, data_type: str) -> MLOperand:
 @lowers("Cast", "CastLike")
 def _cast(n: OnnxNode) -> Tensor:
     type = type_name(n.attribute("to")) if n.op == "Cast" else n.tensor(1).type
+    given = n.tensor(0)
+    if type == "float64" and given.type in FLOATS and given.operand is not None and given.decided_by != frozenset():
+        return Tensor(type, given.shape, stands_for=(given,))
     if inner_type(type) not in data_types.STANDARD:
         refuse_type(type)
+    if given.stands_for is not None and type in FLOATS:
+        return Tensor(type, given.shape, operand=converted(n.b, as_operand(n.b, given.stands_for[0]), type))
     if type == n.tensor(0).type or n.tensor(0).is_empty:
         return n.tensor(0) if type == n.tensor(0).type else empty_tensor(type, n.shape())
     x = n[0]
@@ -179,6 +235,8 @@ def fused_activation(n: OnnxNode, x: MLOperand, parameters: Sequence[float]) -> 
     name = n.attribute("activation", "")
     if name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"):
         return getattr(n.b, _SAME_OPERANDS[name])(x)
+    if len(parameters) < {"Clip": 2, "HardSigmoid": 2, "Elu": 1, "LeakyRelu": 1}.get(name, 0):
+        raise Unsupported(f"with {name} and {len(parameters)} parameters")
     if name == "Clip":
         return n.b.clamp(x, min_value=parameters[0], max_value=parameters[1])
     if name == "HardSigmoid":

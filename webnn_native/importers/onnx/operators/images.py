@@ -183,8 +183,15 @@ def pool(n: OnnxNode, x: MLOperand, op: str) -> MLOperand:
 
 def _pool_image(n: OnnxNode, image: MLOperand, s: _Sliding, op: str) -> MLOperand:
     b, declared, padding = n.b, s.padding, list(s.padding)
-    for i in range(2) if n.attribute("ceil_mode", 0) and _auto_pad(n) in ("NOTSET", "") else ():
+    rounds_up = n.attribute("ceil_mode", 0) and _auto_pad(n) in ("NOTSET", "")
+    for i in range(2):
         free = s.image[i] + declared[2 * i] + declared[2 * i + 1] - s.reach(i)
+        # ONNX Runtime rounds towards zero, so a window that is too large by less than a stride still counts.
+        is_too_large = isinstance(free, int) and -s.strides[i] < free < 0
+        if is_too_large and not rounds_up and n.attribute("count_include_pad", 0):
+            raise Unsupported("with count_include_pad and a window that is larger than the image")
+        if not (rounds_up or is_too_large):
+            continue
         overhang = dims.number(-free % s.strides[i])
         # A last, partial window counts only if it starts before the padding at the end.
         if overhang and dims.exceeds(s.image[i] + declared[2 * i], free + overhang):
@@ -221,6 +228,13 @@ def _global_pool(n: OnnxNode) -> MLOperand:
     if len(x.shape) == 4:
         return b.average_pool2d(x) if n.op == "GlobalAveragePool" else b.max_pool2d(x)
     return (b.reduce_mean if n.op == "GlobalAveragePool" else b.reduce_max)(x, **everywhere)
+
+
+@lowers("ImageScaler")
+def _image_scaler(n: OnnxNode) -> MLOperand:
+    """ONNX has dropped it, but the first models of its zoo start with it."""
+    bias = np.reshape(n.attribute("bias", [0.0]), (-1, 1, 1))
+    return n[0] * n.attribute("scale", 1.0) + n.b.constant(bias, n[0].data_type)
 
 
 @lowers("LRN")

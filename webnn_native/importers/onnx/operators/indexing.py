@@ -95,9 +95,12 @@ def _one_hot(n: OnnxNode) -> Tensor:
 
 @lowers("ReverseSequence")
 def _reverse_sequence(n: OnnxNode) -> MLOperand:
-    b, x = n.b, n[0]
-    batch_axis = n.attribute("batch_axis", 1)
-    lengths = b.reshape(n[1], with_size((1,) * len(x.shape), batch_axis, x.shape[batch_axis]))
-    steps = positions_along(b, x.shape, time_axis := n.attribute("time_axis", 0))
+    return reversed_within(n.b, n[0], n[1], *n.axes([n.attribute("time_axis", 0), n.attribute("batch_axis", 1)]))
+
+
+def reversed_within(b: Builder, x: MLOperand, lengths: MLOperand, time_axis: int, batch_axis: int) -> MLOperand:
+    """Each sequence reversed up to its int64 length. The padding after that stays."""
+    lengths = b.reshape(lengths, with_size((1,) * len(x.shape), batch_axis, x.shape[batch_axis]))
+    steps = positions_along(b, x.shape, time_axis)
     sources = b.where(b.lesser(steps, lengths), lengths - 1 - steps, steps)
     return b.gather_elements(x, b.expand(sources, x.shape), axis=time_axis)

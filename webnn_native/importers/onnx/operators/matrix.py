@@ -5,13 +5,13 @@ from collections.abc import Callable
 from ....ir.data_types import FLOATS
 from ....ops import Builder, MLOperand
 from ..node import OnnxNode, Unsupported, lowers
-from .elementwise import fused_activation
+from .elementwise import filled, fused_activation
 
 
 def swapped(b: Builder, x: MLOperand) -> MLOperand:
-    """Each matrix transposed."""
+    """Each matrix transposed. A vector stays as it is."""
     rank = len(x.shape)
-    return b.transpose(x, permutation=[*range(rank - 2), rank - 1, rank - 2])
+    return b.transpose(x, permutation=[*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
 def product(
@@ -34,6 +34,9 @@ def product(
 
 @lowers("MatMul")
 def _matmul(n: OnnxNode) -> MLOperand:
+    left, right = n.shape(0), n.shape(1)
+    if min(len(left), len(right)) > 1 and left[-1] == 0 == right[-2]:  # As in an adapter of rank 0.
+        return filled(n, 0, [*n.b._broadcast(left[:-2], right[:-2]), left[-2], right[-1]])
     return product(n.b, n[0], n[1])
 
 
@@ -66,7 +69,7 @@ def gemm(n: OnnxNode, a: MLOperand, b: MLOperand, c: MLOperand | None) -> MLOper
         )
     if a.data_type not in FLOATS and not (alpha.is_integer() and beta.is_integer()):
         raise Unsupported("on integers, with a fractional alpha or beta")
-    left = swapped(n.b, a) if a_transpose and len(a.shape) > 1 else a
+    left = swapped(n.b, a) if a_transpose else a
     result = product(n.b, left, swapped(n.b, b) if b_transpose else b)
     scaled = result if alpha == 1 else result * alpha
     return scaled if c is None or not beta else scaled + (c if beta == 1 else c * beta)

@@ -23,8 +23,8 @@ def _constant(n: OnnxNode) -> Tensor:
     for suffix, type in (("float", "float32"), ("floats", "float32"), ("int", "int64"), ("ints", "int64")):
         if (value := n.attribute(f"value_{suffix}", None)) is not None:
             return Tensor.known(np.array(value, type), type)
-    if (tensor := n.attribute("value", None)) is None:
-        raise Unsupported("of strings or sparse data")
+    if (tensor := n.attribute("value", None) or n.attribute("sparse_value", None)) is None:
+        raise Unsupported("of strings")
     return tensor
 
 
@@ -73,7 +73,16 @@ def _constant_of_shape(n: OnnxNode) -> Tensor:
     shape, fill = tuple(n.dims(0)), n.attribute("value", Tensor.known(np.zeros(1, np.float32), "float32"))
     if 0 in shape:
         return empty_tensor(fill.type, shape)
-    return Tensor(fill.type, shape, operand=n.b.expand(n.b.reshape(as_operand(n.b, fill), []), shape))
+    filled = n.b.expand(n.b.reshape(as_operand(n.b, fill), []), shape)
+    return Tensor(fill.type, shape, operand=filled, fill=fill.values())
+
+
+@lowers("NonZero")
+def _non_zero(n: OnnxNode) -> Tensor:
+    """Before opset 11, PyTorch writes `arange` as this of a vector of ones."""
+    if len(n.shape()) != 1 or (fill := n.tensor(0).fill) is None or not fill.all():
+        raise Unsupported
+    return Tensor("int64", (1, *n.shape()), operand=n.b.reshape(n.b._arange(n.shape()[0]), [1, *n.shape()]))
 
 
 @lowers("Range")
@@ -113,7 +122,7 @@ def _concat(n: OnnxNode) -> Result:
     if full:
         return n.b.concat([n[index] for index in full], n.axis(rank=len(n.shape(full[0]))))
     axis = n.axis()
-    return n.empty(with_size(n.shape(), axis, sum(n.shape(index)[axis] for index in range(len(n.inputs)))))
+    return n.empty(with_size(n.shape(), axis, dims.total(n.shape(index)[axis] for index in range(len(n.inputs)))))
 
 
 @lowers("Split")
@@ -122,13 +131,13 @@ def _split(n: OnnxNode) -> list[Result]:
     size, sizes = n.shape()[axis], n.dims(1, "split", [])
     if not sizes:
         each = dims.ceil_divide(size, count)
-        if n.attribute("num_outputs", count) != count or not n.assume_at_most(each * (count - 1), size):
-            raise Invalid(
-                f"num_outputs is {n.attribute('num_outputs', count)}, for {count} outputs and {size} elements"
-            )
+        if n.attribute("num_outputs", count) != count:
+            raise Invalid(f"num_outputs is {n.attribute('num_outputs')}, for {count} outputs")
         sizes = [each] * (count - 1) + [size - each * (count - 1)]
     if len(sizes) != count:
         raise Invalid(f"split has {len(sizes)} sizes for {count} outputs")
+    if not all(n.assume_at_most(0, part) for part in sizes) or dims.differ(dims.total(sizes), size):
+        n.b._call("split", "").fail(f"an axis of {size} elements cannot be split into {sizes}")
     shapes = [with_size(n.shape(), axis, part) for part in sizes]
     parts = iter(() if n.tensor(0).is_empty else n.b.split(n[0], [part for part in sizes if part != 0], axis=axis))
     return [n.empty(shape) if 0 in shape else next(parts) for shape in shapes]
@@ -166,6 +175,8 @@ def _pad(n: OnnxNode) -> Result:
     padded = [size + first + last for size, first, last in zip(shape, before, after)]
     if 0 in padded:
         return n.empty(padded)
+    if inner_type(n.tensor(0).type) not in data_types.ALL:
+        refuse_type(n.tensor(0).type)
     kept = [size + min(first, 0) + min(last, 0) for size, first, last in zip(shape, before, after)]
     if any(dims.exceeds(1, size) for size in kept):
         return b.expand(b.constant(value, inner_type(n.tensor(0).type)), padded)

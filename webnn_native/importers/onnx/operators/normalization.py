@@ -3,7 +3,7 @@
 from ....ir import dims
 from ....ops import Builder, MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
-from ..node import OnnxNode, lowers
+from ..node import Invalid, OnnxNode, lowers
 from .elementwise import converted
 
 # WebNN casts epsilon to the input's type, and float16 has too few bits for one below this.
@@ -12,8 +12,14 @@ _LEAST_HALF_EPSILON = 1e-6
 
 @lowers("BatchNormalization")
 def _batch_normalization(n: OnnxNode) -> MLOperand:
-    n.refuse(training_mode=0, spatial=1)
+    n.refuse(spatial=1)
     x, scale, bias, mean, variance = (converted(n.b, operand, n[0].data_type) for operand in n.operands())
+    # Before opset 14, having more outputs is what asks for the batch's own statistics.
+    if n.attribute("training_mode", n.opset < 14 and len(n.outputs) > 1):
+        wide, axes = converted(n.b, x, "float32"), [0, *range(2, len(x.shape))]
+        centre = n.b.reduce_mean(wide, axes=axes, keep_dimensions=True)
+        spread = n.b.reduce_mean((wide - centre) * (wide - centre), axes=axes)
+        mean, variance = (converted(n.b, y, x.data_type) for y in (n.b.reshape(centre, spread.shape), spread))
     return n.b.batch_normalization(x, mean, variance, scale=scale, bias=bias, epsilon=n.attribute("epsilon", 1e-5))
 
 
@@ -66,7 +72,9 @@ def _rms_normalization(n: OnnxNode) -> MLOperand:
 @lowers("LpNormalization")
 def _lp_normalization(n: OnnxNode) -> MLOperand:
     b, x = n.b, n[0]
-    norm = {1: b.reduce_l1, 2: b.reduce_l2}[n.attribute("p", 2)](x, axes=[n.axis(-1)], keep_dimensions=True)
+    if (p := n.attribute("p", 2)) not in (1, 2):
+        raise Invalid(f"p must be 1 or 2; got {p}")
+    norm = (b.reduce_l1 if p == 1 else b.reduce_l2)(x, axes=[n.axis(-1)], keep_dimensions=True)
     return x / b.where(b.equal(norm, scalar(b, 0, x)), scalar(b, 1, x), norm)
 
 

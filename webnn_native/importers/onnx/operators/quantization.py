@@ -190,7 +190,7 @@ _QLINEAR_UNARY: dict[str, Callable[[OnnxNode, MLOperand], MLOperand]] = {
     "QLinearGlobalAveragePool": lambda n, x: n.b.reduce_mean(x, axes=range(2, len(x.shape)), keep_dimensions=True),
     "QLinearLeakyRelu": lambda n, x: n.b.leaky_relu(x, alpha=n.attribute("alpha", 0.01)),
     "QLinearSigmoid": lambda n, x: n.b.sigmoid(x),
-    "QLinearSoftmax": lambda n, x: softmax_like(n, x, "Softmax", n.attribute("opset")),
+    "QLinearSoftmax": lambda n, x: softmax_like(n, x, "Softmax", n.attribute("opset"), -1),
 }
 
 

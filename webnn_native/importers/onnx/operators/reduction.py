@@ -5,7 +5,9 @@ from ....ir.data_types import FLOATS
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ....passes.legalize.decompositions.movement import dimension
+from ....passes.specialize import OVER_NOTHING
 from ..node import OnnxNode, Result, empty_tensor, lowers
+from .elementwise import filled
 from .indexing import positions_along
 
 _REDUCTIONS = {
@@ -18,10 +20,14 @@ _REDUCTIONS = {
 
 @lowers(*_REDUCTIONS)
 def _reduce(n: OnnxNode) -> MLOperand:
-    x, keep = n[0], bool(n.attribute("keepdims", 1))
+    shape, keep = n.shape(), bool(n.attribute("keepdims", 1))
     axes = n.axes(n.integers(1, "axes", [])) or (
-        [] if n.attribute("noop_with_empty_axes", 0) else list(range(len(x.shape)))
+        [] if n.attribute("noop_with_empty_axes", 0) else list(range(len(shape)))
     )
+    if n.tensor(0).is_empty:
+        left = [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]
+        return filled(n, OVER_NOTHING[_REDUCTIONS[n.op]], left)
+    x = n[0]
     if n.op == "ReduceMean" and x.data_type not in FLOATS:
         count = dimension(n.b, dims.product(x.shape[axis] for axis in axes), x.data_type)
         return n.b.reduce_sum(x, axes=axes, keep_dimensions=keep) / count
@@ -43,11 +49,11 @@ def _arg_extreme(n: OnnxNode) -> MLOperand:
 
 @lowers("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(n: OnnxNode) -> MLOperand:
-    return softmax_like(n, n[0], n.op, n.opset)
+    return softmax_like(n, n[0], n.op, n.opset, -1 if n.opset >= 13 else 1)
 
 
-def softmax_like(n: OnnxNode, x: MLOperand, op: str, opset: int) -> MLOperand:
-    b, shape, axis = n.b, x.shape, n.axis(-1 if opset >= 13 else 1)
+def softmax_like(n: OnnxNode, x: MLOperand, op: str, opset: int, default_axis: int) -> MLOperand:
+    b, shape, axis = n.b, x.shape, n.axis(default_axis)
     # Before opset 13, everything from the axis on counts as one.
     flattens = opset < 13 and axis < len(shape) - 1
     if flattens:

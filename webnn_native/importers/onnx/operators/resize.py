@@ -60,6 +60,8 @@ def _resize(n: OnnxNode) -> Result:
     if 0 in shape:
         return n.empty(shape)
     b._call("resample2d", "").check_shape(shape)
+    if shape == x.shape and method.transform != "tf_crop_and_resize":
+        return b.identity(x)  # As in ONNX Runtime, even for a scale that is not quite 1.
     changed = {
         index: axis
         for index, axis in enumerate(axes)
@@ -134,15 +136,21 @@ def _axes(n: OnnxNode, method: _Method) -> list[_Axis]:
         sizes = [math.floor(scales[0] * dims.number(shape[axis]) + 0.5) for axis in chosen]
     axes = [_Axis(size, size, None, (0, 1)) for size in shape]
     for place, axis in enumerate(chosen):
-        axes[axis] = _Axis(
-            shape[axis], sizes[place], scales[place] if scales else None, (crop[place], crop[place + len(chosen)])
-        )
+        old, new, scale = shape[axis], sizes[place], scales[place] if scales else None
+        if scale and scale < 1 and not isinstance(old, int) and new * round(1 / scale) == old:
+            scale = None
+        axes[axis] = _Axis(old, new, scale, (crop[place], crop[place + len(chosen)]))
     return axes
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
+    if scale.is_integer():
+        return size * int(scale)
+    # A scale of 1 / k divides, unless float32 has rounded it down.
+    if not isinstance(size, int) and (divisor := round(1 / scale)) and 1 <= scale * divisor < 1 + 1e-7:
+        return size // divisor
     # ONNX's shape inference and ONNX Runtime both multiply in float32.
-    return size * int(scale) if scale.is_integer() else int(np.float32(dims.number(size)) * np.float32(scale))
+    return int(np.float32(dims.number(size)) * np.float32(scale))
 
 
 def _is_resample2d(n: OnnxNode, axis: _Axis, method: _Method) -> bool:

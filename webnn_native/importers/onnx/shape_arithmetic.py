@@ -19,7 +19,7 @@ from ...ir.dims import Dim
 from ..source import inner_type
 from . import geometry
 from .node import OnnxNode
-from .tensors import MAX_HOST_ELEMENTS, Tensor, element_type, type_name
+from .tensors import MAX_EVALUATED_ELEMENTS, Tensor, element_type, type_name
 
 _Evaluator = Callable[..., Any]
 PREDICATES = frozenset(
@@ -43,7 +43,7 @@ def evaluate(n: OnnxNode) -> Tensor | None:
         if (
             not (foreign or _small(tensor.shape))
             or (values := tensor.values()) is None
-            or tensor.type in data_types.NIBBLES
+            or tensor.type in (*data_types.NIBBLES, "string")
         ):
             return None
         arrays.append(values)
@@ -55,7 +55,7 @@ def evaluate(n: OnnxNode) -> Tensor | None:
 
 
 def _small(shape: Any) -> bool:
-    return all(isinstance(size, int) for size in shape) and math.prod(shape) <= MAX_HOST_ELEMENTS
+    return all(isinstance(size, int) for size in shape) and math.prod(shape) <= MAX_EVALUATED_ELEMENTS
 
 
 def _symbolic(*arrays: Array) -> bool:
@@ -168,7 +168,7 @@ def _range(n: OnnxNode, start: Array, _: Array, delta: Array) -> Array | None:
 
 def _concat(n: OnnxNode, *parts: Array) -> Array | None:
     joined = _as_dimensions(*parts) if _symbolic(*parts) else parts
-    if joined is None or sum(part.size for part in parts) > MAX_HOST_ELEMENTS:
+    if joined is None or sum(part.size for part in parts) > MAX_EVALUATED_ELEMENTS:
         return None
     return np.concatenate(joined, n.axis())
 
