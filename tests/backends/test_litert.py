@@ -1,10 +1,12 @@
+import sys
+
 import numpy as np
 import pytest
 
 import webnn_native as webnn
 from webnn_native.backends.litert.interpreter import undelegated
 
-from ..helpers import assert_as_reference, in_new_process, lowered_ops, needs, noise, save_small_model
+from ..helpers import assert_as_reference, build, in_new_process, lowered_ops, needs, noise, save_small_model
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
 
@@ -89,3 +91,21 @@ def test_it_needs_no_onnx_runtime(tmp_path):
         print(model.run({"x": [[1, 2, 3, 4]]})["y"].shape, model.placement[0].backend)
     """
     assert in_new_process(code, tmp_path / "m.onnx").strip() == "(1, 40) tflite"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the input is copied")
+def test_dispatch_reads_a_tensor_in_place(tmp_path, monkeypatch):
+    from webnn_native.backends.litert import packed
+
+    context = needs("tflite", cache_dir=tmp_path)
+    graph, _ = build(context, lambda b, x: x @ noise(1024, 1024), noise(2, 3, 1024))
+    source = context.create_tensor([2, 3, 1024], "float32", writable=True)
+    result = context.create_tensor([2, 3, 1024], "float32", readable=True)
+    monkeypatch.setattr(packed, "_filled", None)
+    monkeypatch.setattr("webnn_native.backends.litert.host_buffers._OVERREAD_BYTES", 0)
+    for seed in range(2):
+        context.write_tensor(source, noise(2, 3, 1024, seed=seed))
+        context.dispatch(graph, {"x0": source}, {"y": result})
+        np.testing.assert_allclose(
+            context.read_tensor(result), noise(2, 3, 1024, seed=seed) @ noise(1024, 1024), atol=1e-3
+        )

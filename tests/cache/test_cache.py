@@ -110,14 +110,16 @@ def test_a_cache_dir_that_is_a_file(compiler, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_shapes_share_the_packed_weights(tmp_path):
+@pytest.mark.parametrize(("takes_names", "kind"), [(True, "tflite"), (False, "xnnpack")])
+def test_shapes_share_one_copy_of_the_weights(tmp_path, takes_names, kind):
     context, weight = needs("tflite", cache_dir=tmp_path), noise(*SHAPE)
+    context._candidates.first.takes_named_dimensions = takes_names
     builder = webnn.MLGraphBuilder(context)
     graph = builder.build({"y": builder.input("x", ["rows", 1024]) @ weight + noise(1100)})
     for rows in (1, 7, 64, 1):
         x = noise(rows, 1024)
         np.testing.assert_allclose(context.compute(graph, {"x": x})["y"], x @ weight + noise(1100), atol=1e-3)
-    assert [entry.kind for entry in Store(tmp_path).entries()] == ["xnnpack"]
+    assert [entry.kind for entry in Store(tmp_path).entries()] == [kind]
 
 
 def test_nothing_lasting_is_written_without_a_cache_dir(compiler, writes):

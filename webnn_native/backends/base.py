@@ -40,7 +40,6 @@ class Backend(ABC):
     target: Target | None
     takes_named_dimensions = False
     takes_empty_operands = True  # In operators that only move or map elements, when a named dimension is 0.
-    faster_with_numbers = False  # Whether a shape that keeps coming is worth a build of its own all the same.
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.
@@ -70,6 +69,10 @@ class Backend(ABC):
     def for_many_shapes(self) -> Self:
         """The backend for one graph's builds at many shapes, which may share what does not depend on the shape."""
         return self
+
+    def narrow_types(self, executable: Executable) -> Mapping[Origin, str]:
+        """The operators for which the runtime itself chose fewer bits, in what `compile` returned."""
+        return {}
 
     def computes_in(self, data_type: str) -> str:
         return "float16" if self.in_float16 and data_type == "float32" else data_type

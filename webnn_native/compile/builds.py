@@ -154,12 +154,10 @@ class Builds:
         first = candidates.chains[0]
         if self._is_named and self._races:
             # The best accelerator, if the race could not include it.
-            is_untried = first[0].device != "cpu" and (
-                first[0].faster_with_numbers or not first[0].takes_named_dimensions
-            )
+            is_untried = first[0].device != "cpu" and not first[0].takes_named_dimensions
             return for_each_shape(first, 1 - LEAST_LEAD) if is_untried else None
         is_exempt = first[0].is_software or candidates.device_is_demanded or candidates.policy != "auto"
-        if self._is_named and (serving is not first[0] or serving.faster_with_numbers):
+        if self._is_named and serving is not first[0]:
             return for_each_shape(first, None if is_exempt or first[0].device != "gpu" else CLEARLY_SLOWER)
         if serving.device != "gpu" or is_exempt or (on_cpu := chain_on_the_cpu(candidates)) is None:
             return None

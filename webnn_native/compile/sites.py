@@ -14,7 +14,7 @@ _STANDS_FOR = {"_conv2d_dynamic": ("conv2d",), "_matmul_dynamic": ("gemm", "matm
 def sites_of_nodes(
     nodes: Sequence[Node], backend: Backend, executable: Executable, precisions: Mapping[Origin, str]
 ) -> dict[Origin, Site]:
-    sites = {}
+    sites, precisions = {}, {**backend.narrow_types(executable), **precisions}
     for origin, parts in _by_origin(nodes).items():
         own = [node for node in parts if origin.op in (node.op, node.options.get("op"), *_STANDS_FOR.get(node.op, ()))]
         working = own or _working(parts)

@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ...runtime import forking
@@ -53,22 +53,21 @@ def _filtered() -> Iterator[None]:
             real.write(_CHATTER.sub(b"", caught.read()))
 
 
-_has_run = False
+_is_primed = False
 
 
-def run_quietly(run: Callable[..., object], *arguments: object) -> None:
-    """The first run of any `CompiledModel` makes an environment of its own, which logs then and again at exit."""
-    global _has_run
-    if _has_run or os.environ.get(SHOW_VARIABLE) == "1":
-        run(*arguments)
+def prime(buffer: Any) -> None:
+    """The first use of any `TensorBuffer` makes an environment of its own, which logs then and again at exit."""
+    global _is_primed
+    if _is_primed or os.environ.get(SHOW_VARIABLE) == "1":
         return
-    _has_run = True
+    _is_primed = True
     # C++ destroys it after Python has ended, between the exit handlers that are registered before and after it. They
     # run in reverse: the second closes standard error, and the first gets that descriptor back as the lowest free one.
     with contextlib.suppress(OSError):
         _at_c_exit("dup", os.dup(2))
     with without_chatter():
-        run(*arguments)
+        buffer.read(1, "uint8")
     _at_c_exit("close", 2)
 
 

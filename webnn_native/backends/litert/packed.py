@@ -10,7 +10,6 @@ LiteRT 2.4 reads such a buffer into private memory.
 
 import functools
 import math
-import mmap
 import shutil
 import threading
 import weakref
@@ -33,8 +32,9 @@ from ...runtime import forking
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from ..base import Settings
+from .host_buffers import wrap
 from .interpreter import Orphaned
-from .logs import for_good, run_quietly, without_chatter
+from .logs import for_good, prime, without_chatter
 
 # Below this, sharing saves less than it costs: the runner that it needs holds the GIL.
 LEAST_BYTES = 4 << 20
@@ -42,7 +42,6 @@ LEAST_BYTES = 4 << 20
 _PACKING = frozenset({"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"})
 _PACKED = "packed.xnnpack"
 _HEADER_BYTES = 64
-_ALIGNMENT, _OVERREAD_BYTES = 64, 16
 
 
 class SharedWeights:
@@ -142,6 +141,7 @@ class _Compiled(Executable):
                 options = Options(HardwareAccelerator.CPU, cpu_options=cpu)
                 self._model = CompiledModel.from_file(str(path), environment=_environment(), options=options)
             self._inputs, self._outputs = self._model.create_input_buffers(0), self._model.create_output_buffers(0)
+            prime(self._outputs[0])
         except (RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT could not compile the graph: {error}") from error
         self._shared: dict[str, tuple[Array, Any]] = {}  # The array that each input last had, and LiteRT's view of it.
@@ -165,10 +165,10 @@ class _Compiled(Executable):
         try:
             with self._lock:
                 bound = [
-                    (shares and self._sharing(name, inputs[name])) or _filled(own, inputs[name])
+                    (shares and self._sharing(name, inputs[name], own)) or _filled(own, inputs[name])
                     for name, own in zip(self._input_names, self._inputs)
                 ]
-                run_quietly(self._model.run_by_index, 0, bound, self._outputs)
+                self._model.run_by_index(0, bound, self._outputs)
                 return {
                     name: buffer.read(size, np.uint8).view(dtype).reshape(shape)
                     for (name, size, dtype, shape), buffer in zip(self._results, self._outputs)
@@ -176,16 +176,10 @@ class _Compiled(Executable):
         except (RuntimeError, ValueError) as error:
             raise OperationError(f"LiteRT failed: {error}") from error
 
-    def _sharing(self, name: str, array: Array) -> Any:
+    def _sharing(self, name: str, array: Array, own: Any) -> Any:
         """LiteRT's buffer over the array's own memory, or None if it has to be copied."""
         if name not in self._shared or self._shared[name][0] is not array:
-            from ai_edge_litert.tensor_buffer import TensorBuffer
-
-            start = array.ctypes.data
-            # XNNPACK may read a little past the end, which must not reach another page.
-            has_slack = -(start + array.nbytes) % mmap.PAGESIZE >= _OVERREAD_BYTES
-            fits = array.dtype == np.float32 and start % _ALIGNMENT == 0 and has_slack and array.flags.writeable
-            self._shared[name] = array, TensorBuffer.create_from_host_memory(array.reshape(-1)) if fits else None
+            self._shared[name] = array, wrap(array, own)
         return self._shared[name][1]
 
     def close(self) -> None:
