@@ -137,7 +137,14 @@ def _has_integer_kernel(node: Node) -> bool:
         return others[0].per_tensor and ratios_within(scales, 2**-16 if op == "mul" else 2**-10, 2**8)
     if op == "reduce_mean":
         return ratios_within(first.scales, 2**-8, 2**8)
-    moves = op in ("average_pool2d", "concat", "max_pool2d", "reshape", "slice", "transpose")
+    if op in ("hard_swish", "leaky_relu"):
+        return ratios_within(first.scales, 2**-7, 2**7) and 2**-7 <= node.options.get("alpha", 1) <= 1
+    if op in ("sigmoid", "softmax", "tanh"):  # Their kernels give only one range.
+        scale, zero_point = (1 / 128, 0) if op == "tanh" else (1 / 256, -128)
+        shift = 128 if node.outputs[0].data_type == "uint8" else 0
+        return bool(result.scales[0] == scale and result.zero_points[0] == zero_point + shift)
+    moves = op in ("average_pool2d", "concat", "max_pool2d", "relu", "resample2d", "reshape", "slice", "transpose")
+    moves |= op == "pad" and node.options["mode"] == "constant" and node.options["value"] == 0
     return moves and all(map(unchanged, parameters, types))
 
 
