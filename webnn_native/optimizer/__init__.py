@@ -1,0 +1,127 @@
+"""`optimize`: the fastest way to run a model on this machine, within an error that the user sets."""
+
+from __future__ import annotations
+
+import numbers
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from ..backends.base import PRECISIONS
+from ..backends.registry import available_backends
+from ..errors import FallbackWarning, NotSupportedError
+from ..ir.data_types import Array
+from ..model import Model
+from ..ops.call import Call
+from .examples import read_examples
+
+if TYPE_CHECKING:
+    from .trials import Trials
+
+SEARCHED_PRECISIONS = (*PRECISIONS, "int8-static")
+
+
+def optimize(
+    model: Model,
+    examples: Iterable[Mapping[str, ArrayLike]],
+    *,
+    max_error: float = 0.05,
+    metric: Callable[[dict[str, Array], dict[str, Array]], float] | None = None,
+    backends: Sequence[str] | None = None,
+    precisions: Sequence[str] | None = None,
+    seconds: float = 300,
+) -> Model:
+    """The fastest form of `model`, with its context's threads and device, whose error is at most `max_error`.
+
+    The result is a new model, which is exact if nothing lower fits. Its `optimization` says what was tried.
+
+    Args:
+        model: From `load`. It is left as it is.
+        examples: Real inputs, each as `Model.run` takes them. One is enough to start, and 16 is a good number.
+        max_error: Of the worst output, over all the examples together: `norm(got - exact) / norm(exact)`, or for
+            integers the share that differ.
+        metric: `metric(got, exact)`, on the results of one example. Its mean then counts as the error.
+        backends: Those to try. By default, all that have the device.
+        precisions: Those to try, of the context's values and `"int8-static"`, which has fixed scales for activations.
+            With only one, no other is mixed in, and it is used even if it is slower here.
+        seconds: The time limit. When it is reached, the result is the best so far.
+    """
+    # These import onnx, which is slow to.
+    from tqdm import tqdm
+
+    from ..compile.saving import as_onnx
+    from .report import Optimization
+    from .search import Search
+    from .trials import Trials
+
+    start, call = time.monotonic(), Call(None, "optimize", "")
+    if not isinstance(model, Model):
+        call.fail(f"model must be a Model, from load(); got {type(model).__name__}")
+    for name, number in (("max_error", max_error), ("seconds", seconds)):
+        if isinstance(number, bool) or not isinstance(number, numbers.Real) or not number > 0:
+            call.fail(f"{name} must be a positive number; got {number!r}")
+    if metric is not None and not callable(metric):
+        call.fail(f"metric must be a function of (got, exact); got {type(metric).__name__}")
+    allowed = _choices(call, "precisions", precisions, SEARCHED_PRECISIONS) or SEARCHED_PRECISIONS
+    named = _choices(call, "backends", backends, [info.name for info in available_backends()])
+    given = read_examples(model, examples)
+
+    layout = "{percentage:3.0f}%|{bar:20}| {elapsed}, {desc}"  # Of the time limit.
+    with (
+        tqdm(total=1, bar_format=layout, leave=False, disable=None, miniters=0) as bar,
+        warnings.catch_warnings(action="ignore", category=FallbackWarning),
+    ):
+
+        def show(doing: str) -> None:
+            bar.set_description_str(doing, refresh=False)
+            bar.update(min((time.monotonic() - start) / seconds, 1) - bar.n)
+
+        trials = Trials(model, given, metric, seconds - (time.monotonic() - start), show)
+        names = _backends_to_try(trials, named, allowed)
+        search = Search(as_onnx(model._source, model.outputs), trials, float(max_error), names, allowed)
+        result = search.run()
+    best = search.best
+    result._optimization = Optimization(
+        best.error or 0.0,
+        best.speedup,
+        result._context._candidates.first.name,
+        float(max_error),
+        len(given),
+        {operator.label: precision for operator, precision in best.recipe.precisions.items()},
+        tuple(search.kept()),
+        tuple(search.log),
+        time.monotonic() - start,
+        search.ran_out_of_time,
+        model._source.files,
+    )
+    return result
+
+
+def _choices(call: Call, name: str, given: Any, choices: Sequence[str]) -> list[str] | None:
+    if given is None:
+        return None
+    if isinstance(given, str) or not isinstance(given, Iterable) or not (items := list(given)):
+        call.fail(f"{name} must be a list of one or more of {', '.join(choices)}; got {given!r}")
+    return list(dict.fromkeys(call.check_choice(f"each of {name}", item, choices) for item in items))
+
+
+def _backends_to_try(trials: Trials, named: Sequence[str] | None, precisions: Sequence[str]) -> list[str]:
+    """The model's own comes first, unless that is the reference."""
+    from .kernels import has_precision
+
+    own = trials.own_backend
+    present = [info.name for info in available_backends() if own.device in info.devices or info.name == own.name]
+    for info in available_backends():
+        if named and info.name in named and info.name not in present:
+            raise NotSupportedError(
+                f"optimize: the backend {info.name!r} is not available: {info.reason or f'it has no {own.device}'}"
+            )
+    names = list(named or [name for name in present if name != "reference"] or present)
+    # Only the reference can tell the error of a precision that this machine has no kernel for.
+    may_simulate = not named and len(precisions) == 1 and "reference" in present
+    if may_simulate and not any(has_precision(trials.context(name)._candidates.first, *precisions) for name in names):
+        names.append("reference")
+    return sorted(names, key=lambda name: (name == "reference", name != own.name))

@@ -1,0 +1,122 @@
+"""What the examples show about the values inside a model. Its size does not grow with theirs."""
+
+import math
+
+import numpy as np
+
+from ..ir.data_types import Array
+
+_SAMPLED_ROWS = 256
+# Channels are correlated only within groups, which keeps the cost linear. Fewer rows than the least would show chance.
+_GROUP, _LEAST_CORRELATED_ROWS, _CORRELATED_ROWS_EACH = 256, 128, 1024
+# A histogram bins a float32 by its sign, its exponent and four bits of its fraction, so it needs no range beforehand.
+_DROPPED_BITS = 19
+_BINS = 1 << (32 - _DROPPED_BITS)
+# Rare large values tend to matter more than their share of the squared error says.
+_CLIPPING_PENALTY = 4
+_KEPT_SHARES = np.geomspace(1, 1 / 8, 19)
+
+
+class Extent:
+    """The size and the range of a value and, if `with_histogram`, how it is spread over that."""
+
+    def __init__(self, with_histogram: bool) -> None:
+        self.is_finite_float = True
+        self.is_float32 = True
+        self.rank = 0
+        self.elements = 0  # In all the examples together.
+        self.low = self.high = 0.0
+        self._counts = np.zeros(_BINS, np.int64) if with_histogram else None
+
+    def add(self, array: Array) -> None:
+        self.rank, self.elements = array.ndim, self.elements + array.size
+        self.is_float32 &= array.dtype == np.float32
+        if array.dtype.kind != "f":
+            self.is_finite_float = False
+            return
+        low, high = float(array.min(initial=0)), float(array.max(initial=0))
+        self.is_finite_float &= math.isfinite(high - low)
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if self._counts is not None and self.is_float32:
+            self._counts += np.bincount(array.ravel().view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
+
+    def best_range(self) -> tuple[float, float]:
+        """The range for 8 bits at which rounding and clipping together lose least."""
+        assert self._counts is not None
+        bins = np.flatnonzero(self._counts[1:]) + 1  # Zero is held exactly.
+        middles = ((2 * bins + 1) << (_DROPPED_BITS - 1)).astype(np.uint32).view(np.float32).astype(np.float64)
+        values, counts = middles.clip(self.low, self.high), self._counts[bins]
+        lows, highs = self.low * _KEPT_SHARES[:, None], self.high * _KEPT_SHARES[:, None]
+        below, above = np.maximum(lows - values, 0) ** 2 @ counts, np.maximum(values - highs, 0) ** 2 @ counts
+        rounding = counts.sum() * ((highs.T - lows) / 255) ** 2 / 12
+        losses = rounding + _CLIPPING_PENALTY * (below[:, None] + above)
+        low, high = np.unravel_index(losses.argmin(), losses.shape)
+        return float(lows[low, 0]), float(highs[high, 0])
+
+
+class Channels:
+    """Statistics of each channel of a product's or a convolution's input, and a sample of its rows."""
+
+    def __init__(self, axis: int, examples: int) -> None:
+        self._axis, self._examples = axis, examples
+        self._rows_each = math.ceil(_SAMPLED_ROWS / examples) if axis == -1 else 0
+        self._random = np.random.default_rng(0)
+        self._means: list[Array] = []
+        self._samples: list[Array] = []
+        self._lows: Array | float = math.inf
+        self._highs: Array | float = -math.inf
+        self._squares: Array | float = 0.0
+        self._rows = 0
+        self._products: list[Array] = []
+        self._sum: Array | float = 0.0
+        self._correlated = 0
+
+    def add(self, array: Array) -> None:
+        if not array.size:
+            return
+        rows = np.moveaxis(array, self._axis, -1).reshape(-1, array.shape[self._axis]).astype(np.float32, copy=False)
+        self._rows += len(rows)
+        self._means.append(rows.mean(0))
+        self._squares = self._squares + np.einsum("ij,ij->j", rows, rows).astype(np.float64) / len(rows)
+        shuffled = self._random.permutation(len(rows))
+        if len(rows) * self._examples >= _LEAST_CORRELATED_ROWS:
+            some = rows[shuffled[:_CORRELATED_ROWS_EACH]]
+            products = [group.T @ group for group in np.split(some, range(_GROUP, some.shape[1], _GROUP), 1)]
+            self._products = [old + new for old, new in zip(self._products, products)] or products
+            self._sum, self._correlated = self._sum + some.sum(0, np.float64), self._correlated + len(some)
+        if self._rows_each:
+            self._lows, self._highs = np.minimum(self._lows, rows.min(0)), np.maximum(self._highs, rows.max(0))
+            self._samples.append(rows[shuffled[: self._rows_each]])
+
+    def sample(self) -> Array:
+        return np.concatenate(self._samples)
+
+    def mean(self) -> Array:
+        """Shrunk towards 0 as far as it is uncertain, since a correction by chance would harm other examples."""
+        mean, count = np.mean(self._means, 0), len(self._means)
+        if self._rows == 1:
+            return np.zeros_like(mean)
+        variance = np.var(self._means, 0, ddof=1) / count if count > 1 else self.spread(mean) ** 2 / (self._rows - 1)
+        return (mean * np.maximum(1 - variance / np.maximum(mean**2, 1e-30), 0)).astype(np.float32)
+
+    def second_moments(self, center: Array | None) -> list[Array]:
+        """The mean of `(x - center)^T (x - center)` for each group of channels. Empty if there were too few rows."""
+        found = []
+        for index, products in enumerate(self._products):
+            group = slice(index * _GROUP, (index + 1) * _GROUP)
+            mean = np.asarray(self._sum)[group] / self._correlated
+            off = mean if center is None else mean - center[group]
+            moment = products / self._correlated - np.outer(mean, mean) + np.outer(off, off)
+            # The fewer the rows, the more of a correlation is chance. The rest covers the rounding of the sums.
+            doubt = len(moment) / self._correlated / 2 * np.abs(moment.diagonal())
+            found.append(moment + np.diag(doubt + 1e-4 * products.diagonal() / self._correlated))
+        return found if all(np.isfinite(moment).all() for moment in found) else []
+
+    def spread(self, center: Array | float) -> Array:
+        """The root mean square of the distance from `center`."""
+        squares = self._squares / len(self._means) - 2 * center * np.mean(self._means, 0) + center**2
+        return np.sqrt(np.maximum(squares, 0))
+
+    def reach(self, center: Array | float) -> Array:
+        """The greatest distance from `center`."""
+        return np.maximum(self._highs - center, center - self._lows)

@@ -1,0 +1,101 @@
+"""What `optimize` tried, and what it found."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..files import protect_inputs, staged
+from ..text import printable, table
+from ..tools.reports import save_json
+
+_MAX_LISTED = 20
+
+
+class Trial(NamedTuple):
+    backend: str
+    precision: str
+    lowered: int  # How many operators had that precision.
+    speedup: float | None
+    error: float | None  # None if it was too slow to be worth measuring.
+    outcome: str
+
+
+class Kept(NamedTuple):
+    """An operator that could have had the winning precision, and did not get it."""
+
+    label: str
+    op: str
+    precision: str
+    error: float | None  # What lowering it alone causes, if that was measured.
+
+
+@dataclass(frozen=True, repr=False)
+class Optimization:
+    """The `error` on the examples, the `speedup` over the exact model, and the `backend` that won."""
+
+    error: float
+    speedup: float
+    backend: str
+    _max_error: float
+    _examples: int
+    _precisions: Mapping[str, str]  # Of the operators that were lowered, by label.
+    _kept: tuple[Kept, ...]
+    _trials: tuple[Trial, ...]
+    _seconds: float
+    _ran_out_of_time: bool
+    _read: Collection[Path]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it all as JSON."""
+        content = {name.lstrip("_"): value for name, value in vars(self).items() if name != "_read"}
+        content |= {"kept": [k._asdict() for k in self._kept], "trials": [t._asdict() for t in self._trials]}
+        save_json(path, "optimize", content, self._read)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw speed against error for each trial, in the format that the path's suffix names. It needs Matplotlib."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        series: dict[str, list[tuple[float, float]]] = {}
+        for trial in self._trials:
+            if trial.speedup is not None and trial.error is not None and math.isfinite(trial.error):
+                series.setdefault(f"{trial.backend}, {trial.precision}", []).append((trial.error, trial.speedup))
+        for name, points in series.items():
+            axes.scatter(*zip(*points), label=printable(name).replace("$", r"\$"))
+        axes.scatter(self.error, self.speedup, s=200, facecolors="none", edgecolors="black", label="chosen")
+        if math.isfinite(self._max_error):
+            axes.axvline(self._max_error, color="gray", linestyle="--", label="max_error")
+        axes.set(xlabel="error on the examples", ylabel="speed over the exact model", ylim=(0, None))
+        figure.legend(loc="outside right upper", frameon=False)
+        picture = Path(path)
+        if picture.suffix.lower()[1:] not in (formats := figure.canvas.get_supported_filetypes()):
+            raise TypeError(f"plot: the path must end in one of {', '.join(formats)}; got {picture.name!r}")
+        protect_inputs([picture], self._read)
+        with staged(picture) as target:
+            figure.savefig(target, dpi=150)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} in {name}" for name, count in Counter(self._precisions.values()).items())
+        summary = (
+            f"{self.speedup:.2f} times as fast on {printable(self.backend)}, with an error of {self.error:.3g} on "
+            f"{self._examples} example{'s' * (self._examples > 1)} (max_error is {self._max_error:g}).\n"
+            + (f"Operators lowered: {counts}." if counts else "The model is exact.")
+            + f" The search took {self._seconds:.0f} s{', and ran out of time' * self._ran_out_of_time}."
+        )
+        trials = (t._replace(speedup=_cell(t.speedup, ".2f"), error=_cell(t.error, ".3g")) for t in self._trials)
+        parts = [summary, table(("backend", "precision", "operators", "speed", "error", "outcome"), trials)]
+        if self._kept:
+            rows = ((*kept[:3], _cell(kept.error, ".3g")) for kept in self._kept[:_MAX_LISTED])
+            parts.append(table(("kept its precision", "op", "precision", "error if lowered alone"), rows))
+        if len(self._kept) > _MAX_LISTED:
+            parts[-1] += f"\nand {len(self._kept) - _MAX_LISTED} more, which `save` lists"
+        return "\n\n".join(parts)
+
+
+def _cell(value: float | None, form: str) -> Any:
+    return None if value is None else format(value, form)

@@ -1,0 +1,262 @@
+"""Finds the fastest form of a model whose error is allowed.
+
+Each precision is first tried on every operator that can take it. Only one that is faster than the best so far, and too
+wrong, is worked on further. The best model and one challenger are all that is built at any time.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..compile.timing import LEAST_LEAD
+from ..context import MLContext
+from ..errors import NotSupportedError, OperationError
+from ..importers.onnx.editable import EditableModel
+from ..model import Model
+from .analysis import DYNAMIC_7, STATIC, STATIC_7, Analysis, family
+from .kernels import has_kernel
+from .operators import Kind, Operator, Structure, prepared
+from .report import Kept, Trial
+from .rewriting import Recipe, apply_recipe
+from .sensitivity import Ladder, measure_sensitivity
+from .trials import OutOfTime, Trials
+
+_CALIBRATION_EXAMPLES, _CALIBRATION_SHARE = 64, 0.2
+_LEAST_WIN = 1 + LEAST_LEAD
+_LEAST_SHARE = 0.25  # Of the work, for which a backend has to have kernels to be worth a build.
+_MAX_GUESSES = 5
+# Smoothing that adds operators costs time, so it is brought in by steps, and only if the error needs it.
+_SMOOTHING_GAINS = (2.0, 1.15)
+# 4 bits pay where reading the weights is the limit, which is where each is used for few rows.
+_MAX_INT4_ROWS = 16
+# No runtime is this much faster than another in float32.
+_MAX_EXACT_SPEEDUP = 1.6
+_STAGES = (("int8", STATIC, "bfloat16", "float16"), (DYNAMIC_7, STATIC_7, "int4"))
+_WIDER = {DYNAMIC_7: "int8", STATIC_7: STATIC, "int4": "int8"}
+
+
+class _Plan(NamedTuple):
+    """One precision on one backend, for `operators`. All others are as `base` has them."""
+
+    backend: str
+    precision: str
+    operators: Sequence[Operator] = ()
+    base: Recipe = Recipe({})
+    base_error: float = 0.0
+
+    def recipe(self, operators: Sequence[Operator] | None = None) -> Recipe:
+        chosen = self.operators if operators is None else operators
+        own = {operator: "int8" if operator.kind is Kind.TABLE else self.precision for operator in chosen}
+        return self.base._replace(precisions={**self.base.precisions, **own})
+
+
+class Outcome(NamedTuple):
+    plan: _Plan
+    recipe: Recipe
+    speedup: float
+    error: float | None  # None if it was too slow to be worth measuring.
+
+
+class Search:
+    def __init__(
+        self, model: EditableModel, trials: Trials, max_error: float, backends: Sequence[str], precisions: Sequence[str]
+    ) -> None:
+        """The first of `backends` gives the exact results, and the speed to beat."""
+        self._trials, self._max_error, self._backends, self._precisions = trials, max_error, backends, precisions
+        # One precision is a way to aim at another device, and an NPU has no exact model to fall back on.
+        self._speed_decides = len(precisions) > 1 and trials.own_backend.device != "npu"
+        structure = Structure(prepared(model))
+        # Calibrating for fixed scales watches every value, and a transformer cannot bear them anyway.
+        kinds = Counter(operator.kind for operator in structure.operators)
+        is_convolutional = 2 * kinds[Kind.CONVOLUTION] > kinds[Kind.PRODUCT]
+        self._tries_static = STATIC in precisions and (is_convolutional or "int8" not in precisions)
+        self._analysis = Analysis(
+            structure, min(len(trials.examples), _CALIBRATION_EXAMPLES), self._tries_static, trials.tick
+        )
+        self._sensitivities: dict[str, dict[Operator, float]] = {}
+        self._fitting: dict[str, Outcome] = {}  # For each precision, the last that was within the error.
+        self._model: Model | None = None
+        self.best = Outcome(_Plan(backends[0], "exact"), Recipe({}), 1.0, 0.0)
+        self.log: list[Trial] = []
+        self.ran_out_of_time = False
+
+    def run(self) -> Model:
+        try:
+            self._calibrate()
+            self._start_exact()
+            self._search()
+        except OutOfTime:
+            self.ran_out_of_time = True
+        self._analysis.forget_rounded()
+        return self._model or self._trials.load(self._write(self.best.plan, self.best.recipe), self._exact_context())
+
+    def kept(self) -> list[Kept]:
+        """The worst first."""
+        plan, precisions = self.best.plan, self.best.recipe.precisions
+        errors, wanted = self._sensitivities.get(plan.precision, {}), plan.recipe().precisions
+        kept = [
+            Kept(operator.label, operator.node.op_type, precisions.get(operator, "exact"), errors.get(operator))
+            for operator in wanted
+            if precisions.get(operator) != wanted[operator]
+        ]
+        return sorted(kept, key=lambda found: -(found.error or 0))
+
+    def _exact_context(self) -> MLContext:
+        if self._trials.own_backend.device == "npu":
+            return self._trials.context("auto", device="cpu")
+        return self._trials.context(self._backends[0])
+
+    def _calibrate(self) -> None:
+        trials, analysis = self._trials, self._analysis
+        if not analysis.structure.operators or set(self._precisions) == {"exact"}:
+            return
+        trials.doing, latest = "calibrating", time.monotonic() + _CALIBRATION_SHARE * trials.seconds_left
+        step = math.ceil(len(trials.examples) / _CALIBRATION_EXAMPLES)
+        with trials.build(analysis.watching, self._exact_context()) as model:
+            for example in trials.examples[::step]:
+                analysis.observe({**example, **trials.run(model, example)})
+                if time.monotonic() > latest:
+                    break
+
+    def _start_exact(self) -> None:
+        trials = self._trials
+        trials.doing = "running the exact model"
+        self._model = trials.build(lambda: self._write(self.best.plan, self.best.recipe), self._exact_context())
+        trials.exact.extend(trials.results(self._model))
+        self.best = self.best._replace(error=trials.error_when_exact())
+        self.log.append(Trial(self._backends[0], "exact", 0, 1.0, self.best.error, "the speed to beat"))
+
+    def _search(self) -> None:
+        for stage in _STAGES:
+            self._pursue([plan for precision in stage for plan in self._plans(precision)])
+        for backend in self._backends[1:] if self._speed_decides or not self.best.recipe.precisions else ():
+            if self.best.speedup < _MAX_EXACT_SPEEDUP:
+                self._attempt(_Plan(backend, "exact"), Recipe({}))
+
+    def _pursue(self, plans: Sequence[_Plan]) -> None:
+        outcomes = [outcome for plan in plans if (outcome := self._attempt(plan, plan.recipe()))]
+        for outcome in sorted(outcomes, key=lambda outcome: -outcome.speedup):
+            if self._is_promising(outcome):
+                smoothed = self._smooth(outcome)
+                # Runtimes have the narrow floats only for a whole graph, so no operator can be spared.
+                if self._is_promising(smoothed) and outcome.plan.precision not in ("bfloat16", "float16"):
+                    self._spare_the_worst(smoothed)
+
+    def _is_promising(self, outcome: Outcome) -> bool:
+        return outcome.error is not None and outcome.error > self._max_error and self._would_win(outcome.speedup)
+
+    def _would_win(self, speedup: float) -> bool:
+        replaces_exact = not self._speed_decides and not self.best.recipe.precisions
+        return replaces_exact or speedup > _LEAST_WIN * self.best.speedup
+
+    def _plans(self, precision: str) -> list[_Plan]:
+        name = family(precision)
+        if name not in self._precisions or (name == STATIC and not self._tries_static):
+            return []
+        if name != precision and not self._speed_decides:
+            return []
+        takers = self._analysis.takers(precision)
+        if all(operator.kind is Kind.TABLE for operator in takers) and precision != "int8":
+            return []
+        if "int8" not in self._precisions and name != STATIC:
+            takers = [operator for operator in takers if operator.kind is not Kind.TABLE]
+        if self._speed_decides and "int8" in self._precisions and not self._may_pay(name, takers):
+            return []
+        # An operator that cannot bear narrower weights falls back on wider ones, where those are known to fit.
+        wider = self._fitting.get(_WIDER.get(precision, ""))
+        base, error = (wider.recipe, wider.error) if wider else (Recipe({}), self._trials.error_when_exact())
+        plans = []
+        for backend_name in self._backends:
+            backend = self._trials.context(backend_name)._candidates.first
+            operators = [operator for operator in takers if has_kernel(backend, operator, precision)]
+            if operators and (not self._speed_decides or self._work(operators) >= _LEAST_SHARE * self._work(takers)):
+                own = {o: given for o, given in base.precisions.items() if has_kernel(backend, o, given)}
+                plans.append(_Plan(backend_name, precision, operators, base._replace(precisions=own), error or 0.0))
+        # The likeliest winner goes first, so that the errors of the others need not be measured.
+        plans.sort(key=lambda plan: (-len(plan.operators), plan.backend != "tflite"))
+        return plans if self._speed_decides else [p for p in plans if len(p.operators) == len(plans[0].operators)]
+
+    def _work(self, operators: Sequence[Operator], *kinds: Kind) -> float:
+        counted = kinds or set(Kind) - {Kind.TABLE}
+        return sum(self._analysis.cost(operator) for operator in operators if operator.kind in counted)
+
+    def _may_pay(self, precision: str, operators: Sequence[Operator]) -> bool:
+        """Whether it stands a chance beside int8."""
+        if precision == "int4":
+            weights = sum(math.prod(operator.stored.shape) for operator in operators if operator.kind is Kind.PRODUCT)
+            return self._work(operators, Kind.PRODUCT) <= _MAX_INT4_ROWS * weights
+        return precision != STATIC or self._work(operators, Kind.CONVOLUTION) > self._work(operators, Kind.PRODUCT)
+
+    def _smooth(self, outcome: Outcome) -> Outcome:
+        plan = outcome.plan
+        inputs = list(filter(None, map(self._analysis.shared_input, plan.operators)))
+        for gain in _SMOOTHING_GAINS if family(plan.precision) in ("int8", "int4") else ():
+            before = outcome.recipe.least_gain
+            changes = gain < before and any(found.smoothing(gain) is not found.smoothing(before) for found in inputs)
+            if changes and self._is_promising(outcome):
+                plan = plan._replace(base=plan.base._replace(least_gain=gain))
+                tried = self._attempt(plan, plan.recipe(), "smoothed")
+                if tried is not None and (tried.error or math.inf) < (outcome.error or 0):
+                    outcome = tried
+        return outcome
+
+    def _spare_the_worst(self, outcome: Outcome) -> None:
+        plan, analysis = outcome.plan, self._analysis
+        operators = [o for o in plan.operators if plan.base.precisions.get(o) != outcome.recipe.precisions[o]]
+        if plan.precision not in self._sensitivities:
+            self._trials.doing = f"measuring each operator in {plan.precision}"
+            try:
+                errors = measure_sensitivity(
+                    analysis, self._trials, plan.base, outcome.recipe, operators, self._trials.context(plan.backend)
+                )
+            except (NotSupportedError, OperationError) as error:
+                self._log_failure(plan, 1, error)
+                return
+            self._sensitivities[plan.precision] = errors
+        costs = {operator: analysis.cost(operator) for operator in operators}
+        ladder = Ladder(self._sensitivities[plan.precision], costs, plan.base_error, outcome.error or math.inf)
+        for _ in range(_MAX_GUESSES):
+            count = ladder.guess(self._max_error)
+            tried = count and self._attempt(plan, plan.recipe(ladder.operators[:count]), always_measures=True)
+            if not count or not tried or tried.error is None:
+                return
+            if tried.error > self._max_error and not self._would_win(tried.speedup):
+                return  # Sparing more would make it slower still.
+            ladder.record(count, tried.error, tried.error <= self._max_error)
+
+    def _attempt(self, plan: _Plan, recipe: Recipe, note: str = "", always_measures: bool = False) -> Outcome | None:
+        """Measures a recipe, and keeps it if it is the best so far. None if the backend cannot run it."""
+        trials, lowered = self._trials, sum(own == plan.precision for own in recipe.precisions.values())
+        trials.doing = f"{plan.precision} on {plan.backend}"
+        assert self._model is not None
+        try:
+            context = trials.context(plan.backend, "float16" if plan.precision == "float16" else "exact")
+            model = trials.build(lambda: self._write(plan, recipe), context)
+            speedup = self.best.speedup * trials.speed(model, self._model)
+            # Without regard to speed, the recipe that lowers more is the better.
+            lowers_more = not self._speed_decides and len(recipe.precisions) > len(self.best.recipe.precisions)
+            wins = lowers_more or speedup > _LEAST_WIN * self.best.speedup
+            is_first_base = plan.precision in _WIDER.values() and all(t.precision != plan.precision for t in self.log)
+            error = trials.error(model) if wins or always_measures or is_first_base else None
+        except (NotSupportedError, OperationError) as failure:
+            self._log_failure(plan, lowered, failure)
+            return None
+        outcome, fits = Outcome(plan, recipe, speedup, error), error is None or error <= self._max_error
+        verdict = "too wrong" if not fits else "the best so far" if wins else "no faster"
+        precision = f"{plan.precision}, {note}" if note else plan.precision
+        self.log.append(Trial(plan.backend, precision, lowered, speedup, error, verdict))
+        if error is not None and fits:
+            self._fitting[plan.precision] = outcome
+        if wins and fits:
+            model, self._model, self.best = self._model, model, outcome
+        model.destroy()
+        return outcome
+
+    def _log_failure(self, plan: _Plan, lowered: int, error: Exception) -> None:
+        self.log.append(Trial(plan.backend, plan.precision, lowered, None, None, f"failed: {error!s:.120}"))
+
+    def _write(self, plan: _Plan, recipe: Recipe) -> EditableModel:
+        # The reference only simulates, so it is nobody's first choice.
+        return apply_recipe(self._analysis, recipe, None if plan.backend == "reference" else plan.backend)

@@ -1,0 +1,81 @@
+"""Measures how much each operator hurts, and so in which order to lower them."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..context import MLContext
+from .accuracy import error_of
+from .analysis import Analysis
+from .operators import Operator
+from .rewriting import Recipe, with_gates
+from .trials import Trials
+
+_SHARE_OF_TIME, _MAX_SECONDS, _MAX_EXAMPLES = 0.3, 30, 8
+# Shares of the allowed error. Aiming below it leaves room for the guess to miss, and for other examples.
+_AIM, _CLOSE_ENOUGH = 0.95, 0.88
+_LEAST_GAIN = 0.02
+
+
+def measure_sensitivity(
+    analysis: Analysis, trials: Trials, safe: Recipe, bold: Recipe, operators: Sequence[Operator], context: MLContext
+) -> dict[Operator, float]:
+    """The error that each operator causes when it alone goes from `safe` to `bold`.
+
+    This leaves the user's metric out, which may be too coarse to notice one operator. If time is short, it leaves out
+    the last operators too.
+    """
+    written, name = with_gates(analysis, safe, bold, operators)
+    closed = np.zeros(len(operators), np.float32)
+    squares: list[list[float]] = [[] for _ in operators]
+    with trials.build(lambda: written, context, {name: closed}) as model:
+        start = time.monotonic()
+        allowed = min(_SHARE_OF_TIME * trials.seconds_left, _MAX_SECONDS)
+        latest = start + trials.seconds_left / 2
+        for done, example in enumerate(trials.examples[:_MAX_EXAMPLES], 1):
+            base = trials.run(model, {**example, name: closed})
+            for index in itertools.takewhile(lambda _: time.monotonic() < latest, range(len(operators))):
+                gates = closed.copy()
+                gates[index] = 1
+                squares[index].append(error_of([(trials.run(model, {**example, name: gates}), base)]) ** 2)
+            if (time.monotonic() - start) * (done + 1) / done > allowed:
+                break
+    return {operator: statistics.fmean(own) ** 0.5 for operator, own in zip(operators, squares) if own}
+
+
+class Ladder:
+    """Operators in the order of the harm that they do for the time that they save, and a search for how many to lower.
+
+    Squared errors add up, roughly. So each guess is interpolated between the nearest counts that were measured.
+    """
+
+    def __init__(self, errors: dict[Operator, float], costs: dict[Operator, float], at_none: float, at_all: float):
+        usual = statistics.median(errors.values()) if errors else 1.0
+        harm = {operator: min(errors.get(operator, usual), 1e6) ** 2 + 1e-18 for operator in costs}
+        self.operators = sorted(costs, key=lambda operator: harm[operator] / max(costs[operator], 1))
+        self._harms = np.cumsum([0, *(harm[operator] for operator in self.operators)])
+        self._costs = np.cumsum([0, *(costs[operator] for operator in self.operators)])
+        self._fitting, self._failing = (0, at_none), (len(costs), at_all)
+
+    def guess(self, max_error: float) -> int | None:
+        """How many to try next, or None if little is left to gain."""
+        (low, low_error), (high, high_error) = self._fitting, self._failing
+        if high - low <= 1 or self._costs[high - 1] - self._costs[low] < _LEAST_GAIN * self._costs[-1]:
+            return None
+        if not 0 <= low_error < high_error < math.inf:
+            return (low + high) // 2
+        if low and low_error > _CLOSE_ENOUGH * max_error:
+            return None
+        share = ((_AIM * max_error) ** 2 - low_error**2) / (high_error**2 - low_error**2)
+        harm = self._harms[low] + share * (self._harms[high] - self._harms[low])
+        return min(max(int(np.searchsorted(self._harms, harm, "right")) - 1, low + 1), high - 1)
+
+    def record(self, count: int, error: float, fits: bool) -> None:
+        if fits:
+            self._fitting = count, error
+        else:
+            self._failing = count, error
