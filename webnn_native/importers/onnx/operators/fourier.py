@@ -11,6 +11,7 @@ from .elementwise import converted
 
 # A basis takes the square of the length in memory and time. Past this, the host's fast transform wins.
 MAX_LENGTH = 2048
+_TRACE = 1e-12  # Far below the rounding of float32.
 
 
 def _basis(length: int, bins: int, samples: int, parts: int, sign: int) -> Array:
@@ -66,6 +67,9 @@ def _stft(n: OnnxNode) -> MLOperand:
     length = _length(n, 3, n.shape(2)[0] if n.has(2) else 0)
     bins = length // 2 + 1 if n.attribute("onesided", 1) else length
     basis = _basis(length, bins, length, parts, -1).transpose(2, 3, 1, 0).reshape(2 * bins, parts, 1, length)
+    # The first bin of a real signal is real, and if it is negative its phase is pi. Exporters' atan2 gives that only
+    # for an imaginary part above 0, which ONNX Runtime's rounding happens to leave. Vocoders depend on it.
+    basis[1, 0] = -_TRACE * basis[0, 0]
     window = n.tensor(2).numbers() if n.has(2) else np.ones(length)
     if window is None or window.shape != (length,):
         filters = b.constant(basis, "float32") * converted(b, n[2], "float32")

@@ -1,0 +1,63 @@
+"""Speed of models as their makers ship them, beside stock ONNX Runtime, on one length and on ever new lengths.
+
+Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as stock ONNX Runtime.
+"""
+
+import argparse
+import functools
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+from timing import interleave, speed, stock_session
+
+import webnn_native as webnn
+
+
+def longer(model: webnn.Model, inputs: dict[str, Any], more: int) -> dict[str, Any] | None:
+    """The inputs with a longer last axis, wherever that is free. A vector named for lengths follows it."""
+    grown = {}
+    for name, array in inputs.items():
+        if array.ndim > 1 and not isinstance(model.inputs[name].shape[-1], int):
+            step = 32 if array.ndim == 4 else 1  # Images come in multiples of their networks' stride.
+            grown[name] = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, more * step)], "wrap")
+    lengths = {name: array + more for name, array in inputs.items() if name.endswith("lengths")}
+    return inputs | grown | lengths if grown else None
+
+
+def measure(path: Path, backend: str, threads: int, rounds: int) -> list[Any]:
+    inputs = dict(np.load(path.with_suffix(".npz")))
+    model = webnn.load(path, webnn.create_context(backend=backend, threads=threads))
+    runs = {"ours": model.run, "stock": functools.partial(stock_session(path, threads).run, None)}
+    model.warmup(inputs)
+    same = interleave({name: functools.partial(run, inputs) for name, run in runs.items()}, rounds, repeats=2)
+    placed = [record.backend for record in model.placement if record.backend]
+    row = [path.stem, 1 - placed.count("host") / len(placed), 1000 * statistics.median(same["stock"])]
+    row.append(speed(same["ours"], same["stock"]))
+    try:
+        batches = [longer(model, inputs, more) for more in range(1, rounds + 2)]
+        runs["stock"](batches[-1])
+    except Exception:  # It has no free axis, or takes only some lengths.
+        return [*row, None]
+    queues = {name: iter(batches) for name in runs}
+    new = interleave({name: lambda name=name: runs[name](next(queues[name])) for name in runs}, rounds)
+    return [*row, speed(new["ours"], new["stock"])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=10)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", webnn.FallbackWarning)
+    rows = [measure(path, args.backend, args.threads, args.rounds) for path in args.models]
+    print(tabulate(rows, ["model", "off the host", "stock, ms", "speed", "on a new length"], floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()
