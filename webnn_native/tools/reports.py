@@ -8,11 +8,14 @@ import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..files import protect_inputs, staged
 from ..machine import describe_machine
 from ..text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 _MAX_SHOWN_TEXT = 70
@@ -72,6 +75,10 @@ def plot_times(path: str | os.PathLike[str], bars: Sequence[Bar], caption: str, 
     axes.set_yticks(range(len(bars)), [printable(bar.name) for bar in bars], parse_math=False)
     axes.set(xlabel=caption, xmargin=0.15)
     axes.invert_yaxis()
+    save_figure(path, figure, read)
+
+
+def save_figure(path: str | os.PathLike[str], figure: "Figure", read: Collection[Path]) -> None:
     picture = Path(path)
     if picture.suffix.lower()[1:] not in (formats := figure.canvas.get_supported_filetypes()):
         raise TypeError(f"plot: the path must end in one of {', '.join(formats)}; got {picture.name!r}")

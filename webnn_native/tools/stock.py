@@ -1,5 +1,6 @@
 """The stock runtime on a model's own file, which shares nothing with our importers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,8 +35,8 @@ class Stock(ABC):
         """The file's operators that the outputs depend on, in order."""
 
     @abstractmethod
-    def weights(self) -> list[tuple[str, int]]:
-        """The type and the number of elements of each constant that those read."""
+    def census(self) -> tuple[list[str], list[tuple[str, int]]]:
+        """Those operators and the ones in their subgraphs, and the type and element count of each constant."""
 
     def start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
         """A call that gives any values of the model, by name.
@@ -85,8 +86,17 @@ class _OnnxRuntime(Stock):
             for node in file.nodes
         ]
 
-    def weights(self) -> list[tuple[str, int]]:
-        return [(tensor.type, int(np.prod(tensor.shape))) for tensor in self._file().initializers.values()]
+    def census(self) -> tuple[list[str], list[tuple[str, int]]]:
+        from ..importers.onnx.tensors import type_name
+
+        file = self._file()
+        nodes, weights = list(file.nodes), [(t.type, math.prod(t.shape)) for t in file.initializers.values()]
+        for node in nodes:  # The list grows by each subgraph that is met.
+            for attribute in node.attribute:
+                nodes += attribute.g.node
+                held = [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+                weights += [(type_name(tensor.data_type), math.prod(tensor.dims)) for tensor in held]
+        return [node.op_type for node in nodes], weights
 
     def _file(self) -> Any:
         from ..importers.onnx.file import read_file
@@ -139,7 +149,7 @@ class _LiteRt(Stock):
         super().__init__(source)
         file = read_file(source.path, source.content)
         self._signature = file.signature_for(source.chosen_outputs)
-        self._subgraph = file.subgraphs[self._signature.subgraph]
+        self._subgraphs, self._subgraph = file.subgraphs, file.subgraphs[self._signature.subgraph]
         self._operators, self._needed = self._subgraph.needed_for(self._signature.outputs.values())
         # Beside quantised weights it quantises float activations as it runs, where we compute in float32.
         is_hybrid = any(
@@ -156,9 +166,16 @@ class _LiteRt(Stock):
         names = [[self._subgraph.tensors[index].name for index in operator.outputs] for operator in self._operators]
         return [FileNode(operator.code, found[0], found) for operator, found in zip(self._operators, names)]
 
-    def weights(self) -> list[tuple[str, int]]:
-        tensors = (self._subgraph.tensors[index] for index in self._needed if index >= 0)
-        return [(tensor.type, int(np.prod(tensor.shape))) for tensor in tensors if tensor.data.size]
+    def census(self) -> tuple[list[str], list[tuple[str, int]]]:
+        operators, called = list(self._operators), {self._signature.subgraph}
+        tensors = [self._subgraph.tensors[index] for index in self._needed if index >= 0]
+        for operator in operators:  # The list grows by each subgraph that is met.
+            for name, index in operator.options.items():
+                if name.endswith("subgraph_index") and index not in called and 0 <= index < len(self._subgraphs):
+                    called.add(index)
+                    operators += self._subgraphs[index].operators
+                    tensors += self._subgraphs[index].tensors
+        return [found.code for found in operators], [(t.type, math.prod(t.shape)) for t in tensors if t.data.size]
 
     def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
         from ai_edge_litert.interpreter import Interpreter

@@ -68,6 +68,13 @@ def test_signatures_name_the_ends_and_can_be_chosen():
         on_reference(w.content(), outputs=["c"])
 
 
+def test_an_index_out_of_range_is_an_error():
+    w = Writer()
+    w.op("GATHER", noise(10, 2), w.input(ints(3), name="ids"), table="Gather")
+    with pytest.raises(IndexError, match=r"ids.*99"):
+        on_reference(w.content()).run({"ids": [99]})
+
+
 def test_metadata_is_the_entries_that_are_text():
     w = flattening()
     for name, data in (("alphabet", "äb\0\0".encode()), ("binary", b"\x1c\0\0\0M001\xff")):

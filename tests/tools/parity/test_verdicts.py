@@ -1,7 +1,6 @@
 """`parity` passes only what it has checked: faults are planted in a backend, beside healthy models that are hard."""
 
 import numpy as np
-import onnx.parser
 import pytest
 
 import webnn_native as webnn
@@ -10,6 +9,7 @@ from webnn_native.formats.onnx import lowerings
 from webnn_native.tools.tolerances import QUANTIZED, Tolerance
 
 from ...helpers import build, floats, needs, noise
+from ..models import model_of
 
 pytest.importorskip("onnxruntime")
 
@@ -18,11 +18,6 @@ ON_ONNX_RUNTIME = {"backends": ["onnxruntime"], "device": "cpu", "threads": 1}
 
 def graph_of(function, *arrays):
     return build(needs("reference"), function, *arrays)
-
-
-def model_of(text, **options):
-    header = '<ir_version: 10, opset_import: ["" : 21]> test '
-    return webnn.load(onnx.parser.parse_model(header + text), needs("reference"), **options)
 
 
 def plant(monkeypatch, op, other):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...ir.graph import Value
-from ...ops.ir_builder import IRBuilder
+from ..builder import ImportBuilder
 from ..source import Declared, Source
 from .file import read_file
 from .translate import translate
@@ -43,6 +43,6 @@ class TfliteSource(Source):
             content=content,
         )
 
-    def add_operators(self, b: IRBuilder, inputs: Mapping[str, Value]) -> dict[str, tuple[Value, str]]:
+    def add_operators(self, b: ImportBuilder, inputs: Mapping[str, Value]) -> dict[str, tuple[Value, str]]:
         results = translate(self.file, self.signature, b, inputs)
         return {name: (results[name], self.subgraph.tensors[i].type) for name, i in self.signature.outputs.items()}

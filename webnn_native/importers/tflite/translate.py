@@ -7,7 +7,7 @@ from ...ir import data_types, dims
 from ...ir.graph import Value
 from ...ops import MLOperand
 from ...ops.call import Inexpressible
-from ...ops.ir_builder import IRBuilder
+from ..builder import ImportBuilder
 from ..source import NeedsValues, inner_type
 from . import operators
 from .evaluation import Evaluator
@@ -22,9 +22,12 @@ MAX_NESTING = 16
 MAX_UNROLLED_OPERATORS = 100_000  # In all the loops and calls of one model.
 
 _CALLS = ("IF", "STABLEHLO_COMPOSITE", "WHILE")
+_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND")  # LiteRT fails on an index that is out of range.
 
 
-def translate(file: TfliteFile, signature: Signature, b: IRBuilder, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def translate(
+    file: TfliteFile, signature: Signature, b: ImportBuilder, inputs: Mapping[str, Value]
+) -> dict[str, Value]:
     """The signature's outputs. Raises as `Source.add_operators` says."""
     subgraph, translator = file.subgraphs[signature.subgraph], _Translator(file, b, inputs)
     for kind, side in (("input", signature.inputs), ("output", signature.outputs)):
@@ -51,7 +54,7 @@ def translate(file: TfliteFile, signature: Signature, b: IRBuilder, inputs: Mapp
 class _Translator:
     """A value is None if it follows from an operator that is in the way."""
 
-    def __init__(self, file: TfliteFile, b: IRBuilder, inputs: Mapping[str, Value]) -> None:
+    def __init__(self, file: TfliteFile, b: ImportBuilder, inputs: Mapping[str, Value]) -> None:
         self.obstacles: dict[str, list[str]] = {}
         self.deciding_inputs: set[str] = set()
         self._file, self._b = file, b
@@ -107,7 +110,9 @@ class _Translator:
         if operator.code in _CALLS:
             results = self._call(n, depth)
         else:
-            made = operators.LOWERINGS[operator.code](n)
+            start, made = len(self._b.nodes), operators.LOWERINGS[operator.code](n)
+            if operator.code in _LOOKUPS:
+                self._b.check_indices(start)
             listed = made if isinstance(made, Sequence) else [made]
             results = [self._stored(n, result, tensor) for result, tensor in zip(listed, n.outputs)]
         if results and len(results) != len(n.outputs):
