@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from .compile.export import export
 from .compile.graphs import CompiledGraph
 from .compile.warner import Warner
 from .errors import InvalidStateError
@@ -55,6 +54,8 @@ class MLGraph:
         bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.
         Replacing a file that the graph was read from, or another model's `.data` file, is an `OperationError`.
         """
+        from .compile.export import export
+
         export(self._live().source, Path(path), self._context._candidates.first.settings.precision)
 
     def destroy(self) -> None:

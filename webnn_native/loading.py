@@ -12,6 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .cache.sources import remembered_source
 from .context import MLContext, create_context
 from .errors import NotSupportedError
 from .importers import hub
@@ -86,7 +87,12 @@ def open_source(
     model: Path | bytes, outputs: Sequence[str] | None, context: MLContext, *, only_onnx: bool = False
 ) -> Source:
     """Every model is read here, for the context that it will run on."""
-    return _read_source(model, outputs, only_onnx)
+    cache_dir = context._candidates.first.settings.cache_dir
+    if cache_dir is None or isinstance(model, bytes):
+        return _read_source(model, outputs, only_onnx)
+    return remembered_source(
+        model, outputs, cache_dir, lambda: _read_source(model, outputs, only_onnx), repr(only_onnx)
+    )
 
 
 def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: bool) -> Source:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import platform
-from importlib import metadata
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ def describe_machine() -> dict[str, Any]:
 
 @functools.cache
 def package_versions() -> dict[str, str]:
+    from importlib import metadata
+
     versions = {}
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -40,6 +42,21 @@ def package_versions() -> dict[str, str]:
     return versions
 
 
+@functools.cache
+def installed_releases() -> list[str]:
+    """The same, for cache keys, from the names of the packages' folders. That takes a hundredth of the time."""
+    wanted, found = tuple(f"{name.replace('-', '_')}-" for name in _PACKAGES), []
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            found += sorted(
+                entry.name
+                for entry in os.scandir(folder or ".")
+                if entry.name.startswith(wanted) and entry.name.endswith("-info")
+            )
+    return list(dict.fromkeys(found))
+
+
+@functools.cache
 def processor_identity() -> str:
     """Differs between processors for which a runtime may pack weights differently."""
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
@@ -47,7 +64,8 @@ def processor_identity() -> str:
     # NumPy knows the instruction sets on every system, and Linux knows the newest ones too.
     features = [name for name, present in __cpu_features__.items() if present]
     known = [_processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
-    return repr((platform.system(), platform.machine(), platform.processor(), features, known))
+    name = None if _processor() else platform.processor()  # On Linux that would start a process, to tell nothing new.
+    return repr((platform.system(), platform.machine(), name, features, known))
 
 
 def has_float16_arithmetic() -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import uuid
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
 from .backends.registry import named_backend
-from .builder import MLGraphBuilder
 from .compile.candidates import Candidates, find_candidates
 from .compile.models import CompiledModel
 from .context import MLContext
@@ -22,10 +21,13 @@ from .importers.optimization_record import recorded_backend
 from .importers.source import Source
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
-from .ops import MLOperand
 from .placement import Placement
 from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, check_names
+
+if TYPE_CHECKING:
+    from .builder import MLGraphBuilder
+    from .ops import MLOperand
 
 
 class Model:
@@ -48,7 +50,7 @@ class Model:
             {key: text for key, text in source.metadata.items() if key != RECORD_KEY},
         )
         self._last_placement = Placement(())  # Kept past `destroy`.
-        self._token = uuid.uuid4().hex  # Tells a worker that two pickles are of one model.
+        self._token = os.urandom(16).hex()  # Tells a worker that two pickles are of one model.
         context._adopt(self)
 
     @property
@@ -103,7 +105,7 @@ class Model:
 
         `inputs` is example data instead. It fixes every shape, and the value of any input that decides one.
         """
-        source = self._source.with_dims(dims)
+        source = self._interface.with_dims(dims)
         if inputs is not None:
             return self._graph_of(source.translate_for(source.read_inputs(self._read_inputs(inputs))).source)
         translation, obstacle = source.try_in_general()
@@ -118,9 +120,11 @@ class Model:
 
         bool is uint8. An input that decides a shape has to be a constant.
         """
+        from .builder import MLGraphBuilder
+
         if not isinstance(builder, MLGraphBuilder):
             raise TypeError(f"apply: builder must be an MLGraphBuilder; got {type(builder).__name__}")
-        check_names(inputs, self._source.inputs, "input", self._source.cut_inputs)
+        check_names(inputs, self._interface.inputs, "input", self._interface.cut_inputs)
         return self._source.apply(builder, inputs)
 
     def destroy(self) -> None:
@@ -138,6 +142,11 @@ class Model:
 
     @property
     def _source(self) -> Source:
+        """After a warm start this parses the file. `_interface` has all but the format's own, and does not."""
+        return self._interface.parsed()
+
+    @property
+    def _interface(self) -> Source:
         return self._live()[0]
 
     def _graph_of(self, source: SourceGraph) -> MLGraph:

@@ -19,7 +19,7 @@ from ..errors import OperationError
 from ..files import ascii_alias
 from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
-from ..machine import package_versions, processor_identity
+from ..machine import installed_releases, processor_identity
 from ..runtime.executable import DeviceLost
 from .store import MODEL_NAME, Store
 
@@ -40,9 +40,9 @@ def building_for(model: str | None) -> Iterator[None]:
         _model_name.reset(token)
 
 
-def entry_name(graph: Graph, key: Sequence[str]) -> str:
+def entry_name(graph: Graph | None, key: Sequence[str]) -> str:
     """`key` starts with the kind of entry, and then has whatever else the files depend on."""
-    parts = (*key, fingerprint(graph), _own_code(), package_versions(), processor_identity())
+    parts = (*key, graph and fingerprint(graph), _own_code(), installed_releases(), processor_identity())
     kind = "".join(filter(str.isalnum, key[0]))
     return f"{kind}-{xxhash.xxh3_128_hexdigest(repr(parts).encode())}"
 
@@ -61,7 +61,7 @@ def from_cache_or_temporary(
 
 
 def from_cache(
-    graph: Graph,
+    graph: Graph | None,
     cache_dir: Path | None,
     key: Sequence[str],
     write: Callable[[Path], None],
@@ -87,7 +87,7 @@ def from_cache(
         return None
 
 
-def recall(graph: Graph, cache_dir: Path | None, key: Sequence[str]) -> bytes | None:
+def recall(graph: Graph | None, cache_dir: Path | None, key: Sequence[str]) -> bytes | None:
     """What `remember` kept for this graph and key, if anything."""
     with contextlib.suppress(OSError):
         if cache_dir is not None and (folder := Store(cache_dir).find(entry_name(graph, key))) is not None:
@@ -95,10 +95,14 @@ def recall(graph: Graph, cache_dir: Path | None, key: Sequence[str]) -> bytes | 
     return None
 
 
-def remember(graph: Graph, cache_dir: Path | None, key: Sequence[str], content: bytes) -> None:
+def remember(graph: Graph | None, cache_dir: Path | None, key: Sequence[str], content: bytes) -> None:
     def write(folder: Path) -> None:
         (folder / _NOTE).write_bytes(content)
 
+    if cache_dir is not None:
+        store = Store(cache_dir)
+        if (outdated := store.root / entry_name(graph, key)).exists():
+            store.remove(outdated)
     from_cache(graph, cache_dir, key, write, lambda folder: folder)
 
 
@@ -153,5 +157,10 @@ def remove_released_folders() -> None:
 @functools.cache
 def _own_code() -> str:
     """The version number does not change between the commits that people install from."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    digest = xxhash.xxh3_128()
+    for parent, folders, names in os.walk(Path(__file__).parent.parent):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith(".py"):
+                digest.update(Path(parent, name).read_bytes())
+    return digest.hexdigest()

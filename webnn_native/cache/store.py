@@ -10,7 +10,6 @@ import os
 import shutil
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -76,7 +75,7 @@ class Store:
         """Have `write` fill a new entry. It is kept even if it alone passes the size limit, until the next comes."""
         limit = size_limit()
         self.root.mkdir(parents=True, exist_ok=True)
-        unfinished, folder = self.root / f"{_UNFINISHED}{uuid.uuid4().hex}", self.root / name
+        unfinished, folder = self.root / f"{_UNFINISHED}{os.urandom(16).hex()}", self.root / name
         try:
             unfinished.mkdir()
             write(unfinished)
@@ -140,9 +139,9 @@ def _size(folder: Path) -> int:
 def _manifest(folder: Path) -> dict[str, object]:
     """Runtimes do not notice damaged weights, so every byte is checked."""
     files = [file for file in folder.rglob("*") if file.is_file() and file != folder / _MANIFEST]
-    return {"format_version": FORMAT_VERSION, "files": {f.relative_to(folder).as_posix(): _digest(f) for f in files}}
+    return {"format_version": FORMAT_VERSION, "files": {f.relative_to(folder).as_posix(): digest(f) for f in files}}
 
 
-def _digest(file: Path) -> str:
+def digest(file: Path) -> str:
     size = file.stat().st_size
     return xxhash.xxh3_128_hexdigest(memoryview(_native.map_file(file, 0, size)) if size else b"")

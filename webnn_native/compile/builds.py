@@ -16,7 +16,6 @@ from ..ir import dims
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph, SourceGraph
 from ..passes.legalize.ranks import ELEMENTWISE
-from ..passes.specialize import specialize
 from ..runtime.executable import DeviceLost, Executable
 from .auto import Warn, chain_on_the_cpu, checked_if_unproven, first_that_works
 from .candidates import Candidates
@@ -182,6 +181,8 @@ def _never_empty(graph: Graph, backend: Backend | None) -> set[dims.Dim]:
 
 
 def _for_sizes(graph: Graph, sizes: Mapping[str, int], compile: Callable[[Graph], Program]) -> Program:
+    from ..passes.specialize import specialize
+
     fixed = specialize(graph, sizes)
     program = compile(fixed) if fixed.outputs else Program(_Nothing(), {}, {})
     if len(fixed.inputs) + len(fixed.outputs) == len(graph.inputs) + len(graph.outputs):

@@ -14,7 +14,8 @@ from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_TARGET
 from ..ir.graph import Graph, SourceGraph
 from ..passes.target import Target
-from .pipeline import Lowered, describe_refusals, finish, lower, unheld_outputs
+from .lowered import Lowered, describe_refusals
+from .pipeline import finish, lower, unheld_outputs
 from .warner import Warner
 
 

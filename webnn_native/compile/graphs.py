@@ -13,8 +13,8 @@ from ..runtime.executable import Executable
 from ..signature import Signature
 from .builds import Builds
 from .candidates import Candidates
+from .lowered import describe_refusals
 from .overflow import OverflowFallback
-from .pipeline import describe_refusals
 from .program import Program
 from .warner import Warner
 
@@ -29,7 +29,8 @@ class CompiledGraph:
         self._candidates, self._warn, self._why_one_shape = candidates, warn, why_one_shape
         self._sites: Mapping[Origin, Site] | None = None  # Those of the last run.
         for weight in source.graph.weights():
-            weight.stored_bytes()  # Maps its file, so that a missing or short one fails now and not at a run.
+            if weight.location is not None:  # Maps its file, so that a missing or short one fails now and not at a run.
+                weight.stored_bytes()
         self._model = next((file.name for file in source.files if file.suffix in (".onnx", ".tflite")), None)
         on_fallback = functools.partial(warn, FallbackWarning)
         with building_for(self._model):

@@ -37,8 +37,6 @@ class KeptBuilds(Generic[_Build]):
     def keeps_rebuilding(self) -> bool:
         return self._made > _BUILDS_BEFORE_WARNING
 
-    has_dropped_any = keeps_rebuilding
-
     def find(self, key: Hashable) -> _Build | None:
         with self._changing:
             if (found := self._builds.get(key)) is not None:

@@ -1,15 +1,10 @@
 """The order of the passes."""
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
-
-from ..ir.graph import Graph, Origin
-from ..passes.analysis.ranges import Limits
+from ..ir.graph import Graph
 from ..passes.legalize.integer_limits import limit_inputs
 from ..passes.legalize.legalizer import legalize
 from ..passes.legalize.narrowing import narrow, types_to_narrow
-from ..passes.optimize.fuse import Fusion, fuse
+from ..passes.optimize.fuse import fuse
 from ..passes.optimize.integer_kernels import use_integer_kernels
 from ..passes.optimize.layout import channels_last
 from ..passes.optimize.movement import cancel_movement
@@ -18,18 +13,8 @@ from ..passes.optimize.precision.quantized_files import use_dynamic_kernels
 from ..passes.optimize.precision.widening import widen_float16
 from ..passes.optimize.simplify import simplify
 from ..passes.target import Target
+from .lowered import Lowered
 from .tracing import traced
-
-
-class Lowered(NamedTuple):
-    graph: Graph
-    refused: dict[Origin, str]  # Operators that the target cannot run, each with what it lacks.
-    merged: dict[Origin, Origin]  # From a duplicate to the operator that does its work.
-    idle: set[Origin]  # Operators that were dropped because they change nothing.
-    fused: dict[Origin, Fusion]
-    precisions: dict[Origin, str]  # Operators that run in bfloat16, int8 or int4.
-    saturating: frozenset[str]  # Inputs that were narrowed to int32 and need no check.
-    limits: Limits  # The graph is exact only while its inputs keep to these.
 
 
 def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
@@ -85,14 +70,3 @@ def unheld_outputs(graph: Graph, target: Target) -> list[str]:
     """The outputs of a lowered graph that are still of a type that its target has to narrow."""
     lacking = types_to_narrow(target)
     return [name for name, value in graph.outputs.items() if value.data_type in lacking]
-
-
-def describe_refusals(refused: Mapping[Origin, str]) -> str:
-    by_reason: dict[str, list[str]] = {}
-    for origin, reason in refused.items():
-        by_reason.setdefault(reason, []).append(str(origin))
-    return "; ".join(
-        f"{reason}: "
-        + ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in Counter(names).items())
-        for reason, names in by_reason.items()
-    )

@@ -7,15 +7,15 @@ from ..backends.base import Backend, PartlyOnTheCpu
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Origin
 from ..passes.analysis.memory import build_bytes
-from ..passes.optimize.precision import reduce_precision
 from ..passes.support import Support, each
 from ..passes.target import Target
 from ..placement import Kind, Site
 from ..runtime.boundary import Limiting, converting
 from ..runtime.executable import Executable
 from ..runtime.plan import Plan, Step
+from .lowered import describe_refusals
+from .lowering_cache import Prepared, prepared
 from .partition import Piece, partition
-from .pipeline import describe_refusals, finish, lower, unheld_outputs
 from .sites import sites_of_nodes, with_removed_operators
 from .tracing import traced
 
@@ -44,7 +44,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     backend, fallbacks = backends[0], backends[1:]  # Unpacking would import every fallback's runtime.
     if (target := backend.target) is None:
         return _simulated(graph, backend)
-    lowered = lower(graph, target, backend.precision)
+    lowered, finished = prepared(graph, backend, target, lambda: _prepare(graph, backend, target))
     if lowered.refused and not fallbacks:
         raise NotSupportedError(f"{backend} has {describe_refusals(lowered.refused)}")
     sites: dict[Origin, Site] = {}
@@ -54,7 +54,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     def compile_piece(piece: Piece) -> Executable:
         if not piece.refused:
             try:
-                executable = backend.compile(finish(piece.graph, target))
+                executable = backend.compile(finished or _finish(piece.graph, target))
             except NotSupportedError as error:
                 turned_down = {node.origin: f"turned down a part of the graph ({error})" for node in piece.graph.nodes}
                 if not fallbacks:
@@ -72,7 +72,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
         held.append(program.held_bytes)
         return program.executable
 
-    if lowered.refused or _hands_on_outputs_itself(lowered.graph, backend, target):
+    if finished is None:
         pieces = partition(lowered.graph, lowered.refused)
         steps = [Step(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
         outputs = lowered.graph.outputs
@@ -89,6 +89,20 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     if lowered.limits and fallbacks:
         return program.noting(f"but on the CPU in a run whose integers pass the limits {lowered.limits}")
     return program
+
+
+def _prepare(graph: Graph, backend: Backend, target: Target) -> Prepared:
+    from .pipeline import lower  # Like the other passes here, it is not imported on a warm start.
+
+    lowered = lower(graph, target, backend.precision)
+    is_cut = lowered.refused or _hands_on_outputs_itself(lowered.graph, backend, target)
+    return Prepared(lowered, None if is_cut else _finish(lowered.graph, target))
+
+
+def _finish(piece: Graph, target: Target) -> Graph:
+    from .pipeline import finish
+
+    return finish(piece, target)
 
 
 def _note_what_is_left(
@@ -110,6 +124,8 @@ def _note_what_is_left(
 
 def _simulated(graph: Graph, backend: Backend) -> Program:
     """For the reference, which gets no pass but the one that brings a lower precision in."""
+    from ..passes.optimize.precision import reduce_precision
+
     reduced, precisions = reduce_precision(graph, _EVERY_PRECISION, backend.precision)
     executable = backend.compile(traced("reduce_precision", reduced))
     sites = sites_of_nodes(reduced.nodes, backend, executable, precisions)
@@ -120,6 +136,8 @@ def _simulated(graph: Graph, backend: Backend) -> Program:
 
 def _hands_on_outputs_itself(graph: Graph, backend: Backend, target: Target) -> bool:
     """An output that is a constant, an input or another output is no work for a device, which may not even take it."""
+    from .pipeline import unheld_outputs
+
     unheld = unheld_outputs(graph, target)
     if graph.dimension_names():  # A piece may lack the input that tells a dimension's size.
         if unheld:

@@ -17,7 +17,8 @@ from ..importers.onnx.tensors import type_name
 from ..importers.source import Source
 from ..ir.weights import Weight
 from ..signature import MLOperandDescriptor
-from .pipeline import describe_refusals, finish, lower
+from .lowered import describe_refusals
+from .pipeline import finish, lower
 
 
 def save(source: Source, outputs: Mapping[str, MLOperandDescriptor], path: str | os.PathLike[str]) -> None:

@@ -6,7 +6,7 @@ from ..backends.base import Backend
 from ..ir.graph import Graph, Node, Origin
 from ..placement import Kind, Site
 from ..runtime.executable import Executable, SelfPlacing
-from .pipeline import Lowered
+from .lowered import Lowered
 
 _STANDS_FOR = {"_conv2d_dynamic": ("conv2d",), "_matmul_dynamic": ("gemm", "matmul", "_matmul_packed")}
 

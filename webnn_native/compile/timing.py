@@ -5,7 +5,6 @@ judged by its few best times, and a verdict waits until those agree and were tak
 """
 
 import os
-import statistics
 from collections.abc import Callable, Mapping
 from time import perf_counter, process_time
 from typing import NamedTuple
@@ -45,7 +44,7 @@ class _Times:
 
     @property
     def best(self) -> float:
-        return statistics.median_low(self.best_few)
+        return (few := self.best_few)[(len(few) - 1) // 2]
 
     @property
     def noise(self) -> float:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -22,10 +24,18 @@ _STRIP = 64
 class Weight:
     """Read-only data with a shape and a type. Holding the handle keeps the memory's owner alive."""
 
-    __slots__ = ("_load", "data_type", "shape")
+    __slots__ = ("_load", "data_type", "known_key", "location", "shape")
 
-    def __init__(self, load: Callable[[], Array], shape: tuple[int, ...], data_type: str) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Array],
+        shape: tuple[int, ...],
+        data_type: str,
+        location: tuple[Path, int] | None = None,
+    ) -> None:
         self._load = load
+        self.location = location  # The file and the offset that it was read from, if it lies there as it is.
+        self.known_key: str | None = None  # Its `content_key`, once that has been found.
         self.shape = shape
         self.data_type = data_type
 
@@ -42,7 +52,7 @@ class Weight:
     @classmethod
     def mapping(cls, data: ExternalData) -> Weight:
         """A handle that maps the file when it is first read."""
-        return cls(cache(lambda: external_data.map_bytes(data)), data.shape, data.data_type)
+        return cls(cache(lambda: external_data.map_bytes(data)), data.shape, data.data_type, (data.path, data.offset))
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +69,7 @@ class Weight:
         return self._load().view(STORAGE[self.data_type]).reshape(self.shape)
 
     def reshaped(self, shape: tuple[int, ...]) -> Weight:
-        return Weight(self._load, shape, self.data_type)
+        return Weight(self._load, shape, self.data_type, self.location)
 
     def identity(self) -> Hashable:
         """Equal for weights that are known to be equal without reading a large one."""
@@ -107,9 +117,18 @@ class Derived(Weight):
 
 def content_key(weight: Weight) -> str:
     """Equal for weights that hold the same values, and found without computing a derived one."""
-    if isinstance(weight, Derived):
-        return repr((weight.how, weight.shape, weight.data_type, [content_key(source) for source in weight.sources]))
-    return f"{weight.data_type}{weight.shape}{xxhash.xxh3_128_hexdigest(weight.stored_bytes().data)}"
+    if weight.known_key is None:
+        if isinstance(weight, Derived):
+            content: Any = repr((weight.how, [content_key(source) for source in weight.sources])).encode()
+        else:
+            content = weight.stored_bytes().data
+        weight.known_key = f"{weight.data_type}{weight.shape}{xxhash.xxh3_128_hexdigest(content)}"
+    return weight.known_key
+
+
+def position_in_buffer(view: memoryview) -> int:
+    """How far into the buffer that it was cut from a view starts."""
+    return int(np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(view.obj, np.uint8).ctypes.data)
 
 
 def depth_of(weight: Weight) -> int:

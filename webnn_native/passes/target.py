@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Origin
 from .support import Table
 
 # Patterns whose fused operator is one of WebNN's own, or as good as one. They do no harm anywhere.
@@ -28,3 +29,9 @@ class Target:
     largest_exact_integer: int | None = None
     # These run last, on each piece by itself, since partitioning makes new inputs and outputs.
     late_passes: tuple[Callable[[Graph], Graph], ...] = ()
+
+
+class Fusion(NamedTuple):
+    op: str  # The fused operator, with no underscore. A target that lacks it gets other nodes in its place.
+    name: str  # What placement calls it.
+    last: Origin  # The operator whose result it gives.

@@ -106,7 +106,7 @@ class Packer:
             load(folder).close()
 
         key = shared.key()
-        if executable := from_cache(Graph({}, [], {}), self._settings.cache_dir, ("xnnpack", key), write, load):
+        if executable := from_cache(None, self._settings.cache_dir, ("xnnpack", key), write, load):
             return executable
         folder = self._temporary.get(key)
         if folder is None or not folder.is_unchanged():

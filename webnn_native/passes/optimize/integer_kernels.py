@@ -13,10 +13,10 @@ from ...ir.data_types import BYTES, INTEGER_RANGE
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ir.weights import Weight
 from ..analysis.quantization import Quantization, quantization_of
-from ..target import Target
+from ..target import Fusion, Target
 from .dead_code import prune
 from .deferred import fold_when_read
-from .fuse import Fused, Fusion
+from .fuse import Fused
 from .integer_movement import quantize_movement
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ....errors import ValidationError
 from ....ir.graph import Graph, Node, Origin
 from ....ops import MLOperand
-from ...target import Target
+from ...target import Fusion, Target
 from ..dead_code import prune
 from . import activations, attention, normalization, rotary
 from .matcher import Matcher
@@ -24,12 +24,6 @@ _PATTERNS: dict[str, tuple[Callable[[Matcher, Node], MLOperand | None], ...]] = 
         normalization.rms_norm,
     ),
 }
-
-
-class Fusion(NamedTuple):
-    op: str  # The fused operator, with no underscore. A target that lacks it gets other nodes in its place.
-    name: str  # What placement calls it.
-    last: Origin  # The operator whose result it gives.
 
 
 class Fused(NamedTuple):
