@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import ArrayLike
 
 from .backends.registry import named_backend
+from .cache.sources import RememberedSource
 from .compile.candidates import Candidates, find_candidates
 from .compile.models import CompiledModel
 from .context import MLContext
@@ -143,7 +144,7 @@ class Model:
     @property
     def _source(self) -> Source:
         """After a warm start this parses the file. `_interface` has all but the format's own, and does not."""
-        return self._interface.parsed()
+        return source.parsed() if isinstance(source := self._interface, RememberedSource) else source
 
     @property
     def _interface(self) -> Source:

@@ -58,14 +58,14 @@ def remembered_source(
     stored = recall(None, cache_dir, key)
     header: _Header | None = stored and serialization.loads(stored, lambda _: None)  # type: ignore[assignment]
     if header and all(file == path or _digest_of(file) == known for file, known in header.digests.items()):
-        return _Remembered(path, outputs, header, cache_dir, _Parser(read, header, None))
+        return RememberedSource(path, outputs, header, cache_dir, _Parser(read, header, None))
     source = read()
     digests = {file: own if file == path else _digest_of(file) or "" for file in sorted(source.files)}
     declared = source._declared_inputs, source._declared_outputs
     header = _Header(digests, *declared, dict(source.metadata), source.cut_inputs, source.defaults)
     with building_for(path.name):
         remember(None, cache_dir, key, serialization.dumps(header, lambda _: None))
-    return _Remembered(path, outputs, header, cache_dir, _Parser(read, header, source))
+    return RememberedSource(path, outputs, header, cache_dir, _Parser(read, header, source))
 
 
 def _digest_of(file: Path) -> str | None:
@@ -97,7 +97,7 @@ class _Parser:
             return self._source
 
 
-class _Remembered(Source):
+class RememberedSource(Source):
     def __init__(
         self, path: Path, outputs: Sequence[str] | None, header: _Header, cache_dir: Path, parser: _Parser
     ) -> None:
@@ -114,6 +114,7 @@ class _Remembered(Source):
         self._header, self._cache_dir, self._parser = header, cache_dir, parser
 
     def parsed(self) -> Source:
+        """The source in its own format, which is read now if it has not been."""
         source = copy.copy(self._parser.source())
         source._declared_inputs, source.defaults = self._declared_inputs, self.defaults
         source._fix(self.fixed)

@@ -128,7 +128,7 @@ def content_key(weight: Weight) -> str:
 
 def position_in_buffer(view: memoryview) -> int:
     """How far into the buffer that it was cut from a view starts."""
-    return int(np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(view.obj, np.uint8).ctypes.data)
+    return int(np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(memoryview(view.obj), np.uint8).ctypes.data)
 
 
 def depth_of(weight: Weight) -> int:
