@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .loading import load_onnx as load_onnx
     from .model import Model as Model
     from .ops import MLOperand as MLOperand
+    from .optimizer import optimize as optimize
     from .pytorch.export import load_torch as load_torch
     from .tensor import MLTensor as MLTensor
     from .tools.bench import bench as bench
@@ -55,6 +56,7 @@ _MODULES = {
     "load_onnx": ".loading",
     "load_torch": ".pytorch.export",
     "load_weights": ".importers.safetensors",
+    "optimize": ".optimizer",
     "parity": ".tools.parity",
     "patch_onnxruntime": ".dropin.patch",
     "profile": ".tools.profile",

@@ -128,6 +128,12 @@ class Model:
         check_names(inputs, self._interface.inputs, "input", self._interface.cut_inputs)
         return self._source.apply(builder, inputs)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an ordinary `.onnx` file with the same inputs and outputs. An optimised model's has smaller weights."""
+        from .compile.saving import save  # It imports onnx.
+
+        save(self._source, self._outputs, path)
+
     def destroy(self) -> None:
         """Let go of the model's builds and weights. A run that is under way finishes first."""
         self._last_placement, self._parts = self.placement, None

@@ -19,13 +19,13 @@ class MovementOps(BuilderBase):
         call.check_integer("the number of inputs", len(operands), 1, MAX_TENSOR_COUNT)
         first = call.operand("inputs", operands[0], min_rank=1)
         axis = call.axis(axis, first)
-        total = first.shape[axis]
+        sizes = [first.shape[axis]]
         for operand in operands[1:]:
             shape = call.operand("inputs", operand, (first.data_type,), rank=first.rank).shape
             if call.shapes_differ(with_size(shape, axis, 1), with_size(first.shape, axis, 1)):
                 call.fail(f"the shapes {list(first.shape)} and {list(shape)} must match on every axis but {axis}")
-            total += shape[axis]
-        return call.result(with_size(first.shape, axis, total), first.data_type)
+            sizes.append(shape[axis])
+        return call.result(with_size(first.shape, axis, dims.total(sizes)), first.data_type)
 
     def expand(self, input: MLOperand, new_shape: Sequence[Dim | str], *, label: str = "") -> MLOperand:
         """Broadcast to `new_shape`."""

@@ -12,6 +12,7 @@ from ....ir.graph import Graph, Node, Origin, Value
 from ....ir.weights import Derived, Weight
 from ....ops import MLOperand
 from ...analysis.constants import Constants, transpose_of
+from ...analysis.quantization import quantization_of
 from ...rewriter import Rewriter
 from ...target import Target
 from ..dead_code import without_dead_nodes
@@ -45,7 +46,7 @@ class _Reducer(Rewriter):
         self.lowered: dict[Origin, str] = {}
         self._target, self._precision = target, precision
         self._constants = Constants(graph)
-        self._dequantized = {node.outputs[0] for node in graph.nodes if node.op == "dequantize_linear"}
+        self._dequantized = {node.outputs[0]: node for node in graph.nodes if node.op == "dequantize_linear"}
         self._rounded: dict[tuple[Weight, str], IntegerWeights | None] = {}
 
     def visit(self, node: Node) -> MLOperand | None:
@@ -83,6 +84,7 @@ class _Reducer(Rewriter):
         rows = self._constants.weight(second) if node.options.get("b_transpose") else self._constants.transposed(second)
         if rows is None or rows.shape[1] < _LEAST_DEPTH:
             return None
+        self._keep_own_integers(rows, second, 0 if node.options.get("b_transpose") else 1)
         x, data_type = self._as(self.operand(first), "float32"), wanted if rows.shape[1] % INT4_BLOCK == 0 else "int8"
 
         def by_kernel(found: IntegerWeights) -> MLOperand:
@@ -158,6 +160,16 @@ class _Reducer(Rewriter):
         self.lowered[node.origin] = "int8"
         rows, scales = (self.gather(self._constant_of(weight), indices) for weight in found)
         return self._as(self.cast(rows, "float32") * scales, node.data_type)
+
+    def _keep_own_integers(self, rows: Weight, matrix: Value, output_axis: int) -> None:
+        """Rounding them again takes time, and would widen those that were kept to 7 bits for a faster kernel."""
+        source = self._dequantized.get(matrix)
+        found = quantization_of(source) if source and source.data_type == "int8" else None
+        if source is None or found is None or (integers := source.inputs[0].weight) is None or found.zero_points.any():
+            return
+        if (found.axis, found.scales.size) == (output_axis, rows.shape[0]):
+            scales = Weight.copying(found.scales[:, None], "float32")
+            self._rounded[rows, "int8"] = IntegerWeights(transpose_of(integers) if output_axis else integers, scales)
 
     def _integers(self, weight: Weight, data_type: str) -> IntegerWeights | None:
         if (weight, data_type) not in self._rounded:
