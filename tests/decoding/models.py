@@ -31,6 +31,7 @@ CONSTANTS = {
     "twice": np.array([1, 1, 2, 1, 1]),
     "four_heads": np.array([0, 4, -1, 16]),
     "quarter": np.float32(0.25),
+    "mild": np.float32(-1e9),
     "visible": np.float32(0),
     "hidden": np.finfo(np.float32).min,
 }

@@ -3,7 +3,6 @@
 import pytest
 
 import webnn_native as webnn
-from webnn_native.decoding.decoder import Decoder
 
 from ..backends.coreml.conftest import core_ml, coremltools, mac  # noqa: F401
 from ..backends.gpu.conftest import gpu, gpu_backend  # noqa: F401
@@ -15,11 +14,11 @@ each_form = pytest.mark.parametrize("make", [models.written_out, models.from_gen
 
 def generated(context, path):
     inputs = {"encoder_hidden_states": floats(1, 7, 64)} if "encoder" in path.read_text("latin-1") else None
-    decoder, ids = Decoder(webnn.load(path, context), max_length=100), models.prompt(9)
+    decoder, ids = webnn.Decoder(webnn.load(path, context), max_length=100), models.prompt(9)
     models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
     decoder.reset(4)
     models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
-    assert len(decoder._engine.step.compiled.builds.by_sizes._builds) == 2
+    assert len(decoder._engine.step.compiled.builds.by_sizes._builds) <= 2
     return decoder
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
-from webnn_native.decoding.decoder import Decoder
+from webnn_native.backends.litert import packed
 
 from ..helpers import needs
 from ..importers.onnx.models import floats, save
@@ -18,6 +18,7 @@ AUDIO = {"encoder_hidden_states": floats(1, 7, 64)}
 FORMS = {
     "written out": (models.written_out, None),
     "sliding window": (functools.partial(models.written_out, window=True), None),
+    "hidden by a mild number": (functools.partial(models.written_out, scores="Where(hides, mild, {})"), None),
     "genai": (models.from_genai, None),
     "genai with a window": (functools.partial(models.from_genai, window=6), None),
     "with an encoder": (models.with_encoder, AUDIO),
@@ -49,7 +50,7 @@ def copies_its_cache(decoder):
 def test_greedy_tokens_and_logits(backend, tmp_path, form):
     make, inputs = FORMS[form]
     path, ids = make(tmp_path), prompt(11)
-    decoder = Decoder(webnn.load(path, needs(backend, threads=1, fallback=False)), max_length=40)
+    decoder = webnn.Decoder(webnn.load(path, needs(backend, threads=1, fallback=False)), max_length=40)
     tokens = list(decoder.generate(ids, max_new_tokens=8, inputs=inputs))
     assert_greedy(path, ids, tokens, inputs)
     assert not copies_its_cache(decoder)
@@ -63,20 +64,28 @@ def test_greedy_tokens_and_logits(backend, tmp_path, form):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tflite"])
 def test_a_long_text_needs_few_builds_and_little_room(path, backend):
-    decoder, ids = Decoder(webnn.load(path, needs(backend, threads=1)), max_length=100_000), prompt(250)
+    decoder, ids = webnn.Decoder(webnn.load(path, needs(backend, threads=1)), max_length=100_000), prompt(250)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=20)))
     assert decoder._engine._room <= 512
     assert len(decoder._engine.step.compiled.builds.by_sizes._builds) <= 4
 
 
+def test_xnnpack_reads_the_cache_where_it_lies(path, monkeypatch):
+    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    decoder = webnn.Decoder(webnn.load(path, needs("tflite")), max_length=300)
+    decoder.feed([1])
+    shared = decoder._engine.program(1).executable._shared
+    assert all(shared[f"cache {index}"][1] is not None for index in range(len(models.SLOTS)))
+
+
 def test_logits_are_computed_for_one_token(model):
-    step = Decoder(model, max_length=8)._engine.step
+    step = webnn.Decoder(model, max_length=8)._engine.step
     assert [node.outputs[0].shape for node in step.graph.nodes if node.op == "matmul"][-1] == (1, 1, models.VOCABULARY)
 
 
 def test_attention_that_is_not_recognised_runs_as_it_is_written(tmp_path):
     path = models.written_out(tmp_path, scores="Sum({0}, {0}, mask)")
-    decoder, ids = Decoder(webnn.load(path, needs("onnxruntime")), max_length=20), prompt(6)
+    decoder, ids = webnn.Decoder(webnn.load(path, needs("onnxruntime")), max_length=20), prompt(6)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=5)))
     decoder.reset(3)
     assert_close(decoder.feed([9]), stock_logits(path, [*ids[:3], 9])[-1])
@@ -84,7 +93,7 @@ def test_attention_that_is_not_recognised_runs_as_it_is_written(tmp_path):
 
 
 def test_fastest_settles_on_one_backend(path):
-    decoder, ids = Decoder(webnn.load(path, needs("fastest", threads=1)), max_length=30), prompt(5)
+    decoder, ids = webnn.Decoder(webnn.load(path, needs("fastest", threads=1)), max_length=300), prompt(5)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=5)))
     assert len({record.backend for record in decoder.placement} - {None}) == 1
 
@@ -93,7 +102,7 @@ def test_fastest_settles_on_one_backend(path):
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "int8", "int4"])
 def test_lower_precisions(path, backend, precision):
     ids = prompt(5)
-    decoder = Decoder(webnn.load(path, needs(backend, precision=precision, threads=1)), max_length=8)
+    decoder = webnn.Decoder(webnn.load(path, needs(backend, precision=precision, threads=1)), max_length=8)
     decoder.feed(ids[:4])
     found, exact = decoder.feed(ids[4:]), stock_logits(path, ids)[-1]
     assert np.linalg.norm(found - exact) < (0.6 if precision == "int4" else 0.1) * np.linalg.norm(exact)
@@ -113,23 +122,23 @@ def test_a_cache_with_other_names(tmp_path):
     path = models.written_out(tmp_path, past="old", present="fresh")
     model, ids = webnn.load(path, needs("onnxruntime")), prompt(4)
     with pytest.raises(TypeError, match=r"could not place the inputs \['old.0.key'"):
-        Decoder(model, max_length=9)
+        webnn.Decoder(model, max_length=9)
     with pytest.raises(TypeError, match=r"cache names the outputs \['nowhere'\]"):
-        Decoder(model, max_length=9, cache={"old.0.key": "nowhere"})
-    decoder = Decoder(model, max_length=9, cache={f"old.{slot}": f"fresh.{slot}" for slot in models.SLOTS})
+        webnn.Decoder(model, max_length=9, cache={"old.0.key": "nowhere"})
+    decoder = webnn.Decoder(model, max_length=9, cache={f"old.{slot}": f"fresh.{slot}" for slot in models.SLOTS})
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=3)))
 
 
 def test_a_model_that_is_no_decoder(tmp_path):
     model = webnn.load(save(tmp_path, "g (float[2] pixels) => (float[2] y) { y = Relu(pixels) }"))
     with pytest.raises(TypeError, match=r"not a decoder.*pixels"):
-        Decoder(model, max_length=4)
+        webnn.Decoder(model, max_length=4)
 
 
 @pytest.mark.parametrize("make", [models.with_encoder, models.merged])
 def test_inputs_hold_until_they_are_replaced(tmp_path, make):
     path, audio = make(tmp_path), floats(1, 4, 64)
-    decoder = Decoder(webnn.load(path, needs("onnxruntime")), max_length=9)
+    decoder = webnn.Decoder(webnn.load(path, needs("onnxruntime")), max_length=9)
     with pytest.raises(TypeError, match="encoder_hidden_states"):
         decoder.feed([1])
     decoder.feed([1], AUDIO)
@@ -143,8 +152,22 @@ def test_inputs_hold_until_they_are_replaced(tmp_path, make):
     assert_close(decoder.feed([2]), stock_logits(path, [1, 2], {"encoder_hidden_states": audio})[-1])
 
 
+def test_the_encoder_s_cache_in_place_of_its_output(tmp_path):
+    def by_head(x):
+        return x.reshape(1, 7, 2, 16).swapaxes(1, 2)
+
+    path, audio = models.merged(tmp_path), AUDIO["encoder_hidden_states"]
+    cache = {
+        f"past_key_values.{n}.encoder.{kind}": by_head(audio @ models.CONSTANTS[f"w{kind[0]}{n}"])
+        for n in range(models.LAYERS)
+        for kind in ("key", "value")
+    }
+    decoder = webnn.Decoder(webnn.load(path, needs("onnxruntime")), max_length=9)
+    assert_close(decoder.feed([1, 2], cache), stock_logits(path, [1, 2], AUDIO)[-1])
+
+
 def test_length_counts_what_was_given(path, model):
-    decoder, ids = Decoder(model, max_length=9), prompt(4)
+    decoder, ids = webnn.Decoder(model, max_length=9), prompt(4)
     tokens = decoder.generate(ids, max_new_tokens=100)
     given = [next(tokens), next(tokens)]
     assert decoder.length == 6
@@ -169,7 +192,7 @@ def test_length_counts_what_was_given(path, model):
     ],
 )
 def test_a_refused_feed_changes_nothing(path, model, ids, error):
-    decoder = Decoder(model, max_length=8)
+    decoder = webnn.Decoder(model, max_length=8)
     decoder.feed(np.array([[1, 2]], np.uint8))
     with pytest.raises(error):
         decoder.feed(ids)
@@ -177,13 +200,16 @@ def test_a_refused_feed_changes_nothing(path, model, ids, error):
     assert_close(decoder.feed([3]), stock_logits(path, [1, 2, 3])[-1])
 
 
-def test_a_position_that_the_model_lacks(model):
+@pytest.mark.parametrize("make", [models.written_out, models.from_genai])
+def test_a_position_that_the_model_lacks(tmp_path, make):
+    decoder = webnn.Decoder(webnn.load(make(tmp_path), needs("onnxruntime")), max_length=10**9)
     with pytest.raises(IndexError, match=f"{models.POSITIONS} rows"):
-        Decoder(model, max_length=400).feed([1] * (models.POSITIONS + 1))
+        decoder.feed([1] * (models.POSITIONS + 1))
+    assert decoder.length == 0
 
 
 def test_decoders_share_a_build_and_not_a_cache(path, model):
-    first, second = Decoder(model, max_length=20), Decoder(model, max_length=30)
+    first, second = webnn.Decoder(model, max_length=20), webnn.Decoder(model, max_length=30)
     assert first._engine.step is second._engine.step
     pairs = list(zip(first.generate([1, 2], max_new_tokens=5), second.generate([3], max_new_tokens=5)))
     assert_greedy(path, [1, 2], [token for token, _ in pairs])
@@ -192,7 +218,7 @@ def test_decoders_share_a_build_and_not_a_cache(path, model):
 
 def test_a_destroyed_model(path):
     with webnn.load(path) as model:
-        decoder = Decoder(model, max_length=4)
+        decoder = webnn.Decoder(model, max_length=4)
     with pytest.raises(webnn.InvalidStateError):
         decoder.feed([1])
 
@@ -200,7 +226,8 @@ def test_a_destroyed_model(path):
 def sampled(model, count=200, **options):
     """From logits under which the first three tokens have the chances 0.5, 0.3 and 0.2."""
     logits = np.concatenate([np.log([0.5, 0.3, 0.2]), np.full(models.VOCABULARY - 3, -np.inf)])
-    return list(Decoder(model, max_length=300).generate([1], max_new_tokens=count, adjust=lambda _: logits, **options))
+    decoder = webnn.Decoder(model, max_length=300)
+    return list(decoder.generate([1], max_new_tokens=count, adjust=lambda _: logits, **options))
 
 
 @pytest.mark.parametrize(
@@ -230,12 +257,13 @@ def test_adjust_may_work_in_place(model):
     def favour_seven(logits):
         logits[7] = 1e9
 
-    assert list(Decoder(model, max_length=9).generate([1], max_new_tokens=2, adjust=favour_seven)) == [7, 7]
+    decoder = webnn.Decoder(model, max_length=9)
+    assert list(decoder.generate([1], max_new_tokens=2, adjust=favour_seven)) == [7, 7]
 
 
 @pytest.mark.parametrize("options", [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"max_new_tokens": -1}], ids=str)
 def test_bad_options_are_refused_before_anything_is_fed(model, options):
-    decoder = Decoder(model, max_length=9)
+    decoder = webnn.Decoder(model, max_length=9)
     with pytest.raises(ValueError, match=next(iter(options))):
         decoder.generate([1], **{"max_new_tokens": 2, **options})
     assert decoder.length == 0

@@ -73,6 +73,9 @@ ATTENTIONS = {
     "infinite mask": lambda b, q, k, v: b.softmax(scores(b, q, k) + np.where(CAUSAL, 0, -np.inf), 3) @ v,
     "a mask for each sequence": lambda b, q, k, v: b.softmax(scores(b, q, k) + noise(2, 1, 1, 7), 3) @ v,
     "a bias for each head": lambda b, q, k, v: b.softmax(scores(b, q, k) * 0.3 + noise(6, 5, 7), 3) @ v,
+    "the batch and the heads merged for the mask": lambda b, q, k, v: (
+        b.reshape(b.softmax(b.reshape(scores(b, q, k), [12, 5, 7]) + noise(12, 1, 7), 2), [2, 6, 5, 7]) @ v
+    ),
     "chosen": lambda b, q, k, v: (
         b.softmax(b.where(b.constant(CAUSAL), scores(b, q, k), b.constant(np.finfo(np.float32).min)), 3) @ v
     ),

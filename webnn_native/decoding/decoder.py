@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -19,8 +20,6 @@ from .growing_cache import GrowingCache
 from .roles import find_roles
 from .sampling import Sampler, checked_count
 
-MAX_LENGTH = 1 << 24
-
 
 class Decoder:
     """One sequence of a language model, with its key-value cache kept in place between calls.
@@ -33,8 +32,6 @@ class Decoder:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a Model, as load gives; got {type(model).__name__}")
         self._model, self._max_length = model, checked_count("max_length", max_length, 1)
-        if self._max_length > MAX_LENGTH:
-            raise ValueError(f"max_length must be at most {MAX_LENGTH}; got {max_length}")
         self._engines = engines_of(model, find_roles(model._name, model.inputs, model.outputs, cache))
         self._roles = self._engines.roles
         self._engine: FixedCache | GrowingCache | None = None  # Started once the model has all its inputs.
@@ -125,11 +122,8 @@ class Decoder:
             # With nothing new, the last token runs again for its logits.
             start = self._cached = min(self._cached, self.length + len(tokens) - 1)
             self._logits = None
-            try:
+            with self._watching_the_device():
                 self._logits = self._engine.feed(np.array(self._tokens[start:] + tokens, np.int64), start)
-            except DeviceLost as error:
-                self._model._context._lose(str(error))
-                raise
             self._tokens += tokens
             self._cached = self.length
         return self._logits
@@ -141,11 +135,20 @@ class Decoder:
             self._logits_after([])
         given = self._given | inputs
         complete = completed(self._model, self._roles, given)
-        if self._engine is None:
-            self._engine = self._engines.start(self._model, self._max_length, complete)
-        else:
-            self._engine.give(complete)
+        with self._watching_the_device():
+            if self._engine is None:
+                self._engine = self._engines.start(self._model, self._max_length, complete)
+            else:
+                self._engine.give(complete)
         self._given, self._logits = given, None
+
+    @contextlib.contextmanager
+    def _watching_the_device(self) -> Iterator[None]:
+        try:
+            yield
+        except DeviceLost as error:
+            self._model._context._lose(str(error))
+            raise
 
 
 def _integers(value: object, name: str) -> list[int]:

@@ -1,31 +1,26 @@
 """Decides how a model's decoders run: on which backend, and whether over a cache in fixed memory."""
 
-import functools
-import statistics
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ..compile.candidates import Candidates
-from ..compile.measuring import relative_error, take_turns
 from ..compile.models import CompiledModel
-from ..errors import NotSupportedError, OperationError, ValidationError
+from ..errors import NotSupportedError, ValidationError
 from ..importers.source import NeedsValues, Source
 from ..ir.data_types import Array
 from ..ir.graph import SourceGraph
 from ..model import Model
-from ..runtime.executable import DeviceLost
+from ..passes.optimize.dead_code import prune
 from .fixed_cache import FixedCache
 from .growing_cache import GrowingCache
 from .parts import NoFixedCache
+from .racing import race
 from .roles import LENGTHS, NEW, PAST, Roles
 from .step import Steps
-
-_RACED_LENGTH, _ROUNDS, _SECONDS_EACH = 200, 30, 1.0
-_LEAST_LEAD = 1.03  # Over the first candidate. Less than that is noise.
 
 
 class Engines:
@@ -62,13 +57,18 @@ class Engines:
             try:
                 self._check_lengths(max_length)
                 if len(self._candidates) > 1:
-                    winner, self.note = _race(started, list(self._candidates), max_length)
+                    winner, self.note = race(started, self._raced(), max_length)
                     self._candidates, self._steps = {winner: self._candidates[winner]}, {winner: self._steps[winner]}
                 return started(next(iter(self._candidates)))
             except NoFixedCache as obstacle:
                 engine = GrowingCache(model, self.roles, str(obstacle))
         engine.give(given)
         return engine
+
+    def _raced(self) -> list[str]:
+        """The others have to agree with the first, so that is a proven backend on the CPU if there is one."""
+        backends = {name: candidates.first for name, candidates in self._candidates.items()}
+        return sorted(backends, key=lambda name: (not backends[name].proven, backends[name].device != "cpu"))
 
     def _translated(self, source: Source) -> SourceGraph:
         roles = self.roles
@@ -87,10 +87,9 @@ class Engines:
             name: found._replace(shape=tuple(size if size == PAST else sizes.get(size, size) for size in found.shape))
             for name, found in roles.cache.items()
         }
-        if cache == roles.cache:
-            return translated
-        self.roles = replace(roles, cache=cache)
-        return self._translated(source)
+        unread = roles.given.keys() - prune(translated.graph).inputs.keys() if roles.encoder_cache else ()
+        self.roles = replace(roles, cache=cache, unread=frozenset(unread))
+        return translated if cache == roles.cache else self._translated(source)
 
     def _check_lengths(self, max_length: int) -> None:
         if self._why_growing:
@@ -113,37 +112,3 @@ def engines_of(model: Model, roles: Roles) -> Engines:
         if key not in made:
             made[key] = Engines(source, compiled.candidates, roles)
         return made[key]
-
-
-def _race(start: Callable[[str], FixedCache], names: list[str], max_length: int) -> tuple[str, str]:
-    """The backend that takes the least time for a token, and how each did."""
-    token, past = np.zeros(1, np.int64), min(_RACED_LENGTH, max_length - 1)
-    runs: dict[str, Callable[[], object]] = {}
-    left_out: dict[str, str] = {}
-    expected = first_error = None
-    for name in names:
-        try:
-            engine = start(name)
-            found = {"logits": engine.run_step(token, 0).copy()}
-        except (NotSupportedError, OperationError) as error:
-            if isinstance(error, DeviceLost):
-                raise
-            first_error, left_out[name] = first_error or error, "could not run it"
-            continue
-        expected = expected or found
-        # Backends round differently at fewer bits, so there only a gross fault shows.
-        if relative_error(found, expected) > (0.05 if engine.step.backend.precision == "exact" else 0.5):
-            left_out[name] = "gave another answer"
-            continue
-        runs[name] = functools.partial(engine.run_step, token, past)
-        runs[name]()
-    if first_error is not None and not runs:
-        raise first_error
-    times = take_turns(runs, _ROUNDS, _SECONDS_EACH)
-    first = next(iter(times))
-    # Each time is taken against the first candidate's in the same round, which cancels the machine's drift.
-    ratios = {name: statistics.median(a / b for a, b in zip(own, times[first])) for name, own in times.items()}
-    best = min(ratios, key=ratios.__getitem__)
-    outcomes = {name: f"{1000 * statistics.median(times[first]) * ratio:.3g} ms" for name, ratio in ratios.items()}
-    note = "fastest for a token: " + ", ".join(map(" ".join, (outcomes | left_out).items()))
-    return best if ratios[best] * _LEAST_LEAD < 1 else first, note

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compile.program import Program
 from ..errors import ValidationError
 from ..ir import arrays, dims
 from ..ir.data_types import Array
@@ -42,6 +43,7 @@ class FixedCache:
         self._sizes: dict[str, int] = {}  # Of the named dimensions of the user's inputs.
         self._given: dict[str, Buffer] = {}
         self._room = 0
+        self._streak = 0  # How many tokens have come one by one since the last prompt.
         self._cache: dict[str, Buffer] = {}  # By group, as `[1, heads, room, width]` unless a group is one input.
         self._calls: dict[int, _Call] = {}
 
@@ -64,21 +66,24 @@ class FixedCache:
 
     def feed(self, ids: Array, past: int) -> Array:
         """The logits after `ids`, which follow the first `past` tokens in the cache. The next call overwrites them."""
-        widest = _WIDEST_IN_KERNEL if self.step.writer is Writer.KERNEL else self._widths[-1]
-        done = 0
-        while True:
-            count = min(len(ids) - done, widest)
-            if count > 1 and not self._takes_chunk(count, past + done):
-                count = 1
-            logits = self.run_step(ids[done : done + count], past + done)
-            if (done := done + count) == len(ids):
-                return logits
+        step, end = self.step, past + len(ids)
+        if end > step.most_positions:
+            raise IndexError(f"the text outgrows the model's table of positions, which has {step.most_positions} rows")
+        pads = step.writer is not Writer.KERNEL
+        widest = self._widths[-1] if pads else _WIDEST_IN_KERNEL
+        if len(ids) > 1 and not self._takes_chunk(min(len(ids), widest), past):
+            widest = 1
+        width = next((width for width in self._widths if len(ids) <= width < widest), widest)
+        self._streak = self._streak + 1 if len(ids) == 1 and past else 0
+        self._make_room(self._room_for(end), past)
+        for start in range(0, len(ids), width):
+            chunk = ids[start : start + width]
+            logits = self._run_step(chunk, past + start, width if pads else len(chunk))
+        return logits
 
-    def run_step(self, ids: Array, past: int) -> Array:
+    def _run_step(self, ids: Array, past: int, width: int) -> Array:
         step, count = self.step, len(ids)
         prepared = step.host.run(ids, past, self._sizes)
-        width = count if step.writer is Writer.KERNEL else next(width for width in self._widths if width >= count)
-        self._make_room(self._room_for(past + count, width), past)
         if (call := self._calls.get(width)) is None:
             call = self._bind(width)
             self._calls = {kept: self._calls[kept] for kept in self._calls.keys() & self._widths} | {width: call}
@@ -106,11 +111,19 @@ class FixedCache:
         conditions = (condition for condition in self.step.conditions if condition.names() <= sizes.keys())
         return self.step.roles.takes_chunks and all(condition.holds(sizes) for condition in conditions)
 
-    def _room_for(self, length: int, width: int) -> int:
+    def _room_for(self, length: int) -> int:
         """Attention reads all of the room, unless the kernel is the runtime's own. Each room may need a build."""
-        room = max(1 << (length - 1).bit_length(), _LEAST_ROOM if self._on_cpu else 2 * _LEAST_ROOM)
-        if self.step.writer is Writer.HOST and self._on_cpu and width == 1:
-            room = _rounded_up(length, max(room // 16, _LEAST_ROOM))
+        doubled = max(1 << (length - 1).bit_length(), _LEAST_ROOM if self._on_cpu else 2 * _LEAST_ROOM)
+        if self.step.writer is not Writer.HOST or not self._on_cpu:
+            room = doubled
+        elif not self._streak:
+            room = _rounded_up(length, max(doubled // 4, _LEAST_ROOM))
+        elif self._streak > 1 and length <= self._room <= 2 * doubled:
+            room = self._room
+        else:
+            # A short answer gets little more room than it needs, and a long one needs few builds.
+            ahead = min(max(self._streak, _LEAST_ROOM // 2), max(length // 2, 2 * _LEAST_ROOM))
+            room = _rounded_up(length + ahead, max(doubled // 16, _LEAST_ROOM))
         return min(room, self._most_room)
 
     def _make_room(self, room: int, past: int) -> None:
@@ -122,15 +135,22 @@ class FixedCache:
             values = [self.step.graph.inputs[name] for name in names]
             heads = sum(dims.product(value.shape[:2]) for value in values)
             leading = (1, heads) if self.step.writer is Writer.HOST else values[0].shape[:2]
-            memory = arrays.aligned_zeros(dims.numbers((*leading, room, values[0].shape[3])), values[0].data_type)
-            if past:
-                memory[:, :, :past] = self._cache[group].on_host()[:, :, :past]
+            memory = _zeros_for_cache(dims.numbers((*leading, room, values[0].shape[3])), values[0].data_type)
+            if kept := min(past, self._room):
+                memory[:, :, :kept] = self._cache[group].on_host()[:, :, :kept]
             cache[group] = Buffer(memory)
         self._cache, self._room, self._calls = cache, room, {}
 
+    def program(self, width: int) -> Program:
+        return self.step.compiled.builds.program(self._step_sizes(width))
+
+    def _step_sizes(self, width: int) -> dict[str, int]:
+        sizes = {**self._sizes, str(NEW): width, str(ROOM): self._room}
+        return {name: sizes[name] for name in self.step.graph.dimension_names()}
+
     def _bind(self, width: int) -> _Call:
-        step, sizes = self.step, {**self._sizes, str(NEW): width, str(ROOM): self._room}
-        executable = step.compiled.executable({name: sizes[name] for name in step.graph.dimension_names()})
+        step, sizes = self.step, self._step_sizes(width)
+        executable = step.compiled.executable(sizes)
 
         def shape(value: Value) -> tuple[int, ...]:
             return tuple(dims.evaluate(size, sizes) for size in value.shape)
@@ -154,6 +174,17 @@ class FixedCache:
 
 def _rounded_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+def _zeros_for_cache(shape: tuple[int, ...], data_type: str) -> Array:
+    """They start at an odd multiple of 64 bytes, so that no layer's part ends on the edge of a page.
+
+    XNNPACK may read a little past the end of an input, so one that ends there would be copied at each step.
+    """
+    size = math.prod(shape) * np.dtype(data_type).itemsize
+    memory = arrays.aligned_zeros((size + 128,), "uint8")
+    start = (64 - memory.ctypes.data) % 128
+    return memory[start : start + size].view(data_type).reshape(shape)
 
 
 def _fill(target: Array, values: Array) -> None:

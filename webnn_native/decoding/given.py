@@ -43,17 +43,17 @@ def sizes_of(roles: Roles, given: Mapping[str, Array]) -> dict[str, int]:
 def completed(model: Model, roles: Roles, given: dict[str, Array]) -> dict[str, Array]:
     """With the keys and values of cross-attention, which Optimum's merged form computes only when it has no past."""
     lacking = [name for name in roles.given if name not in given]
+    if roles.unread.issuperset(lacking):
+        return given
     if missing := [name for name in lacking if name not in roles.encoder_cache]:
         raise ValidationError(f"the decoder could not place the model's inputs {missing}; give them in inputs")
-    if not lacking:
-        return given
     sizes = sizes_of(roles, given)
-    unread = {
+    placeholders = {
         name: np.zeros(
             [size if isinstance(size, int) else sizes.get(str(size), 0) for size in roles.given[name]],
             model.inputs[name].data_type,
         )
         for name in lacking
     }
-    results = run_once(model, roles, np.zeros(1, np.int64), 0, given | unread | empty_cache(roles))
+    results = run_once(model, roles, np.zeros(1, np.int64), 0, given | placeholders | empty_cache(roles))
     return given | {name: results[roles.encoder_cache[name]] for name in lacking}

@@ -63,8 +63,9 @@ class Rewritten(NamedTuple):
 def with_whole_attention(graph: Graph, target: Target) -> Fused:
     """Rotary embeddings are fused now too, since their pattern reaches into the part that goes to the host."""
     kernels = {**target.kernels, "_attention": Support(FLOATS)}
-    fusions = target.fusions & {"rotary"} | {"attention"}
-    return fuse(cancel_movement(simplify(graph).graph), replace(target, kernels=kernels, fusions=fusions))
+    fusions = target.fusions & {"rotary"} | {"decoder_attention"}
+    fused = fuse(cancel_movement(simplify(graph).graph), replace(target, kernels=kernels, fusions=fusions))
+    return fused._replace(graph=simplify(cancel_movement(fused.graph)).graph)
 
 
 def find_layers(graph: Graph, roles: Roles) -> dict[Origin, Layer]:

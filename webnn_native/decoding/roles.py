@@ -41,6 +41,7 @@ class Roles:
     cache: Mapping[str, CacheInput]
     given: Mapping[str, Shape]  # The inputs that the user gives.
     encoder_cache: Mapping[str, str]  # Those of them that the model can also make by itself, with their outputs.
+    unread: frozenset[str] = frozenset()  # Those that are needed only for that.
 
     @property
     def takes_chunks(self) -> bool:

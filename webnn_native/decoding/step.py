@@ -1,6 +1,7 @@
 """A decoder's graphs, compiled for one backend. All the decoders of a model share them, and with them the weights."""
 
 import copy
+import math
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from .roles import LENGTHS, Roles
 
 _ON_THE_HOST = Site(Kind.FOLDED, notes=("the decoder works it out on the host before each step",))
 _PROBED_TOKENS = 3
+_LONGEST_PROBED = 1 << 18  # For a longer text the model's mask is used as it is.
 
 
 class _QuietAboutBuilds(Warner):
@@ -53,6 +55,8 @@ class Steps:
 
     def _hides_only_later_tokens(self, mask: Value, max_length: int) -> bool:
         """A sliding window, or a bias by distance, shows at one end of the text or the other."""
+        if max_length > _LONGEST_PROBED:
+            return False
         graph = between(self.graph.nodes, self.graph.inputs, {"mask": mask})
         names = {name for node in graph.nodes for name in node.dimension_names()}
         if not graph.inputs.keys() <= self.roles.made.keys() - {self.roles.ids} or not names <= LENGTHS:
@@ -80,6 +84,9 @@ class Step:
         host, given, step = split(rewritten.graph, self.roles, mask_names)
         self.host, self._on_host = HostGraph(host, self.roles), {node.origin for node in host.nodes}
         self.graph = for_last_token(step, self.roles.logits)
+        tables = [n.input("cos") for n in self.graph.nodes if n.op == "_cached_attention" and "cos" in n.roles]
+        # The kernel looks up its own angles. The host checks every other lookup.
+        self.most_positions = min((table.sizes[0] for table in tables), default=math.inf)
         warn, candidates = _QuietAboutBuilds(), steps.candidates
 
         def compiled(graph: Graph, candidates: Candidates) -> CompiledGraph:
@@ -106,7 +113,8 @@ class Step:
         if (fusion := self._fusions.get(origin)) and (site := running.get(fusion.last)):
             if site.backend is None or site.kind is Kind.FALLBACK:
                 return site
-            return site._replace(kind=Kind.FUSED if fusion.op in site.detail else Kind.REWRITTEN, detail=fusion.name)
+            name = fusion.name.removeprefix("decoder_")
+            return site._replace(kind=Kind.FUSED if name in site.detail else Kind.REWRITTEN, detail=name)
         if origin in running:
             return running[origin]
         return (

@@ -15,7 +15,7 @@ from .matcher import Matcher
 _PATTERNS: dict[str, tuple[Callable[[Matcher, Node], MLOperand | None], ...]] = {
     "add": (normalization.layer_normalization, rotary.rotary),
     "div": (normalization.layer_normalization, normalization.rms_norm),
-    "matmul": (attention.attention,),
+    "matmul": (attention.attention, attention.decoder_attention),
     "mul": (
         activations.swish,
         activations.gelu,

@@ -14,6 +14,7 @@ from .matcher import Matcher, orders, scalar
 
 # Adding a score to a number as low as this leaves it as it is, so choosing it and adding it are the same.
 _SWAMPS_ANY_SCORE = -1e30
+_HIDES_A_SCORE = -1e4  # Beside a score that is not hidden, its weight is 0 either way.
 _MAX_STEPS = 8
 
 
@@ -25,17 +26,30 @@ class _Scores:
 
 
 def attention(m: Matcher, node: Node) -> MLOperand | None:
+    return _match(m, node, in_decoder=False)
+
+
+def decoder_attention(m: Matcher, node: Node) -> MLOperand | None:
+    """Also with a softmax in a wider type, or a milder number for hidden scores, since no row is hidden whole."""
+    return _match(m, node, in_decoder=True)
+
+
+def _match(m: Matcher, node: Node, in_decoder: bool) -> MLOperand | None:
     weights, value = node.inputs
-    guarded = _without_nan_guard(m, weights)
-    softmax = m.made_by(guarded, "softmax") if guarded else m.made_only_for_this_by(weights, "softmax")
-    if softmax is None or node.data_type not in FLOATS or weights.rank not in (3, 4):
+    if node.data_type not in FLOATS or weights.rank not in (3, 4):
         return None
-    scores = _scores(m, softmax.inputs[0]) if softmax.options["axis"] == weights.rank - 1 else None
+    source = _before_views(m, weights, in_decoder)
+    guarded = _without_nan_guard(m, source)
+    softmax = m.made_by(guarded, "softmax") if guarded else m.made_only_for_this_by(source, "softmax")
+    if softmax is None or softmax.options["axis"] != source.rank - 1:
+        return None
+    ceiling = _HIDES_A_SCORE if in_decoder else _SWAMPS_ANY_SCORE
+    scores = _scores(m, _before_views(m, softmax.inputs[0], in_decoder), weights, ceiling)
     if scores is None or scores.product is None:
         return None
     query, turned_key = scores.product.inputs
     shapes = {operand.shape[:-2] for operand in (query, turned_key, value, weights)}
-    if len(shapes) > 1 or scores.product.outputs[0].shape != weights.shape:
+    if len(shapes) > 1 or query.data_type != node.data_type or scores.product.outputs[0].shape != weights.shape:
         return None
     query, query_scale = _unscaled(m, query)
     turned_key, key_scale = _unscaled(m, turned_key)
@@ -93,25 +107,44 @@ def _in_one_kernel(
     return None
 
 
-def _scores(m: Matcher, value: Value, steps: int = _MAX_STEPS) -> _Scores | None:
-    """Takes the masks and then the scales off a softmax's input, down to the product."""
+def _before_views(m: Matcher, value: Value, casts_too: bool = False) -> Value:
+    """Some models merge the batch and the heads for the products, and take them apart for the mask."""
+    while (node := m.made_only_for_this_by(value, "reshape", "cast")) and node.inputs[0].shape[-2:] == value.shape[-2:]:
+        if node.op == "cast" and not (casts_too and node.data_type in FLOATS):
+            break
+        value = node.inputs[0]
+    return value
+
+
+def _scores(m: Matcher, value: Value, weights: Value, ceiling: float, steps: int = _MAX_STEPS) -> _Scores | None:
+    """Takes the masks and then the scales off a softmax's input, down to the product.
+
+    A `where` is a mask if it puts in a number that is at most `ceiling`.
+    """
+    value = _before_views(m, value)
     node = m.made_only_for_this_by(value, "add", "div", "matmul", "mul", "where") if steps else None
     if node is None or node.op == "matmul":
         return _Scores(node) if node else None
+
+    def for_weights(mask: MLOperand) -> MLOperand:
+        if value.shape != weights.shape and dims.product(mask.shape[:-2]) == 1:
+            return m.b.reshape(mask, mask.shape[-2:])
+        return mask if value.shape == weights.shape else m.b.reshape(m.b.expand(mask, value.shape), weights.shape)
+
     if node.op == "where":
         condition, *choices = node.inputs
         for kept, filler in (choices, choices[::-1]):
             lowest = scalar(filler, kept)
-            if lowest is not None and lowest <= _SWAMPS_ANY_SCORE and (found := _scores(m, kept, steps - 1)):
+            if lowest is not None and lowest <= ceiling and (found := _scores(m, kept, weights, ceiling, steps - 1)):
                 added = [m.b.constant(0 if choice is kept else lowest, value.data_type) for choice in choices]
-                found.masks.append(m.b.where(m.operand(condition), added[0], added[1]))
+                found.masks.append(for_weights(m.b.where(m.operand(condition), added[0], added[1])))
                 return found
         return None
     for rest, other in orders(node):
         factor = scalar(other, rest)
-        found = _scores(m, rest, steps - 1) if node.op == "add" or factor else None
+        found = _scores(m, rest, weights, ceiling, steps - 1) if node.op == "add" or factor else None
         if found is not None and node.op == "add":
-            found.masks.append(m.operand(other))
+            found.masks.append(for_weights(m.operand(other)))
             return found
         if found is not None and factor and not found.masks:
             found.scale *= factor if node.op == "mul" else 1 / factor
