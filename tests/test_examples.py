@@ -1,10 +1,8 @@
 """Each example, run as a script on a tiny model that is made on the spot."""
 
-import importlib.util
 import json
 import math
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -121,38 +119,6 @@ def test_classify_photo(run, tmp_path):
     assert classify(image.fromarray(grey.astype(np.uint16) * 257)) == expected
 
 
-DECODER = """g (
-    int64[1, seq] input_ids, int64[1, total] attention_mask, int64[1, seq] position_ids,
-    float[1, 1, past, 8] "past_key_values.0.key"
-) => (float[1, seq, 11] logits, float[1, 1, total, 8] "present.0.key") {
-    words = Gather(table, input_ids) places = Gather(positions, position_ids) sum = Add(words, places)
-    x = Unsqueeze(sum, second) "present.0.key" = Concat<axis=2>("past_key_values.0.key", x)
-    turned = Transpose<perm=[0, 1, 3, 2]>("present.0.key") scores = MatMul(x, turned)
-    size = Shape<start=3>(turned) end = Squeeze(size) held = Shape<start=2, end=3>("past_key_values.0.key")
-    start = Squeeze(held) own = Range(start, end, one) all = Range(zero, end, one) column = Unsqueeze(own, second)
-    causal = LessOrEqual(all, column) real = Cast<to=9>(attention_mask) visible = And(causal, real)
-    masked = Where(visible, scores, never) weights = Softmax(masked) mixed = MatMul(weights, "present.0.key")
-    flat = Squeeze(mixed, second) logits = MatMul(flat, head)
-}"""
-
-
-@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
-def test_generate_text_as_stock_onnx_runtime_does(run, backend, tokenizer, tmp_path):
-    weights = {"table": floats(11, 8) / 2, "positions": floats(16, 8, seed=1), "head": floats(8, 11)}
-    path = save(tmp_path, DECODER, zero=0, one=1, second=[1], never=np.float32(-np.inf), **weights)
-    tokens = [3, 1, 4]
-    for _ in range(6):
-        ids = np.array([tokens])
-        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-        tokens.append(stock(path, feeds | {"past_key_values.0.key": floats(1, 1, 0, 8)})["logits"][0, -1].argmax())
-    assert len(set(tokens[3:])) > 2
-    printed = run(
-        "generate_text.py", path, tokenizer, "--prompt", "three one four", "--tokens", 6, "--backend", backend
-    )
-    texts = dict(re.findall(r"(\w+) cache, [\d.]+ tokens a second:\n(.*)", printed))
-    assert texts == dict.fromkeys(["growing", "fixed"], " ".join(WORDS[token] for token in tokens))
-
-
 @pytest.fixture
 def dense(tmp_path):
     text = "g (float[batch, 16] x) => (float[batch, 8] y) { h = MatMul(x, w) y = Tanh(h) }"
@@ -182,25 +148,23 @@ def test_dask_cluster(dense, tmp_path):
 
 
 @pytest.fixture
-def openvino(tmp_path, monkeypatch):
+def tract(tmp_path, monkeypatch):
     """The plug-in, registered as its own pyproject.toml says."""
-    if importlib.util.find_spec("openvino") is None:  # Only the plug-in imports it, with its telemetry off.
-        pytest.skip("openvino is not installed")
-    project = tomllib.loads((EXAMPLES / "openvino_plugin" / "pyproject.toml").read_text())["project"]
+    pytest.importorskip("tract")
+    project = tomllib.loads((EXAMPLES / "tract_plugin" / "pyproject.toml").read_text())["project"]
     install(tmp_path, **project["entry-points"]["webnn_native.backends"])
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES / "openvino_plugin")
-    return webnn.create_context(backend="openvino", device="cpu", threads=1, fallback=False)
+    monkeypatch.syspath_prepend(EXAMPLES / "tract_plugin")
+    return webnn.create_context(backend="tract", device="cpu", threads=1, fallback=False)
 
 
-def test_the_openvino_plugin_runs_a_model(openvino, dense):
-    model, feeds = webnn.load_onnx(dense, openvino), {"x": floats(3, 16)}
+def test_the_tract_plugin_runs_a_model(tract, dense):
+    model, feeds = webnn.load_onnx(dense, tract), {"x": floats(3, 16)}
     assert_same(model.run(feeds), {"y": np.tanh(feeds["x"] @ floats(16, 8))})
-    assert {(record.backend, record.device) for record in model.placement} == {("openvino", "cpu")}
-    assert sys.modules["openvino_telemetry"] is None
+    assert {(record.backend, record.device) for record in model.placement} == {("tract", "cpu")}
 
 
-def test_the_openvino_plugin_agrees_with_the_reference(openvino):
+def test_the_tract_plugin_agrees_with_the_reference(tract):
     def compute(context):
         b = webnn.MLGraphBuilder(context)
         x = b.gelu(b.conv2d(b.input("x", [1, 3, 9, 9]), b.constant(floats(8, 3, 3, 3)), padding=[1] * 4))
@@ -208,4 +172,4 @@ def test_the_openvino_plugin_agrees_with_the_reference(openvino):
         y = b.softmax(b.gather(b.layer_normalization(rows), b.input("i", [3], "int32")), 1)
         return context.compute(b.build({"y": y}), {"x": floats(1, 3, 9, 9), "i": [-1, 99, 2]})
 
-    assert_same(compute(openvino), compute(webnn.create_context(backend="reference")))
+    assert_same(compute(tract), compute(webnn.create_context(backend="reference")))

@@ -156,3 +156,14 @@ def test_none_is_imported_unless_it_is_asked_for(tmp_path):
     code = "import webnn_native as w; w.create_context(device='cpu'); print('made'); w.create_context(backend='broken')"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["made", "imported"]
+
+
+def test_one_named_openvino_wins_over_the_built_in_backend(tmp_path, monkeypatch):
+    (folder := tmp_path / "more").mkdir()
+    install(folder, openvino=f"{__name__}:ReadsOnnx", reference=f"{__name__}:ReadsGguf")
+    monkeypatch.syspath_prepend(folder)
+    context = webnn.create_context(backend="openvino", threads=5, backend_options={"fault": None})
+    np.testing.assert_allclose(context.compute(build(context), {"x": X})["x"], np.tanh(X @ W + 1), atol=1e-5)
+    assert ReadsOnnx.last_settings["threads"] == 5
+    found = [(info.name, info.available) for info in webnn.available_backends()]
+    assert found.count(("openvino", True)) == found.count(("reference", True)) == 1

@@ -1,6 +1,7 @@
 """Running a compiled model in the caller's memory."""
 
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ class Request(Executable):
         self.compiled, self.narrow_types, self._lent = compiled, narrow_types, lent
         self._request, self._lock = compiled.create_infer_request(), threading.Lock()
         self._inputs = list(graph.inputs)
+        self._bound: dict[int, weakref.ref[Array]] = {}  # By port, counting the inputs and then the outputs.
         self._outputs = {name: (value.shape, STORAGE[value.data_type]) for name, value in graph.outputs.items()}
         self._sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
         counts = [node.options["count"] for node in graph.nodes if node.op == "_arange"]
@@ -30,15 +32,19 @@ class Request(Executable):
         self._sizes_as_data = {dim for dim in (*counts, *values) if not isinstance(dim, int)}
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        return self._run(inputs, {})
+        results = self._results(inputs, {})
+        self._infer(inputs, results, remembers=False)
+        return results
 
     def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
         given = {name: buffer.host_memory() for name, buffer in self.writable(inputs, outputs).items()}
-        results = self._run({name: buffer.on_host() for name, buffer in inputs.items()}, given)
+        arrays = {name: buffer.on_host() for name, buffer in inputs.items()}
+        results = self._results(arrays, given)
+        self._infer(arrays, results, remembers=True)
         for name, buffer in outputs.items():
             buffer.hold(results[name])
 
-    def _run(self, inputs: Mapping[str, Array], targets: Mapping[str, Array | None]) -> dict[str, Array]:
+    def _results(self, inputs: Mapping[str, Array], targets: Mapping[str, Array | None]) -> dict[str, Array]:
         sizes = {name: inputs[source].shape[axis] for name, (source, axis) in self._sources.items()}
         for dim in self._sizes_as_data:
             if abs(size := dims.evaluate(dim, sizes)) > LARGEST_SIZE:
@@ -50,13 +56,21 @@ class Request(Executable):
                 shapes[shape] = [dims.evaluate(dim, sizes) for dim in shape]
             target = targets.get(name)
             results[name] = np.empty(shapes[shape], dtype) if target is None else target
+        return results
+
+    def _infer(self, inputs: Mapping[str, Array], results: Mapping[str, Array], remembers: bool) -> None:
+        """A decoder dispatches on the same dozens of arrays for each token, and those are bound only once."""
+        request, count = self._request, len(self._inputs)
         with self._lock:
             try:
-                for index, name in enumerate(self._inputs):
-                    self._request.set_input_tensor(index, tensor_over(inputs[name]))
-                for index, result in enumerate(results.values()):
-                    self._request.set_output_tensor(index, tensor_over(result))
-                self._request.infer(share_outputs=True)
+                for port, array in enumerate((*map(inputs.__getitem__, self._inputs), *results.values())):
+                    if (bound := self._bound.pop(port, None)) is None or bound() is not array:
+                        if port < count:
+                            request.set_input_tensor(port, tensor_over(array))
+                        else:
+                            request.set_output_tensor(port - count, tensor_over(array))
+                    if remembers:
+                        self._bound[port] = weakref.ref(array)
+                request.infer(share_outputs=True)
             except RuntimeError as error:
                 raise OperationError(f"OpenVINO failed: {error}") from error
-        return results
