@@ -12,6 +12,9 @@ from ...runtime.executable import Executable
 from ..base import PartlyOnTheCpu
 from .interpreter import Interpreted, open_interpreter, undelegated
 
+# An operator ran where its arithmetic did, even if the CPU put its operands in order first.
+_REARRANGING = ("PAD", "PADV2", "RESHAPE", "TRANSPOSE")
+
 
 class Delegated(Interpreted, PartlyOnTheCpu):
     pass
@@ -34,8 +37,10 @@ def on_delegate(path: Path, subgraph: Subgraph, threads: int, options: Mapping[s
     if len(left) == len(subgraph.operators):
         raise NotSupportedError(f"the delegate does not take {', '.join(sorted(set(left.values())))}")
     executable = Delegated(interpreter, threads, subgraph.inputs, subgraph.outputs)
-    origins = {subgraph.operators[index].origin: code for index, code in sorted(left.items())}
+    working = {operator.origin for operator in subgraph.operators if operator.code not in _REARRANGING}
     executable.left_to_the_cpu = {
-        origin: f"the delegate does not take {code}" for origin, code in origins.items() if origin
+        origin: f"the delegate does not take {code}"
+        for index, code in sorted(left.items())
+        if (origin := subgraph.operators[index].origin) and (code not in _REARRANGING or origin not in working)
     }
     return executable
