@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .base import DEVICES, Backend, Settings
 
-# In the order in which "auto" tries them. A backend's module is imported only once it is asked for.
+# In the order in which they are listed. A backend's module is imported only once it is asked for.
 BUILT_IN = {
     "coreml": "coreml.backend.CoreMLBackend",
     "directml": "onnxruntime.directml.DirectMLBackend",

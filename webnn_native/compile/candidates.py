@@ -1,20 +1,19 @@
 """Which backends a context may give its graphs to. A runtime is imported only once a graph gets as far as it."""
 
 import itertools
+import platform
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from ..backends.base import DEVICES, Backend, Settings
+from ..backends.gpu import why_no_gpu
 from ..backends.registry import BUILT_IN, FALLBACKS, all_backends, built_in, main_reason, missing_devices, named_backend
 from ..errors import NotSupportedError
 from .lazy_list import LazyList
 
 Policy: TypeAlias = Literal["named", "auto", "fastest"]
-
-# The devices for which "auto" tries each backend, unless options name it. Core ML is the way to Apple's accelerators,
-# and OpenVINO to Intel's NPUs. The CPU is left to the runtimes that have passed the most checks there.
-_AUTO_DEVICES = {"coreml": ("gpu", "npu"), "openvino": ("npu",)}
 
 
 class Candidates(NamedTuple):
@@ -41,16 +40,16 @@ def find_candidates(
     """`device` is a demand. Without one, the first of the `preferred` devices that exists is taken."""
     policy: Policy = "auto" if name == "auto" else "fastest" if name == "fastest" else "named"
     kinds = _kinds(name, settings)
+    is_plain_auto = policy == "auto" and not settings.options
     reasons: dict[tuple[str, str], str] = {}
 
     def present_on(devices: Sequence[str]) -> Iterator[Backend]:
-        for d, kind in ((d, kind) for d in devices for kind in kinds):
-            if policy == "auto" and not settings.options and d not in _AUTO_DEVICES.get(kind.name, DEVICES):
-                continue
-            if reason := kind.missing(d, settings):
-                reasons[kind.name, d] = reason
-            else:
-                yield kind(d, settings)
+        for d in devices:
+            for kind in map(built_in, _auto_names(d, explains=d == device)) if is_plain_auto else kinds:
+                if reason := kind.missing(d, settings):
+                    reasons[kind.name, d] = reason
+                else:
+                    yield kind(d, settings)
 
     def found_on(devices: Sequence[str]) -> list[Backend]:
         return list(itertools.islice(present_on(devices), None if policy == "fastest" else 1))
@@ -86,6 +85,23 @@ def find_candidates(
         for first in itertools.chain(found, spares)
     )
     return Candidates(policy, LazyList(chains), device is not None or bool(settings.options), missing_device, fallback)
+
+
+def _auto_names(device: str, explains: bool) -> Iterator[str]:
+    """What "auto" tries, if no options name a backend. Unless it `explains` each refusal, a sure one costs no import.
+
+    Core ML is the way to Apple's accelerators, and OpenVINO to Intel's NPUs. Neither is taken for the CPU.
+    """
+    explains = explains and device != "cpu"
+    if device != "cpu" and (explains or platform.mac_ver()[0]):
+        yield "coreml"
+    if explains or (device == "gpu" and sys.platform == "win32"):
+        yield "directml"
+    yield "onnxruntime"
+    if explains or device == "cpu" or (device == "gpu" and not why_no_gpu()):
+        yield "tflite"
+    if device != "gpu":
+        yield "reference" if device == "cpu" else "openvino"
 
 
 def _kinds(name: str, settings: Settings) -> Sequence[type[Backend]]:

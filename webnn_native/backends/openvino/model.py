@@ -24,9 +24,11 @@ def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: b
             e.bind(value, port)
             if node.op in PRODUCTS:  # To find its kernel in the compiled model.
                 port.get_node().set_friendly_name(f"product{index}")
-    # Even a Convert that changes nothing is needed. Without it, setting an output that is an input replaces the input.
-    results = [
-        ov.op.Result(e.op("Convert", value, destination_type=ELEMENT_TYPES[STORAGE[value.data_type].name]))
-        for value in graph.outputs.values()
-    ]
+    ends = [parameter.output(0) for parameter in e.parameters.values()]
+    for value in graph.outputs.values():
+        data_type = STORAGE[value.data_type].name
+        port = e.convert(value, data_type)
+        # Two ends of one port share a tensor, so that binding an output would replace an input.
+        ends.append(e.op("Convert", port, destination_type=ELEMENT_TYPES[data_type]) if port in ends else port)
+    results = [ov.op.Result(port) for port in ends[len(graph.inputs) :]]
     return WrittenModel(ov.Model(results, list(e.parameters.values()), "webnn"), e.lent)
