@@ -16,6 +16,8 @@ from ..signature import NOTHING
 
 # ONNX Runtime's Python interface has no arrays of these.
 _EXOTIC = re.compile(r"bfloat16|float[468]_.*|u?int[24]|complex\d+")
+# Some of its kernels find only when they run that they lack a case.
+_LACKING = re.compile(r"ONNXRuntimeError.*(unsupported|not supported|not.implemented|only supports?)", re.I | re.S)
 _BAD_INDEX = re.compile(r"indices element out of data bounds|invalid indice|Out of range value in index|out of bounds")
 
 Runner = Callable[[list[str], dict[str, Any]], Sequence[Any]]
@@ -43,9 +45,7 @@ class Host:
             # ONNX Runtime lacks the newest operators, and many kernels for the rarer types.
             with contextlib.suppress(NotSupportedError):
                 return self._session(step.model, self._settings).run
-        from .host_reference import reference_runner
-
-        return reference_runner(step.model, step.types)
+        return _on_reference(step)
 
     def _session(self, model: bytes, settings: Settings) -> Any:
         if not self._has_runtime:
@@ -59,22 +59,39 @@ class Host:
             raise NotSupportedError(f"(ONNX Runtime: {str(error).rpartition(' : ')[2].strip()})") from error
 
 
+def _on_reference(step: HostStep) -> Runner:
+    from .host_reference import reference_runner
+
+    return reference_runner(step.model, step.types)
+
+
 class OnHost(Executable):
     def __init__(self, step: HostStep, host: Host, input_names: Mapping[str, str]) -> None:
         """`input_names` has the model's own name for those of the step's inputs that have one."""
         self._run, self._outputs, self._input_names = host.runner(step), list(step.outputs), input_names
+        self._step = step
         self._booleans = [name for name in step.inputs if step.types[name] == "bool"]
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         feeds = {name: None if value is NOTHING else value for name, value in inputs.items()}
         feeds.update((name, inputs[name].view(bool)) for name in self._booleans)
         try:
-            results = self._run(self._outputs, feeds)
+            results = self._results(feeds)
         except (MemoryError, NotSupportedError):
             raise
         except Exception as error:  # Neither runtime's exceptions have a common base.
             raise self._explained(error) from error
         return {name: NOTHING if value is None else value for name, value in zip(self._outputs, results)}
+
+    def _results(self, feeds: dict[str, Any]) -> Sequence[Any]:
+        try:
+            return self._run(self._outputs, feeds)
+        except Exception as error:
+            if not _LACKING.search(str(error)):
+                raise
+            with contextlib.suppress(NotSupportedError):
+                return _on_reference(self._step)(self._outputs, feeds)
+            raise
 
     def _explained(self, error: Exception) -> Exception:
         given = f", which reads the inputs {sorted(self._input_names.values())}," if self._input_names else ""

@@ -207,10 +207,18 @@ def test_a_bug_in_a_lowering_surfaces(reference, tmp_path, monkeypatch, bug, bod
     assert type(raised.value) is bug
 
 
-@pytest.mark.parametrize("node", ["DepthToSpace<blocksize=2>(x)", "EyeLike(x)", "Cast<to=99>(x)", "Gather(k, k)"])
+@pytest.mark.parametrize(
+    "node", ["DepthToSpace<blocksize=2>(x)", "EyeLike(x)", "Cast<to=99>(x)", "Gather(k, k)", "Clip(x, x)"]
+)
 def test_a_damaged_node_is_not_taken_for_a_bug(reference, tmp_path, node):
     with pytest.raises(webnn.OperationError, match="node 'y' is invalid"):
         webnn.load_onnx(save(tmp_path, f"g (float[4] x) => (y) {{ y = {node} }}", k=[5]), reference)
+
+
+def test_a_case_that_onnx_runtime_lacks_goes_to_the_evaluator(reference, tmp_path):
+    text = "g (float[1, 1, 1, 1, 1, 1] x) => (y) { y = MaxUnpool<kernel_shape=[1, 1, 1, 2]>(x, at) }"
+    model = webnn.load_onnx(save(tmp_path, text, at=np.ones((1,) * 6, np.int64)), reference)
+    assert model.run({"x": np.ones((1,) * 6)})["y"].ravel().tolist() == [0, 1]
 
 
 def test_outputs_of_a_plan_share_no_memory(reference, tmp_path):

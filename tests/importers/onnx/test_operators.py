@@ -172,6 +172,7 @@ def test_fourier_transforms(check):
     models = [
         check("DFT", [floats(2, 6, 3, 2), 8, 1], inverse=1),
         check("DFT", [floats(2, 7, 1), 5], onesided=1),
+        check("DFT", [floats(2, 5, 2), 8], onesided=1, inverse=1),
         check("STFT", [floats(2, 40, 1), 5, floats(16)]),
         check("STFT", [floats(1, 20, 1), 3, floats(6), 6], fed=(0, 2), onesided=0),
     ]

@@ -16,6 +16,7 @@ from ...ir.graph import Value
 from ..plan import Host, HostStep
 from . import structure
 from .file import OnnxFile
+from .node import Invalid
 from .tensors import Tensor, array_of, tensor_proto, type_name, type_proto, with_weights_inside
 
 MAX_FOLDED_ELEMENTS = 1 << 22
@@ -58,11 +59,7 @@ class LoneNode:
         """Raises `NotSupportedError` if the host cannot run it. What is inferred is a guess, which each run checks."""
         model = self._model(_MAX_ELEMENTS_FOR_INFERENCE)
         if self.is_standard or host is None:
-            try:
-                model = onnx.shape_inference.infer_shapes(model)
-            except onnx.shape_inference.InferenceError as error:
-                raise onnx.checker.ValidationError(str(error)) from error
-            types = [output.type for output in model.graph.output]
+            types = [output.type for output in _with_inferred_types(model, strict=False).graph.output]
         else:
             types = [_parsed(*described) for described in host.describe(model.SerializeToString())]
         sizes = {str(size): size for tensor in self.reads.values() for size in tensor.shape}
@@ -107,10 +104,10 @@ class LoneNode:
         """Why the node is invalid, in the judgement of code that is not ours; None if that finds nothing wrong."""
         try:
             if self.is_standard:
-                onnx.shape_inference.infer_shapes(self._model(_MAX_ELEMENTS_FOR_INFERENCE), True, strict_mode=True)
+                _with_inferred_types(self._model(_MAX_ELEMENTS_FOR_INFERENCE), strict=True)
             elif host is not None:
                 host.describe(self._model(_MAX_ELEMENTS_FOR_INFERENCE).SerializeToString())
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, NotSupportedError) as error:
+        except (Invalid, NotSupportedError) as error:
             return str(error).strip()
         if not self.is_standard or not all(_is_small(tensor.shape, 1 << 14) for tensor in self.reads.values()):
             return None
@@ -143,6 +140,13 @@ class LoneNode:
                 model.graph.input.add(name=name, type=type_proto(tensor))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
         return model
+
+
+def _with_inferred_types(model: onnx.ModelProto, strict: bool) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model, check_type=strict, strict_mode=strict)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        raise Invalid(str(error)) from error
 
 
 def inferred(type: onnx.TypeProto, sizes: Mapping[str, Dim]) -> Inferred:

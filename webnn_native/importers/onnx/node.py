@@ -112,6 +112,13 @@ class OnnxNode:
             raise NeedsValues(tensor.decided_by)
         raise dims.NeedsNumber(f"its input {index} is worked out from shapes in a way that cannot be followed")
 
+    def scalar(self, index: int) -> Any:
+        """The one number that an input holds, or None if it is not known now."""
+        if dims.differ(count := dims.product(self.shape(index)), 1):
+            raise Invalid(f"input {index} must have one element; got {count}")
+        values = self.tensor(index).numbers()
+        return None if values is None else values.item()
+
     def numbers(self, index: int) -> Array:
         values = self.values(index)
         return np.array(dims.numbers(values.flat)).reshape(values.shape) if values.dtype == object else values

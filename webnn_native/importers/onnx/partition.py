@@ -76,6 +76,12 @@ class Section(NamedTuple):
         return live[::-1]
 
 
+def with_inner(steps: Iterable[Recorded]) -> Iterator[Recorded]:
+    for step in steps:
+        yield step
+        yield from with_inner(step.inside.steps)
+
+
 def _reads(item: Node | Recorded) -> list[Slot]:
     return item.reads() if isinstance(item, Recorded) else [*item.inputs, *sorted(item.dimension_names())]
 

@@ -63,7 +63,7 @@ class Recorder:
     def new_tensor(self, name: str, found: Inferred, is_count: bool = False) -> Tensor:
         """A value that a step or a caller supplies. Each of its unknown sizes gets a name."""
         type = kind_of(found.type)
-        if found.shape is None:
+        if found.shape is None or inner_type(type) == OPAQUE:
             return held_tensor(self.b, type, Value((), OPAQUE), without_sizes(found.type))
         shape = [self._new_name(f"{name}[{axis}]", is_count) if d is None else d for axis, d in enumerate(found.shape)]
         return held_tensor(self.b, type, Value(tuple(shape), inner_type(type)))

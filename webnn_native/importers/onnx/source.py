@@ -1,6 +1,6 @@
 """An ONNX file as a source."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -16,7 +16,7 @@ from ..source import NeedsValues, Source, inner_type
 from . import structure
 from .file import read_file
 from .node import as_operand, empty_tensor
-from .partition import Recorded, Section, partition
+from .partition import Recorded, Section, partition, with_inner
 from .recorder import Recorder
 from .tensors import Tensor, held_tensor, without_sizes
 from .translate import Obstacles, Translator
@@ -57,7 +57,7 @@ class OnnxSource(Source):
         late = {found: origin for found, origin in b.conditions.items() if found.names() & recorder.names.keys()}
         early = {found: origin for found, origin in b.conditions.items() if found not in late}
         section, parameters = Section(b.nodes, recorder.steps, late), list(b.inputs.values())
-        steps = _with_inner(item for item in section.live(results.values()) if isinstance(item, Recorded))
+        steps = with_inner(item for item in section.live(results.values()) if isinstance(item, Recorded))
         return Translation(
             SourceGraph(Graph(b.inputs, [], results), section.origins(), early, self.files),
             {name: tensor.type for name, tensor in outputs.items()},
@@ -142,12 +142,6 @@ def _live_steps(recorder: Recorder, outputs: Collection[Tensor]) -> list[Recorde
     section = Section(recorder.b.nodes, recorder.steps, recorder.b.conditions)
     live = section.live([*values, *recorder.names_in(outputs)])
     return [item for item in live if isinstance(item, Recorded)]
-
-
-def _with_inner(steps: Iterable[Recorded]) -> Iterator[Recorded]:
-    for step in steps:
-        yield step
-        yield from _with_inner(step.inside.steps)
 
 
 def _reason(step: Recorded) -> str:

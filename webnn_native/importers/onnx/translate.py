@@ -16,9 +16,10 @@ from ..source import NeedsValues
 from . import operators, structure
 from .control_flow import ControlFlow
 from .file import OnnxFile
-from .host_nodes import COUNTING, LoneNode
+from .host_nodes import COUNTING, HostNode, LoneNode
 from .lowering import Lowerer, check_constant_size
 from .node import Invalid, OnnxNode, TooLarge, Unsupported, read_stored
+from .partition import with_inner
 from .recorder import Recorder
 from .tensors import Tensor, type_proto
 
@@ -89,7 +90,7 @@ class Translator:
                 raise OperationError(
                     f"{path}: the {proto.op_type} node {label!r} needs more memory than there is"
                 ) from None
-            except (Invalid, onnx.checker.ValidationError) as error:
+            except (Invalid, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
                 cause = str(error).partition("\n")[0]
                 raise OperationError(f"{path}: the {proto.op_type} node {label!r} is invalid: {cause}") from error
             if not scope.depth and len(self._recorder.steps) > steps:
@@ -251,7 +252,7 @@ class Translator:
             raise Unsupported("with these types and attributes")
         start = len(self._recorder.steps)
         results = self._inline(body, proto, n.inputs, scope, n.b.label)
-        if steps := self._recorder.steps[start:]:
+        if steps := [step for step in with_inner(self._recorder.steps[start:]) if isinstance(step.step, HostNode)]:
             raise Unsupported(next((f"for its {s.origin.op} {s.why}".strip() for s in steps if s.origin and s.why), ""))
         return results
 

@@ -182,8 +182,7 @@ def _clip(n: OnnxNode) -> MLOperand:
     bounds = {"min": n.attribute("min", None), "max": n.attribute("max", None)}
     for index, name in enumerate(bounds, start=1):
         if n.has(index):
-            values = n.tensor(index).values()
-            bounds[name] = n[index] if values is None or values.dtype == object else values.item()
+            bounds[name] = n[index] if (number := n.scalar(index)) is None else number
     lowest, highest = bounds.values()
     if not any(isinstance(bound, MLOperand) for bound in bounds.values()):
         # Where the bounds cross, ONNX gives the upper one.

@@ -42,17 +42,22 @@ def _dft(n: OnnxNode) -> MLOperand:
     b, x = n.b, converted(n.b, n[0], "float32")
     rank, parts, inverse = len(x.shape), _parts(x), n.attribute("inverse", 0)
     (axis,) = n.axes(n.integers(2) if n.has(2) else [n.attribute("axis", 1 if n.opset < 20 else -2)])
-    if (one_sided := n.attribute("onesided", 0)) and inverse:
-        raise Unsupported("from one side of a spectrum")
     if not isinstance(size := x.shape[axis], int):
         raise Unsupported("along a named dimension")
-    length = _length(n, 1, size)
-    samples, bins = min(length, size), length // 2 + 1 if one_sided else length
+    one_sided = n.attribute("onesided", 0)
+    length = _length(n, 1, 2 * (size - 1) if one_sided and inverse else size)
+    half = length // 2 + 1
+    samples = min(half if one_sided and inverse else length, size)
+    bins = half if one_sided and not inverse else length
     basis = _basis(length, bins, samples, parts, 1 if inverse else -1) / (length if inverse else 1)
+    if inverse and one_sided:  # The result is real. Most bins stand for their mirror images too.
+        basis = basis[..., :1] * np.where(2 * np.arange(samples) % length, 2, 1).reshape(-1, 1, 1, 1)
     order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
     moved = b.transpose(part(b, x, axis, 0, samples), permutation=order)
     rows = b.reshape(moved, [dims.product(moved.shape[:-2]), samples * parts])
-    y = b.reshape(rows @ b.constant(basis.reshape(samples * parts, -1), "float32"), [*moved.shape[:-2], bins, 2])
+    y = b.reshape(
+        rows @ b.constant(basis.reshape(samples * parts, -1), "float32"), [*moved.shape[:-2], *basis.shape[2:]]
+    )
     return converted(b, b.transpose(y, permutation=np.argsort(order).tolist()), n[0].data_type)
 
 

@@ -197,21 +197,26 @@ def _pool_image(n: OnnxNode, image: MLOperand, s: _Sliding, op: str) -> MLOperan
         if overhang and dims.exceeds(s.image[i] + declared[2 * i], free + overhang):
             padding[2 * i + 1] += overhang
     counts_padding = op == "AveragePool" and n.attribute("count_include_pad", 0)
-    # For images, real models settle it: PyTorch and ONNX Runtime do not count what ceil_mode adds. For volumes,
-    # ONNX's own tests do count it, so either answer would be wrong for someone.
-    if counts_padding and padding != declared and len(n.shape()) == 5:
-        raise Unsupported("in 3 dimensions with count_include_pad and a partial window")
+    # PyTorch and ONNX Runtime do not count what ceil_mode adds. ONNX's own test of a dilated volume does.
+    if counts_padding and len(n.shape()) == 5 and max(n.attribute("dilations", [1])) > 1:
+        declared = padding
     if counts_padding and any(declared):
         image = b.pad(image, [0, 0, *declared[0::2]], [0, 0, *declared[1::2]])
         padding = [total - part for total, part in zip(padding, declared)]
     options: dict[str, Any] = {**s._replace(padding=padding).options(), "window_dimensions": s.window}
-    if op == "LpPool" and (p := n.attribute("p", 2)) != 2:
+    if op == "LpPool" and (p := _norm(n)) != 2:
         powers = b.pad(_power(n, b.abs(image), p), [0, 0, *padding[0::2]], [0, 0, *padding[1::2]])
         options["padding"] = None
         mean = b.average_pool2d(powers, **options)
         return _power(n, mean * dims.number(dims.product(s.window)), 1 / p)
     method = {"MaxPool": b.max_pool2d, "AveragePool": b.average_pool2d, "LpPool": b.l2_pool2d}[op]
     return method(image, **options)
+
+
+def _norm(n: OnnxNode) -> int:
+    if (p := n.attribute("p", 2)) < 1:
+        raise Invalid(f"p must be 1 or more; got {p}")
+    return p
 
 
 def _power(n: OnnxNode, x: MLOperand, exponent: float) -> MLOperand:
@@ -223,7 +228,7 @@ def _global_pool(n: OnnxNode) -> MLOperand:
     b, x = n.b, n[0]
     everywhere: dict[str, Any] = {"axes": range(2, len(x.shape)), "keep_dimensions": True}
     if n.op == "GlobalLpPool":
-        p = n.attribute("p", 2)
+        p = _norm(n)
         return _power(n, b.reduce_sum(_power(n, b.abs(x), p), **everywhere), 1 / p)
     if len(x.shape) == 4:
         return b.average_pool2d(x) if n.op == "GlobalAveragePool" else b.max_pool2d(x)

@@ -211,9 +211,8 @@ def _joined_to_padding(n: OnnxNode, before: Sequence[Dim], after: Sequence[Dim])
 @lowers("Trilu")
 def _trilu(n: OnnxNode) -> MLOperand:
     b, x, upper = n.b, n[0], bool(n.attribute("upper", 1))
-    diagonal = n.tensor(1).values() if n.has(1) else np.array(0)
-    if diagonal is not None and diagonal.dtype != object:
-        return b.triangular(x, upper=upper, diagonal=int(diagonal.clip(-(2**31), 2**31 - 1).item()))
+    if (diagonal := n.scalar(1) if n.has(1) else 0) is not None:
+        return b.triangular(x, upper=upper, diagonal=min(max(diagonal, -(2**31)), 2**31 - 1))
     rows, columns = x.shape[-2:]
     offsets = b._arange(columns) - b.reshape(b._arange(rows), [rows, 1])
     return b.where((b.greater_or_equal if upper else b.lesser_or_equal)(offsets, n[1]), x, b.constant(0, x.data_type))
