@@ -208,7 +208,14 @@ def test_a_bug_in_a_lowering_surfaces(reference, tmp_path, monkeypatch, bug, bod
 
 
 @pytest.mark.parametrize(
-    "node", ["DepthToSpace<blocksize=2>(x)", "EyeLike(x)", "Cast<to=99>(x)", "Gather(k, k)", "Clip(x, x)"]
+    "node",
+    [
+        "DepthToSpace<blocksize=2>(x)",
+        "EyeLike(x)",
+        "Cast<to=99>(x)",
+        "Gather(k, k)",
+        "Clip(x, x)",
+    ],
 )
 def test_a_damaged_node_is_not_taken_for_a_bug(reference, tmp_path, node):
     with pytest.raises(webnn.OperationError, match="node 'y' is invalid"):

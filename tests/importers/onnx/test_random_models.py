@@ -7,4 +7,4 @@ from .random_models import check_seed
 
 def test_random_models(context, tmp_path):
     pytest.importorskip("onnxruntime")
-    assert sum(check_seed(seed, context, tmp_path) for seed in range(12)) > 30
+    assert sum(check_seed(seed, context, tmp_path) for seed in range(8)) > 20

@@ -18,7 +18,7 @@ from ...ir.data_types import STORAGE, Array
 from ...ir.dims import Shape
 from ...ir.external_data import ExternalData
 from ...ir.graph import Value
-from ...ir.weights import Weight
+from ...ir.weights import Weight, position_in_buffer
 from ...ops import MLOperand
 from ...ops.call import MAX_RANK
 from ...ops.ir_builder import IRBuilder
@@ -185,7 +185,7 @@ def read_tensor(proto: onnx.TensorProto, model_path: Path, raw_data: memoryview 
         raise ValueError(f"the tensor {proto.name!r} has {len(raw_data)} bytes, which do not fit {type} {list(shape)}")
     stored = arrays.aligned_copy(np.frombuffer(raw_data, np.uint8), "uint8")
     stored.flags.writeable = False
-    return Tensor(type, shape, weight=Weight(lambda: stored, shape, inner))
+    return Tensor(type, shape, weight=Weight(lambda: stored, shape, inner, (model_path, position_in_buffer(raw_data))))
 
 
 def read_sparse(proto: onnx.SparseTensorProto, model_path: Path) -> Tensor:
