@@ -162,6 +162,19 @@ def from_genai(folder, window=-1):
     )
 
 
+def in_float16(path):
+    model = onnx.load(path)
+    for weight in model.graph.initializer:
+        if weight.data_type == onnx.TensorProto.FLOAT:
+            halves = onnx.numpy_helper.to_array(weight).clip(-65504).astype(np.float16)
+            weight.CopyFrom(onnx.numpy_helper.from_array(halves, weight.name))
+    for info in (*model.graph.input, *model.graph.output):
+        if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    onnx.save(model, path.with_name("halves.onnx"))
+    return path.with_name("halves.onnx")
+
+
 def stock_logits(path, ids, inputs=None):
     """After each of `ids`, from one run with no past."""
     runtime = pytest.importorskip("onnxruntime")

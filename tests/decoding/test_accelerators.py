@@ -12,9 +12,10 @@ from . import models
 each_form = pytest.mark.parametrize("make", [models.written_out, models.from_genai, models.with_encoder])
 
 
-def generated(context, path):
+def generated(context, path, in_float16=False):
     inputs = {"encoder_hidden_states": floats(1, 7, 64)} if "encoder" in path.read_text("latin-1") else None
-    decoder, ids = webnn.Decoder(webnn.load(path, context), max_length=100), models.prompt(9)
+    model = webnn.load(models.in_float16(path) if in_float16 else path, context)
+    decoder, ids = webnn.Decoder(model, max_length=100), models.prompt(9)
     models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
     decoder.reset(4)
     models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
@@ -23,8 +24,9 @@ def generated(context, path):
 
 
 @each_form
-def test_on_a_gpu_the_cache_stays_there(gpu, tmp_path, make):  # noqa: F811
-    decoder = generated(gpu, make(tmp_path))
+def test_on_a_gpu_the_cache_stays_there(gpu, gpu_backend, tmp_path, make):  # noqa: F811
+    # Wine cannot compile DirectML's float32 arithmetic on a multiple of 4 elements.
+    decoder = generated(gpu, make(tmp_path), in_float16=gpu_backend == "directml")
     assert {record.device for record in decoder.placement} == {"gpu", None}
     assert all(buffer.device is not None and buffer.host_memory() is None for buffer in decoder._engine._cache.values())
 

@@ -108,6 +108,24 @@ def test_lower_precisions(path, backend, precision):
     assert np.linalg.norm(found - exact) < (0.6 if precision == "int4" else 0.1) * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("make", [models.written_out, models.from_genai])
+def test_a_float16_model(tmp_path, make):
+    path, ids = make(tmp_path), prompt(9)
+    decoder = webnn.Decoder(webnn.load(models.in_float16(path), needs("onnxruntime")), max_length=100)
+    assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12)))
+    assert not copies_its_cache(decoder)
+
+
+def test_an_optimised_model(path, model):
+    cache = {f"past_key_values.{slot}": floats(1, 2, 5, 16) for slot in models.SLOTS}
+    fast = webnn.optimize(model, [{"input_ids": [[3]], **cache}], max_error=1, backends=["tflite"], precisions=["int8"])
+    decoder, ids = webnn.Decoder(fast, max_length=8), prompt(5)
+    found, exact = decoder.feed(ids), stock_logits(path, ids)[-1]
+    assert np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
+    assert not copies_its_cache(decoder)
+    assert ("tflite", "int8") in {(record.backend, record.data_type) for record in decoder.placement}
+
+
 def test_plain_runs_of_group_query_attention_build_once(tmp_path):
     model = webnn.load(models.from_genai(tmp_path), needs("onnxruntime"))
     cache = {f"past_key_values.{slot}": np.zeros((1, 2, 0, 16), np.float32) for slot in models.SLOTS}
