@@ -66,7 +66,17 @@ def _results(context, shape, program, outputs):
     for step, first, second, axis in program:
         values.append(_STEPS[step](b, values[first], values[second], shape[-1], axis))
     with b.build({f"v{index}": values[index] for index in outputs}) as graph:
-        return context.compute(graph, {name: noise(*shape, seed=ord(name)) for name in graph.inputs})
+        feeds = {name: noise(*shape, seed=ord(name)) for name in graph.inputs}
+        return _dispatched(context, graph, feeds, shape) if len(program) % 2 else context.compute(graph, feeds)
+
+
+def _dispatched(context, graph, feeds, shape):
+    inputs = {name: context.create_tensor(shape, "float32", writable=True) for name in graph.inputs}
+    outputs = {name: context.create_tensor(shape, "float32", readable=True) for name in graph.outputs}
+    for name, tensor in inputs.items():
+        context.write_tensor(tensor, feeds[name])
+    context.dispatch(graph, inputs, outputs)
+    return {name: context.read_tensor(tensor) for name, tensor in outputs.items()}
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -76,6 +76,17 @@ def test_auto_finds_cuda_and_loads_its_libraries(machine):
     assert machine.started[-1] == (vendors.CUDA, {"use_tf32": "0"})
 
 
+def test_cuda_serves_named_dimensions_from_one_session(machine):
+    machine.providers = [vendors.CUDA]
+    b = webnn.MLGraphBuilder(context := _context("CUDA", "gpu"))
+    x = b.input("x", ["rows", "columns"])
+    graph = b.build({"y": b.reshape(b.neg(x), x.shape[::-1])})
+    machine.started.clear()
+    for given in noise(2, 3), noise(5, 4):
+        np.testing.assert_array_equal(context.compute(graph, {"x": given})["y"], -given.reshape(given.shape[::-1]))
+    assert not machine.started
+
+
 def test_without_the_driver_cuda_is_not_even_tried(machine, monkeypatch):
     machine.providers = [vendors.CUDA]
     monkeypatch.setattr(providers, "has_nvidia_driver", lambda: False)

@@ -78,18 +78,14 @@ def _for_directml(prepared: Prepared) -> Prepared:
 
     assert isinstance(prepared.model, bytes)
     model = onnx.ModelProto.FromString(prepared.model)  # It is small: the weights are outside it.
-    quantized = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
     for node in model.graph.node:
         if node.op_type == "Gelu":  # Its kernel is registered only under the name that it had before opset 20.
             node.domain = _MICROSOFT
-    # Fusing an operator with its quantisation leaves such an activation behind with no input, and the model invalid.
-    if any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in model.graph.node):
-        prepared = prepared._replace(
-            disabled_optimizers=[*prepared.disabled_optimizers, "QDQSelectorActionTransformer"]
-        )
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
-    return prepared._replace(model=model.SerializeToString())
+    # Fusing an operator with its quantisation breaks the model after a relu, and crashes on some sums with a constant.
+    disabled = [*prepared.disabled_optimizers, "QDQSelectorActionTransformer"]
+    return prepared._replace(model=model.SerializeToString(), disabled_optimizers=disabled)
 
 
 def find_provider(device: str, settings: Settings) -> Provider:
