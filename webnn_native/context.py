@@ -26,7 +26,6 @@ from .ir.graph import Value
 from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
-from .passes.legalize.limits import support_limits
 from .runtime.buffer import Buffer
 from .runtime.executable import DeviceLost
 from .signature import check_names
@@ -246,6 +245,8 @@ class MLContext:
 
     @functools.cached_property
     def _limits(self) -> dict[str, Any]:
+        from .passes.legalize.limits import support_limits
+
         return support_limits(self._candidates.first.target)
 
     def _lose(self, why: str) -> None:

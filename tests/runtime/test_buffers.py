@@ -34,6 +34,16 @@ def test_a_plan_overwrites_a_donated_input_only_after_its_last_use():
     assert not np.shares_memory(a.on_host(), again.on_host())
 
 
+def test_a_result_that_is_a_strided_view_is_made_contiguous():
+    class Transposing(Executable):
+        def run(self, inputs):
+            return {"y": inputs["x"].copy().T}
+
+    Transposing().dispatch({"x": Buffer(noise(2, 3))}, {"y": (result := Buffer())})
+    assert result.on_host().flags.c_contiguous
+    assert_same(result.read(), noise(2, 3).T)
+
+
 def test_donation_is_right_for_an_operator_that_cannot_work_in_place(context):
     builder, x = webnn.MLGraphBuilder(context), noise(40, 40)
     operand = builder.input("x", x.shape)

@@ -5,7 +5,6 @@ import functools
 import os
 import platform
 import sys
-import uuid
 from typing import Any, NamedTuple
 
 ALLOW_SOFTWARE = "WEBNN_NATIVE_ALLOW_SOFTWARE_GPU"
@@ -19,8 +18,8 @@ _HARDWARE_TYPES = (1, 2, 3)
 _VENDOR_WORD, _DEVICE_TYPE_WORD = 2, 4
 
 # From dxgi.h and d3d12.h. A COM method is known by its place in the interface's table.
-_DXGI_FACTORY1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
-_D3D12_DEVICE = uuid.UUID("189819f1-1db6-4b57-be54-1821339b85f7").bytes_le
+_DXGI_FACTORY1 = "770aae78-f26f-4dba-a829-253c83d1b387"
+_D3D12_DEVICE = "189819f1-1db6-4b57-be54-1821339b85f7"
 _RELEASE, _GET_DESC1, _ENUM_ADAPTERS1 = 2, 10, 12
 _SOFTWARE_FLAG, _FEATURE_LEVEL_11_0 = 2, 0xB000
 
@@ -109,19 +108,21 @@ class _AdapterDescription(ctypes.Structure):
 
 @functools.cache
 def _direct3d_gpus() -> list[Gpu]:
+    from uuid import UUID
+
     try:
         dxgi, d3d12 = ctypes.CDLL("dxgi.dll"), ctypes.CDLL("d3d12.dll")
     except OSError:
         return []
     factory, adapter = ctypes.c_void_p(), ctypes.c_void_p()
-    if dxgi.CreateDXGIFactory1(_DXGI_FACTORY1, ctypes.byref(factory)) < 0:
+    if dxgi.CreateDXGIFactory1(UUID(_DXGI_FACTORY1).bytes_le, ctypes.byref(factory)) < 0:
         return []
     gpus, number = [], 0
     while _call(factory, _ENUM_ADAPTERS1, number, ctypes.byref(adapter)) >= 0:
         found = _AdapterDescription()
         _call(adapter, _GET_DESC1, ctypes.byref(found))
         # With nowhere to put a device, the call only tells whether it could make one.
-        if d3d12.D3D12CreateDevice(adapter, _FEATURE_LEVEL_11_0, _D3D12_DEVICE, None) >= 0:
+        if d3d12.D3D12CreateDevice(adapter, _FEATURE_LEVEL_11_0, UUID(_D3D12_DEVICE).bytes_le, None) >= 0:
             gpus.append(Gpu(found.vendor, bool(found.flags & _SOFTWARE_FLAG) or names_software(found.name)))
         _call(adapter, _RELEASE)
         number += 1

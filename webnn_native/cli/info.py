@@ -26,15 +26,12 @@ def run(args: argparse.Namespace) -> int:
     machine, backends = describe_machine(), all_backends()
     missing = {name: missing_devices(backend) for name, backend in backends.items()}
     default = create_context()._candidates.first
-    notes = (
-        [
-            f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
-            for name, backend in backends.items()
-            if name == "coreml" and not backend.proven
-        ]
-        + _clashes(machine["packages"])
-        + _providers_to_install(machine["packages"])
-    )
+    notes = [
+        f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
+        for name, backend in backends.items()
+        if name == "coreml" and not backend.proven
+    ]
+    notes += _clashes(machine["packages"]) + _providers_to_install(machine["packages"])
     rows = []
     for name, reasons in missing.items():
         devices: dict[str, list[str]] = {}

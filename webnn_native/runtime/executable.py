@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from types import MappingProxyType
 
+import numpy as np
+
 from ..errors import OperationError
 from ..ir.data_types import Array
 from ..ir.graph import Origin
@@ -36,7 +38,9 @@ class Executable(ABC):
         """
         results = self.run({name: buffer.on_host() for name, buffer in inputs.items()})
         for name, buffer in outputs.items():
-            buffer.hold(results[name])
+            result = results[name]
+            # The next runner may bind it by its address, and `Buffer.write` writes into it.
+            buffer.hold(result.copy() if isinstance(result, np.ndarray) and not result.flags.carray else result)
 
     def writable(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> dict[str, Buffer]:
         """The outputs whose present memory a run may write into. Any other donated one needs new memory."""

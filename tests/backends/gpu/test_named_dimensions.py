@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import webnn_native as webnn
 from webnn_native.backends.onnxruntime import providers
 
+from ...helpers import save_model
 from .conftest import needs_gpu
 from .graphs import noise
 
@@ -48,3 +50,16 @@ def test_tensors_of_any_shape_are_dispatched_in_that_session(provider):
         provider.write_tensor(given, noise(*shape))
         provider.dispatch(graph, {"x": given}, {"y": result})
         np.testing.assert_array_equal(provider.read_tensor(result), np.stack([noise(*shape)] * 3, -1))
+
+
+def test_auto_takes_a_named_batch_to_the_gpu(gpu_backend, tmp_path):
+    context = webnn.create_context()
+    if context._candidates.first.name != gpu_backend or not context._candidates.first.is_software:
+        pytest.skip("auto takes another backend, or may find a real GPU slower than the CPU for so small a model")
+    weights = noise(5, 7)
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    path = save_model(tmp_path / "model.onnx", nodes, {"x": ["batch", 5]}, {"y": ["batch", 7]}, {"w": weights})
+    model = webnn.load_onnx(path, context)
+    for _ in range(20):
+        np.testing.assert_allclose(model.run({"x": noise(3, 5)})["y"], noise(3, 5) @ weights, atol=1e-5)
+    assert [record.device for record in model.placement] == ["gpu"]

@@ -18,6 +18,7 @@ from ...ir.graph import Graph
 from ...runtime.buffer import Buffer, Device
 from ...runtime.executable import Executable
 from ..access import Access
+from .logs import for_good, prime
 
 NPU_LIBRARIES = ("dispatch_library_path", "compiler_plugin_path")
 
@@ -45,10 +46,7 @@ class _Environment:
 
     def __init__(self, environment: Any) -> None:
         self.access = Access("LiteRT's accelerator", one_at_a_time=True)
-        self.environment, self.memory = environment, _Memory(self.access)
-
-    def __del__(self) -> None:
-        self.access.release(self)
+        self.environment, self.memory = for_good(environment), _Memory(self.access)
 
 
 class Accelerated(Executable):
@@ -102,7 +100,8 @@ class Accelerated(Executable):
             buffer.hold_on(memory, results[name], self._graph.outputs[name].sizes)
 
     def _new_input(self, name: str) -> Any:
-        return self._model.create_input_buffer_by_name(SIGNATURE, name)
+        prime(buffer := self._model.create_input_buffer_by_name(SIGNATURE, name))
+        return buffer
 
     def _new_output(self, name: str) -> Any:
         return self._model.create_output_buffer_by_name(SIGNATURE, name)

@@ -16,11 +16,8 @@ from ..gpu import only_software_gpu, webgpu_is_proven
 from . import providers
 from .cpu import compile_for_cpu
 from .cpu_table import CPU_TARGET, target_for_old_releases
-from .directml_table import DIRECTML_TARGET
-from .probed_table import probed_target
 from .session import import_runtime, is_old_release
 from .vendors import CPU, DIRECTML, WEBGPU, asks_for_float16
-from .webgpu_table import webgpu_target
 
 
 class OnnxRuntimeBackend(Backend):
@@ -72,6 +69,10 @@ def _cpu_target() -> Target:
 
 
 def _target_of(provider: providers.Provider, settings: Settings) -> Target:
+    from .directml_table import DIRECTML_TARGET
+    from .probed_table import probed_target
+    from .webgpu_table import webgpu_target
+
     if provider.name == DIRECTML:
         return DIRECTML_TARGET
     if provider.name == WEBGPU:

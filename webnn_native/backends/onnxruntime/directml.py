@@ -13,7 +13,6 @@ from ...ops.ir_builder import IRBuilder
 from ...runtime.executable import DeviceLost, Executable
 from ..base import Backend, Settings, probe_graph
 from ..gpu import ALLOW_SOFTWARE, names_software, software_allowed
-from .directml_table import DIRECTML_TARGET, target_without_int64
 from .providers import Provider
 from .session import import_runtime
 from .vendors import DIRECTML
@@ -40,6 +39,8 @@ class DirectMLBackend(Backend):
     option_names = ("adapter",)
 
     def __init__(self, device: str, settings: Settings) -> None:
+        from .directml_table import DIRECTML_TARGET, target_without_int64
+
         super().__init__(device, settings)
         adapter = choose_adapter(_adapters(), settings.power_preference, settings.options.get("adapter"))
         self._provider, self.is_software = _provider(adapter), adapter.is_software

@@ -13,10 +13,8 @@ from ..access import Access
 from ..base import Settings, probe_graph
 from ..gpu import has_nvidia_driver, why_no_gpu
 from . import vendors
-from .fed_sizes import FedSizes, with_counts_as_inputs
 from .memory import ProviderMemory
 from .plug_ins import plug_in, plug_in_package, plugged_devices
-from .provider_session import ProviderSession
 from .session import Prepared, Session, import_runtime, prepare
 from .vendors import CPU, CUDA, CUDA_PACKAGE, DIRECTML, QNN, WEBGPU, full_name, traits_of
 
@@ -40,6 +38,9 @@ class Provider:
             self._memory = ProviderMemory((kind, int(number.get("device_id", 0))), self._start, self._access)
 
     def compile(self, graph: Graph, settings: Settings) -> Executable:
+        from .fed_sizes import FedSizes, with_counts_as_inputs
+        from .provider_session import ProviderSession
+
         counted = with_counts_as_inputs(graph)
         prepared = prepare(counted.graph, settings, feeds_sizes=True)
         if self.name == DIRECTML:

@@ -134,11 +134,11 @@ class Session(Executable):
     """`providers` is as `InferenceSession` takes it, or None if they have been added to the options."""
 
     def __init__(self, prepared: Prepared, providers: list[Any] | None) -> None:
+        self._session: Any = None
+        self._idle_bindings: list[Binding] = []  # As many as threads have dispatched at once.
         self._prepared, self._providers = prepared, providers
         self._output_names = prepared.output_names
         self._fetches = list(prepared.output_names.values())
-        self._session: Any = None
-        self._idle_bindings: list[Binding] = []  # As many as threads have dispatched at once.
         self._started()
         after_fork(self)
 
