@@ -140,3 +140,12 @@ def test_an_operator_that_is_fused_with_its_quantisation(directml):
 
     context = webnn.create_context(backend=directml, fallback=False)
     assert_as_reference(context, write, x=np.arange(15, dtype=np.uint8).reshape(3, 5))
+
+
+def test_a_choice_between_a_dequantised_value_and_a_scalar(directml):
+    def write(b, x, other):
+        floats = b.dequantize_linear(x, b.constant(np.full(1, 0.5, np.float32)), b.constant(np.ones(1, np.int8)))
+        return b.where(b.constant(np.array([1, 0, 0], np.uint8)), other, floats)
+
+    context = webnn.create_context(backend=directml, fallback=False)
+    assert_as_reference(context, write, x=np.arange(3, dtype=np.int8), other=np.array(7, np.float32))

@@ -84,8 +84,10 @@ def _for_directml(prepared: Prepared) -> Prepared:
             node.domain = _MICROSOFT
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
-    # Fusing an operator with its quantisation breaks the model after a relu, and crashes on some sums with a constant.
-    disabled = [*prepared.disabled_optimizers, "QDQSelectorActionTransformer"]
+    quantized = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    disabled = list(prepared.disabled_optimizers)
+    if any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in model.graph.node):
+        disabled.append("QDQSelectorActionTransformer")  # It would leave that activation behind with no input.
     return prepared._replace(model=model.SerializeToString(), disabled_optimizers=disabled)
 
 

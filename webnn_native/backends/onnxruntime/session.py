@@ -27,6 +27,7 @@ _DISABLED_OPTIMIZERS = [
     "DoubleQDQPairsRemover",  # It merges two quantisations into one that rounds differently.
     "QDQPropagationTransformer",  # It adds quantise nodes that the graph lacks, some of a type that does not compile.
     "WeightBiasQuantization",  # It quantises float weights and biases that the user left in float.
+    "WhereDummyDq",  # In some releases it crashes on a `where` between a dequantised value and a scalar input.
     "DivMulFusion",  # In (1 / x) * y it loses the axes that the 1 broadcasts to.
     "Pad_Fusion",  # In some releases a pool then ignores the zeros that the pad put in.
 ]
