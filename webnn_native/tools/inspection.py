@@ -9,7 +9,8 @@ from ..backends.base import Settings
 from ..backends.onnxruntime.directml_table import DIRECTML_TARGET
 from ..backends.registry import all_backends, describe_backend, missing_devices
 from ..compile.host import Host
-from ..compile.pipeline import describe_refusals, lower
+from ..compile.lowered import describe_refusals
+from ..compile.pipeline import lower
 from ..context import create_context
 from ..errors import ValidationError, WebNNError
 from ..formats.mil.table import CORE_ML_TARGET

@@ -54,6 +54,14 @@ def test_a_tie_that_float16_breaks_the_other_way_is_no_fault():
     assert report.ok and "near tie in arg_max [best]" in str(report)
 
 
+def test_a_tie_excuses_only_what_follows_from_it():
+    b = webnn.MLGraphBuilder(needs("reference"))
+    x = b.input("x", [2])
+    graph = b.build({"best": b.arg_max(x * 1.0, 0), "lost": x * 0.2 + 1000 - 1000})
+    report = webnn.parity(graph, {"x": [1, 1.0001]}, backends=["reference"], precision="float16")
+    assert (report.first_mismatch.op, report.first_mismatch.cause) == ("sub", "accumulated")
+
+
 def test_a_wrong_label_is_named(monkeypatch):
     plant(monkeypatch, "arg_max", "arg_min")
     found = webnn.parity(*graph_of(classifier, scores(19.9)), **ON_ONNX_RUNTIME).first_mismatch

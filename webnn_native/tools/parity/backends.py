@@ -1,7 +1,7 @@
 """Checks one backend against the reference."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from ...context import MLContext, create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array
+from ...ir.graph import Node
 from ..recording import HOST
 from ..stock import stock_for
 from ..targets import again_on, as_arrays, files_of
@@ -74,19 +75,26 @@ class BackendCheck:
             findings = [found for locator in locators if (found := locator.by_tracing())]
             finding = next((found for found in findings if found.cause != "accumulated"), None)
             if finding is None:
+                # The first result to differ had inputs within tolerance, so if it is a choice, that was a near tie.
                 ties = [found.node for found in findings if decides(found.node)]
-                excuses = {name: self._excuse(name, results, tolerances) for name in wrong}
-                tie = ties and f"a near tie in {ties[0].origin} went the other way"
-                if all(excuses.values()) or (tie and (baseline.rtol, baseline.atol) == (None, None)):
-                    notes = [excuse or str(tie) for excuse in excuses.values()] or [f"{faint} are too near 0 to tell"]
-                    return so_far.noting(f"{'; '.join(dict.fromkeys(notes))}, and each operator is right by itself")
+                excuses = {name: self._excuse(name, results, tolerances, ties) for name in wrong}
+                if all(excuses.values()):
+                    notes = dict.fromkeys(map(str, excuses.values())) or [f"{faint} are too near 0 to tell"]
+                    return so_far.noting(f"{'; '.join(notes)}, and each operator is right by itself")
                 wrong = {name: found for name, found in wrong.items() if not excuses[name]}
-                bisected = (locator.by_bisection() for locator in locators)
-                finding = findings[0] if findings else next(filter(None, bisected), None)
+                finding = self._blame(locators, findings, wrong)
         symptom = next(
             (f"output {name!r}: {found}" for name, found in wrong.items()), f"{faint} are too near 0 to show it"
         )
         return so_far.faulted(self._mismatch(finding, symptom, "combination"))
+
+    def _blame(self, locators: Sequence[Locator], findings: Sequence[Finding], wrong: Iterable[str]) -> Finding | None:
+        """Where the unexplained outputs start to differ, although each operator is right by itself."""
+        recording = self._baseline.recording
+        if recording.whole is not None and findings:
+            values = [value for name in wrong if (value := recording.value_of(name))]
+            findings = list(filter(None, [locators[0].by_tracing(values)]))
+        return findings[0] if findings else next(filter(None, (found.by_bisection() for found in locators)), None)
 
     def _malformed(self, results: Mapping[str, Array]) -> dict[str, Difference]:
         found = {}
@@ -97,7 +105,9 @@ class BackendCheck:
                 found[name] = incomparable(f"it is {results[name].dtype}, and the reference's is {expected.dtype}")
         return found
 
-    def _excuse(self, name: str, results: Mapping[str, Array], tolerances: Tolerances) -> str | None:
+    def _excuse(
+        self, name: str, results: Mapping[str, Array], tolerances: Tolerances, ties: Sequence[Node]
+    ) -> str | None:
         """Why an output may differ although no operator is wrong."""
         baseline = self._baseline
         if name in self._malformed(results):
@@ -106,6 +116,9 @@ class BackendCheck:
             return "within the steps of its precision"
         if tie := baseline.tie_in(name, results[name], tolerances):
             return tie
+        for node in ties if (baseline.rtol, baseline.atol) == (None, None) else ():
+            if baseline.may_follow(name, node):
+                return f"a near tie in {node.origin} went the other way"
         if baseline.rounding_explains(name, results[name]):
             how = "is random or unstable" if baseline.is_unstable(name) else "differs by no more than rounding moves it"
             return f"output {name!r} {how}"

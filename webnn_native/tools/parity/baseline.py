@@ -6,7 +6,8 @@ import numpy as np
 
 from ...context import create_context
 from ...ir.data_types import Array
-from ...ir.graph import Value
+from ...ir.graph import Graph, Node, Value
+from ...passes.optimize.dead_code import prune
 from ..recording import Recording, record
 from ..targets import Target
 from ..tolerances import Tolerances, errors, root_mean_square, typical_size
@@ -42,6 +43,11 @@ class Baseline:
 
         node = near_tie(whole.graph, value, actual, tolerances, reference)
         return None if node is None else f"output {output!r} differs only at a near tie in {node.origin}"
+
+    def may_follow(self, output: str, node: Node) -> bool:
+        """Whether the output depends on the node, as far as that can be told past host steps."""
+        whole, value = self.recording.whole, self.recording.value_of(output)
+        return whole is None or value is None or node in prune(Graph({}, whole.graph.nodes, {output: value})).nodes
 
     def rounding_explains(self, output: str, actual: Array) -> bool:
         """Whether the reference itself moves about as far when its sums are rounded differently, or it is run again."""

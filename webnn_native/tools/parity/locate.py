@@ -44,11 +44,15 @@ class Locator:
         self._last_read = {value: index for index, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_read |= dict.fromkeys(graph.outputs.values(), len(graph.nodes))
 
-    def by_tracing(self) -> Finding | None:
-        """Have the backend give every inner value. None if nothing differs then, as when the fault is in a fusion."""
-        finding = self._by_tracing(hidden=set())
+    def by_tracing(self, outputs: Collection[Value] = ()) -> Finding | None:
+        """Have the backend give every inner value. None if nothing differs then, as when the fault is in a fusion.
+
+        The search starts from `outputs`, or else from all.
+        """
+        outputs = outputs or list(self._graph.outputs.values())
+        finding = self._by_tracing(outputs, hidden=set())
         if (finding is None or finding.cause == "accumulated") and (hidden := _inside_integer_kernels(self._graph)):
-            fused = self._by_tracing(hidden)
+            fused = self._by_tracing(outputs, hidden)
             if fused is not None and fused.cause == "operator":
                 return self._blaming_the_kernel(fused, hidden)
         return finding
@@ -62,14 +66,14 @@ class Locator:
         inputs = next(arrays for traced, _, arrays in self._trace(hidden) if traced is node)
         return Finding(node, "combination", inputs, finding.details)
 
-    def _by_tracing(self, hidden: set[Value]) -> Finding | None:
+    def _by_tracing(self, outputs: Collection[Value], hidden: set[Value]) -> Finding | None:
         try:
             steps = {node: step for node, step, _ in self._trace(hidden)}
         except WebNNError as error:
             unchecked = Finding(self._graph.nodes[-1], "failure", (), [f"its inner values could not be read: {error}"])
             return self.by_bisection(only_failures=True) or unchecked
         # Plenty may differ and do no harm, such as a mask that overflows, so the search starts from the outputs.
-        tainted = self._leading_to(self._graph.outputs.values(), {node for node, step in steps.items() if step.overall})
+        tainted = self._leading_to(outputs, {node for node, step in steps.items() if step.overall})
         suspects = [node for node in tainted if steps[node].by_itself] or [
             node for node, step in steps.items() if step.by_itself and np.isfinite(step.by_itself.error)
         ]
