@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import sys
@@ -98,9 +99,21 @@ def staged_folder(path: Path, marker: str) -> Iterator[Path]:
 
 
 def ascii_alias(folder: Path) -> Path:
-    """On Windows, runtimes open files by names in the ANSI code page. A short name, where there is one, fits it."""
+    """Another name for a folder, if runtimes cannot take its own.
+
+    On Windows they open files by names in the ANSI code page, which a short name fits. Elsewhere they need UTF-8.
+    """
+    if sys.platform != "win32" and any("\udc80" <= character <= "\udcff" for character in str(folder.parent)):
+        return Path(_link_to(folder.parent).name, "link", folder.name)
     if sys.platform == "win32" and not str(folder).isascii():
         short = ctypes.create_unicode_buffer(32768)
         if ctypes.windll.kernel32.GetShortPathNameW(str(folder), short, len(short)):
             return Path(short.value)
     return folder
+
+
+@functools.cache
+def _link_to(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    holder = tempfile.TemporaryDirectory(prefix="webnn-")
+    Path(holder.name, "link").symlink_to(folder)
+    return holder

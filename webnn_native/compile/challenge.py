@@ -22,7 +22,7 @@ from .timing import time_of
 
 CLEARLY_SLOWER = 1.3
 
-_RUNS_BEFORE_BUILDING = 2
+_RUNS_BEFORE_BUILDING, _RUNS_BEFORE_WAITING = 2, 16
 _MOST_SHAPES_COUNTED, _MOST_BUILDS_AWAITING = 4096, 4
 _MOST_ROUNDS, _LEAST_ROUNDS, _TIMING_SECONDS = 8, 2, 0.25
 
@@ -58,7 +58,10 @@ class Challenge:
         try:
             if (settled := self._verdicts.find(key)) is not None:
                 return settled
-            if self._count_visit(key) < _RUNS_BEFORE_BUILDING and not waits:
+            visits = self._count_visit(key)
+            # A software GPU is there to check answers, which it could not if a short job ended before its build.
+            waits = waits or (self._challenger.backend.is_software and visits >= _RUNS_BEFORE_WAITING)
+            if visits < _RUNS_BEFORE_BUILDING and not waits:
                 return self._meanwhile
             build = self._build_for(key if is_exact else None, dict(sizes), waits)
             if build is None or not (build.is_done or (waits and build.wait())):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ..cache.sources import RememberedSource
 from ..errors import NotSupportedError
 from ..formats.onnx.model import write_model
 from ..formats.onnx.table import ONNX_TARGET
@@ -29,6 +30,7 @@ def save(source: Source, outputs: Mapping[str, MLOperandDescriptor], path: str |
 
 def as_onnx(source: Source, outputs: Mapping[str, MLOperandDescriptor]) -> EditableModel:
     """An ONNX model keeps its own nodes, so host steps and all else stay as they were."""
+    source = source.parsed() if isinstance(source, RememberedSource) else source
     if isinstance(source, EditedSource):
         return source.model
     return EditableModel.of(source, outputs) if isinstance(source, OnnxSource) else _converted(source, outputs)

@@ -20,6 +20,7 @@ SHOW_VARIABLE = "WEBNN_NATIVE_RUNTIME_LOGS"
 
 _CHATTER = re.compile(
     rb"(?:(?:INFO|VERBOSE): (?:\[\w+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
+    rb"|I0000 [\d:.]+ +\d+ \w+\.cc:\d+\] |WARNING: Logging before InitGoogle|Warning: maxDynamic\w+ artificially"
     rb"|WARNING: \[npu_registry\.cc)[^\n]*\n"
 )
 _redirecting = threading.RLock()

@@ -21,7 +21,7 @@ def prune(graph: Graph) -> Graph:
     sources = dims.name_sources(
         {name: v.shape for name, v in sorted(graph.inputs.items(), key=lambda i: i[1] not in needed)}
     )
-    if sources:
+    if any(graph.inputs[name] not in needed for name, _ in sources.values()):
         names = {name for dim in {dim for value in needed for dim in value.shape} for name in dims.names_in(dim)}
         names.update(*(node.dimension_names() for node in live))
         needed.update(graph.inputs[sources[name][0]] for name in names & sources.keys())
