@@ -136,6 +136,18 @@ def test_plain_runs_of_group_query_attention_build_once(tmp_path):
     assert_close(results["logits"][0, 0], stock_logits(tmp_path / "model.onnx", [7] * 3)[-1])
 
 
+def test_a_batch_of_prompts_after_a_past(tmp_path):
+    """Stock ONNX Runtime refuses this, so each sequence is compared by itself."""
+    path, ids = models.from_genai(tmp_path), np.reshape(prompt(8), (2, 4))
+    model = webnn.load(path, needs("onnxruntime"))
+    cache = {f"past_key_values.{slot}": np.zeros((2, 2, 0, 16), np.float32) for slot in models.SLOTS}
+    for end in (2, 4):
+        results = model.run({"input_ids": ids[:, end - 2 : end], "attention_mask": np.ones((2, end), int), **cache})
+        cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
+    for row, found in zip(ids, results["logits"]):
+        assert_close(found, stock_logits(path, row)[2:])
+
+
 def test_a_cache_with_other_names(tmp_path):
     path = models.written_out(tmp_path, past="old", present="fresh")
     model, ids = webnn.load(path, needs("onnxruntime")), prompt(4)

@@ -24,7 +24,10 @@ def _is_multi_head_attention(node: Node) -> bool:
 
 
 def _is_group_query_attention(node: Node) -> bool:
-    """The kernel takes only some widths, and no mask that is longer than the tokens in the cache."""
+    """The kernel takes only some widths, no mask that is longer than the text, and no batch of later prompts."""
+    batch, length, _ = node.inputs[0].shape
+    if dims.exceeds(batch, 1) and dims.exceeds(length, 1) and node.options["room"] != length:
+        return False
     width = dims.number(node.outputs[1].shape[3])
     if "cos" in node.roles and (width % 16 or dims.number(node.input("cos").shape[1]) % 8):
         return False

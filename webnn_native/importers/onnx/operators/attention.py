@@ -158,6 +158,9 @@ def _group_query_attention(n: OnnxNode) -> list[MLOperand]:
     # A past that is longer than the total is a buffer of fixed size, and stays so.
     held = n.shape(3)[2] if n.has(3) else 0
     room = total if held != total and n.assume_at_most(held + 1, total) else held
+    if not (isinstance(batch, int) and isinstance(length, int)):
+        # ONNX Runtime's kernel refuses a batch of several tokens after a past. Such sizes get a build of their own.
+        n.assume_at_most((batch - 1) * (length - 1) * (total - length), 0)
 
     cos, sin = (n[7], n[8]) if n.attribute("do_rotary", 0) == 1 else (None, None)
     interleaved = n.attribute("rotary_interleaved", 0) == 1
