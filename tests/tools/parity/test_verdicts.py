@@ -119,6 +119,18 @@ def test_a_low_precision_does_not_hide_a_smaller_fault(monkeypatch, precision):
     assert (found.label, found.cause) == ("small part", "operator")
 
 
+def test_a_dynamically_quantized_product_may_be_one_kernel(backend):
+    def function(b, x):
+        steps, scale, zero_point = b._dynamic_quantize(x)
+        weights = b.constant((noise(512, 64) * 30).clip(-127, 127).astype(np.int8))
+        sums = b._matmul_integer(steps, weights, zero_point, b.constant(0, "int8"))
+        return b.cast(sums, "float32") * (scale * b.constant(np.full(64, 0.01, np.float32)))
+
+    x = np.round(noise(64, 512).clip(-2, 2) * 127.5) / 127.5  # Half of them are ties.
+    report = webnn.parity(*graph_of(function, x), backends=[backend], device="cpu")
+    assert report.ok, report
+
+
 def test_a_model_that_magnifies_rounding_is_healthy():
     graph, feeds = graph_of(lambda b, x, w: b.sin(x @ w * 30), noise(16, 512), noise(512, 16))
     report = webnn.parity(graph, feeds, **ON_ONNX_RUNTIME)
