@@ -41,9 +41,9 @@ def _cache(prefix, length, width="16", slots=SLOTS):
     return ", ".join(f'float[batch, 2, {length}, {width}] "{prefix}.{slot}"' for slot in slots)
 
 
-def _save(folder, text):
+def _save(folder, text, opset=21):
     constants = {name: value for name, value in CONSTANTS.items() if name in text}
-    onnx.save(parse(text, **constants), folder / "model.onnx")
+    onnx.save(parse(text, opset, **constants), folder / "model.onnx")
     return folder / "model.onnx"
 
 
@@ -173,6 +173,17 @@ def in_float16(path):
             info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, path.with_name("halves.onnx"))
     return path.with_name("halves.onnx")
+
+
+def with_standard_attention(folder):
+    """One layer of ONNX's own Attention, which takes the past itself."""
+    past, present = (_cache(*names, slots=SLOTS[:2]) for names in (("past_key_values", "past"), ("present", "total")))
+    text = f"""decoder (int64[batch, new] input_ids, {past}) => (float[batch, new, {VOCABULARY}] logits, {present}) {{
+        x = Gather(embedding, input_ids) q = MatMul(x, wq0) k = MatMul(x, wk0) v = MatMul(x, wv0)
+        y, "present.0.key", "present.0.value" = Attention<is_causal=1, q_num_heads=4, kv_num_heads=2>(
+            q, k, v, "", "past_key_values.0.key", "past_key_values.0.value")
+        logits = MatMul(y, head) }}"""
+    return _save(folder, text, opset=23)
 
 
 def stock_logits(path, ids, inputs=None):

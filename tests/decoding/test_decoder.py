@@ -19,6 +19,7 @@ FORMS = {
     "written out": (models.written_out, None),
     "sliding window": (functools.partial(models.written_out, window=True), None),
     "hidden by a mild number": (functools.partial(models.written_out, scores="Where(hides, mild, {})"), None),
+    "standard attention": (models.with_standard_attention, None),
     "genai": (models.from_genai, None),
     "genai with a window": (functools.partial(models.from_genai, window=6), None),
     "with an encoder": (models.with_encoder, AUDIO),

@@ -97,10 +97,12 @@ def test_repeated_heads_are_not_copied(tuned, form):
     assert "expand" not in lowered_ops(graph)
 
 
-def test_a_row_that_is_masked_whole_stays_zero(tuned):
+@pytest.mark.parametrize("by_the_mask", [False, True])
+def test_a_row_that_is_masked_whole_stays_zero(tuned, by_the_mask):
     def write(b, q, k, mask):
         weights = b.softmax(scores(b, q, k) + mask, 3)
-        return b.where(b.is_nan(weights), b.constant(0.0), weights) @ k
+        hidden = b.equal(b.reduce_max(mask, axes=[1], keep_dimensions=True), b.constant(-np.inf))
+        return b.where(hidden if by_the_mask else b.is_nan(weights), b.constant(0.0), weights) @ k
 
     mask = np.where(np.tril(np.ones((5, 7)), -1), 0, -np.inf).astype(np.float32)
     assert fusions(assert_as_reference(tuned, write, noise(2, 6, 5, 8), noise(2, 6, 7, 8), mask)) == {"attention"}

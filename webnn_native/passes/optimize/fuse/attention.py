@@ -153,12 +153,22 @@ def _scores(m: Matcher, value: Value, weights: Value, ceiling: float, steps: int
 
 
 def _without_nan_guard(m: Matcher, weights: Value) -> Value | None:
-    """`p`, if the weights are `where(is_nan(p), 0, p)`, as PyTorch exports them."""
+    """`p`, if the weights are `where(is_nan(p), 0, p)` as from PyTorch, or guarded as in ONNX's own Attention."""
     if (choice := m.made_only_for_this_by(weights, "where")) is None:
         return None
     condition, zero, kept = choice.inputs
-    test = m.made_only_for_this_by(condition, "is_nan")
-    return kept if test and test.inputs[0] is kept and scalar(zero, kept) == 0 and m.readers[kept] == 2 else None
+    if scalar(zero, kept) != 0:
+        return None
+    if test := m.made_only_for_this_by(condition, "is_nan"):
+        return kept if test.inputs[0] is kept and m.readers[kept] == 2 else None
+    # That one tests whether the largest number in a row of the mask is minus infinity.
+    test, softmax = m.made_by(condition, "equal"), m.made_only_for_this_by(kept, "softmax")
+    highest = test and scalar(test.inputs[1], test.inputs[0]) == -math.inf and m.made_by(test.inputs[0], "reduce_max")
+    masked = softmax and m.made_by(softmax.inputs[0], "add")
+    if not (highest and masked) or kept.shape != weights.shape:
+        return None
+    by_row = highest.options == {"axes": (highest.inputs[0].rank - 1,), "keep_dimensions": True}
+    return kept if by_row and masked.inputs[1] is highest.inputs[0] else None
 
 
 def _unscaled(m: Matcher, value: Value) -> tuple[Value, float]:
