@@ -200,6 +200,14 @@ def test_forms_that_its_optimiser_gets_wrong(strict, write):
     assert_as_reference(strict, write, noise(2, 3, 5, 4))
 
 
+def test_a_difference_is_taken_before_it_is_scaled(strict):
+    def dequantized(b, x):
+        return b.dequantize_linear(x, b.constant([0.01]), b.constant([17], "uint8"))
+
+    assert_same(run(strict, lambda b, x: (x - 1e7) * 0.1, floats([1e7, 1e7 + 1])), [0, 0.1])
+    assert_same(run(strict, dequantized, np.uint8([17, 18])), [0, 0.01])
+
+
 def test_an_int64_past_int32_falls_back(core):
     context = needs("openvino")
     graph, feeds = build(context, lambda b, x: b.clamp(x, min_value=3), np.int64([1, 5]))

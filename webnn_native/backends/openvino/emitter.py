@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ ELEMENT_TYPES = {
     "float32": "f32", "float16": "f16", "int32": "i32", "uint32": "u32", "int64": "i64", "uint64": "u64",
     "int8": "i8", "uint8": "u8", "int4": "i4", "uint4": "u4",
 }  # fmt: skip
+PRODUCTS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
 # Inside the model. The CPU plug-in computes the first two in these types whatever it is told.
 _HELD_AS = {"float16": "float32", "int64": "int32", "int4": "int8", "uint4": "uint8"}
 
@@ -59,9 +61,9 @@ class Emitter:
     def bind(self, value: Value, port: Port) -> None:
         self._ports[value] = port
 
-    def maker(self, value: Value, op: str) -> Node | None:
+    def maker(self, value: Value, *ops: str) -> Node | None:
         node = self._makers.get(value)
-        return node if node is not None and node.op == op else None
+        return node if node is not None and node.op in ops else None
 
     def port(self, operand: Operand) -> Port:
         """A value comes in its held type."""
@@ -116,6 +118,10 @@ class Emitter:
         port = self.port(operand)
         known = self._squeezed.get((port, tuple(axes)))
         return self.op("Squeeze", port, axes) if known is None else known
+
+    def rounded_here(self, x: Operand) -> Port:
+        """Changes no float, but keeps OpenVINO from turning `(x - a) * b` into `x * b - a * b`, which cancels."""
+        return self.op("Maximum", -math.inf, x)
 
     def divide(self, a: Value, b: Operand) -> Port:
         """Of floats."""

@@ -41,6 +41,8 @@ def _dequantize_linear(e: Emitter, input: Value, scale: Value, zero_point: Value
     steps = e.port(input) if input.weight is None else e.stored(input, dims.numbers(shape))
     assert zero_point.weight is not None
     zeros = e.stored(zero_point, blocks) if zero_point.weight.array().any() else None
+    if zeros is not None and input in e.varying:
+        steps, zeros = e.rounded_here(e.op("Subtract", *(e.convert(x, "float32") for x in (steps, zeros)))), None
     y = _decompressed(e, steps, zeros, e.stored(scale, blocks))
     return y if len(shape) == input.rank else e.reshape(y, input.shape)
 

@@ -12,7 +12,7 @@ from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import low_precision, recurrent, transformer
-from .emitter import Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
+from .emitter import PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
 
 Sizes = Sequence[int]
 
@@ -22,12 +22,23 @@ def _logic(op: str) -> Lowering:
 
 
 def _arithmetic(op: str) -> Lowering:
-    return lambda e, a, b: e.op(op, *(_at_rank(e, x, max(a.rank, b.rank)) for x in (a, b)))
+    def lower(e: Emitter, a: Value, b: Value) -> Port:
+        def operand(x: Value, other: Value) -> Operand:
+            port = e.rounded_here(x) if other not in e.varying and _is_shifted(e, x) else e.port(x)
+            # Where only a constant has the leading axes, OpenVINO may fuse it away and lose them.
+            return e.unsqueeze(port, range(other.rank - x.rank)) if x in e.varying and x.rank < other.rank else port
+
+        return e.op(op, operand(a, b), operand(b, a))
+
+    return lower
 
 
-def _at_rank(e: Emitter, x: Value, rank: int) -> Operand:
-    """Where only a constant has the leading axes, OpenVINO may fuse it away and lose them."""
-    return e.unsqueeze(x, range(rank - x.rank)) if x in e.varying and x.rank < rank else x
+def _is_shifted(e: Emitter, x: Value) -> bool:
+    """Whether it is a float plus a constant. A product's bias does not count: what follows belongs in its kernel."""
+    total = e.maker(x, "add", "sub")
+    terms = [] if total is None or x.data_type not in FLOATS else [term for term in total.inputs if term in e.varying]
+    products = (*PRODUCTS, "_matmul_dynamic", "_matmul_packed", "_round_bfloat16")
+    return len(terms) == 1 and e.maker(terms[0], *products) is None
 
 
 def _div(e: Emitter, a: Value, b: Value) -> Port:

@@ -4,11 +4,9 @@ from typing import Any, NamedTuple
 
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
-from .emitter import ELEMENT_TYPES, Emitter
+from .emitter import ELEMENT_TYPES, PRODUCTS, Emitter
 from .library import import_runtime
 from .lowerings import LOWERINGS
-
-PRODUCTS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
 
 
 class WrittenModel(NamedTuple):

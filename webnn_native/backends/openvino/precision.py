@@ -9,7 +9,8 @@ import numpy as np
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ops.ir_builder import IRBuilder
 from . import library
-from .model import PRODUCTS, write_model
+from .emitter import PRODUCTS
+from .model import write_model
 
 _SAFE_WEIGHT = 64  # Twice 255 times this still fits int16.
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
