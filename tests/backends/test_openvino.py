@@ -194,6 +194,8 @@ def test_division_is_exact(strict):
         lambda b, x: b.layer_normalization(x, axes=[3]) * np.full([1] * 5, 0.5) * 2,
         lambda b, x: b.where(is_large := b.greater(x, b.constant(1.0)), is_large, b.constant(np.uint8([3, 4, 5, 6]))),
         lambda b, x: b.identity(x),
+        lambda b, x: b.softplus(x * 40),
+        lambda b, x: b.conv2d(x * x, b.constant(noise(1, 3, 1, 1)), padding=[1] * 4, strides=[2, 2]),
     ],
 )
 def test_forms_that_its_optimiser_gets_wrong(strict, write):

@@ -61,7 +61,9 @@ def find_candidates(
             f"{kind}: {reason}" for (kind, _), reason in reasons.items() if kind != "reference" or policy == "named"
         )
         missing_device = f"no {str(device).upper()} is available ({causes})"
-        settings = replace(settings, options={})  # They were meant for that device.
+        # The options were meant for that device. But a provider that they name is never replaced.
+        if settings.options.keys().isdisjoint({"provider", "provider_library"}):
+            settings = replace(settings, options={})
         found = found_on(("cpu",))
     elif not found and device is None and preferred == ("gpu", "cpu"):
         found = found_on(("npu",))  # A plug-in may have nothing else.

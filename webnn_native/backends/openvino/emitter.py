@@ -120,7 +120,7 @@ class Emitter:
         return self.op("Squeeze", port, axes) if known is None else known
 
     def rounded_here(self, x: Operand) -> Port:
-        """Changes no float, but keeps OpenVINO from turning `(x - a) * b` into `x * b - a * b`, which cancels."""
+        """Changes no float, but stops a rewrite across it, such as of `(x - a) * b` into `x * b - a * b`."""
         return self.op("Maximum", -math.inf, x)
 
     def divide(self, a: Value, b: Operand) -> Port:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir import windows
+from ...ir import dims, windows
 from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
@@ -138,10 +138,15 @@ def _convolution(op: str) -> Lowering:
         **sliding: Sizes,
     ) -> Port:
         x, kernel, sizes = e.port(input), e.port(filter), list(filter.shape)
+        reaches = dims.numbers(map(windows.reach, filter.sizes[2:], sliding["dilations"]))
+        is_padded_apart = op == "Convolution" and any(pad >= reaches[i // 2] for i, pad in enumerate(padding))
+        if is_padded_apart:  # Its rewrites of small filters forget padding that fills a whole window.
+            x = e.rounded_here(e.op("Pad", x, [0, 0, *padding[0::2]], [0, 0, *padding[1::2]], 0.0, pad_mode="constant"))
+            padding = [0] * 4
         window = {**sliding, **_pads(padding)}
         # A convolution in one dimension arrives between reshapes. Undoing them keeps a run of those in one layout.
         is_flat = input.shape[2] == sizes[2] == 1 and not any((*padding[:2], *sliding.get("output_padding", ())[:1]))
-        if is_line := is_flat and e.maker(input, "reshape") is not None:
+        if is_line := is_flat and not is_padded_apart and e.maker(input, "reshape") is not None:
             x, sizes = e.squeeze(x, [2]), [*sizes[:2], sizes[3]]
             window = {name: pair[1:] for name, pair in window.items()}
         if groups > 1:
@@ -271,8 +276,8 @@ def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, 
 _DIRECT = {
     "abs": "Abs", "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
     "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
-    "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish", "is_infinite": "IsInf", "is_nan": "IsNaN",
-    "lesser": "Less", "lesser_or_equal": "LessEqual", "log": "Log", "matmul": "MatMul", "max": "Maximum",
+    "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish",
+    "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul", "max": "Maximum",
     "min": "Minimum", "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
     "scatter_nd": "ScatterNDUpdate", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "softmax": "Softmax",
     "softsign": "SoftSign", "sqrt": "Sqrt", "tan": "Tan", "tanh": "Tanh", "_swish": "Swish",
@@ -308,6 +313,8 @@ LOWERINGS: dict[str, Lowering] = {
     "instance_normalization": _instance_normalization,
     "layer_normalization": _layer_normalization,
     "leaky_relu": lambda e, input, alpha: e.op("PRelu", input, e.reshape(float(alpha), [1])),
+    # Otherwise the decomposition of softplus is fused into SoftPlus again.
+    "log": lambda e, input: e.op("Log", e.rounded_here(input) if e.maker(input, "add") else input),
     "logical_and": _logic("LogicalAnd"),
     "logical_not": _logic("LogicalNot"),
     "logical_or": _logic("LogicalOr"),

@@ -2,7 +2,8 @@
 
 It computes int64 in 32 bits and wraps with no error, so int64 is left out, which turns on narrowing. It computes
 float16 in float32, so that is listed only where nothing is rounded. Integer reductions, powers, `relu` and `sign` pass
-through a float, and are left out. So is SoftPlus, which is negative at -20.
+through a float, and are left out. So is SoftPlus, which is negative at -20, and so are IsInf and IsNaN: in one
+compilation out of ten, IsInf overwrites an operand that a fused kernel still needs.
 """
 
 from dataclasses import replace
@@ -74,7 +75,7 @@ def _turns_whole_halves(node: Node) -> bool:
 TABLE: Table = {
     **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
-    **each("ceil clamp floor is_infinite is_nan relu round_even sign", Support(FLOATS)),
+    **each("ceil clamp floor relu round_even sign", Support(FLOATS)),
     **each("add cumulative_sum mul sub", Support(_WORDS)),
     **each("abs max min neg", Support(_ORDERED)),
     **each("equal not_equal greater greater_or_equal lesser lesser_or_equal", Support(_ORDERED)),
