@@ -71,6 +71,9 @@ def reference_runner(model: bytes, types: Mapping[str, str]) -> Callable[[list[s
         operators = ", ".join(dict.fromkeys(node.op_type for node in proto.graph.node))
         return NotSupportedError(f"nothing that is installed runs {operators}; onnx.reference says: {error}")
 
+    is_before_9 = any(not entry.domain and entry.version < 9 for entry in proto.opset_import)
+    if is_before_9 and any(node.op_type == "Scan" for node in proto.graph.node):
+        raise NotSupportedError("a Scan of opset 8 needs ONNX Runtime; onnx.reference would read it as a later one")
     try:
         evaluator = ReferenceEvaluator(proto, new_ops=[NonMaxSuppression, ZipMap])
     except (NotImplementedError, RuntimeError, ImportError) as error:
