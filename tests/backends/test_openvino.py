@@ -194,6 +194,7 @@ def test_division_is_exact(strict):
         lambda b, x: b.layer_normalization(x, axes=[3]) * np.full([1] * 5, 0.5) * 2,
         lambda b, x: b.where(is_large := b.greater(x, b.constant(1.0)), is_large, b.constant(np.uint8([3, 4, 5, 6]))),
         lambda b, x: b.identity(x),
+        lambda b, x: b.reduce_mean(x, axes=[1, 2]) / 0.11,
         lambda b, x: b.softplus(x * 40),
         lambda b, x: b.conv2d(x * x, b.constant(noise(1, 3, 1, 1)), padding=[1] * 4, strides=[2, 2]),
     ],
@@ -208,6 +209,14 @@ def test_a_difference_is_taken_before_it_is_scaled(strict):
 
     assert_same(run(strict, lambda b, x: (x - 1e7) * 0.1, floats([1e7, 1e7 + 1])), [0, 0.1])
     assert_same(run(strict, dequantized, np.uint8([17, 18])), [0, 0.01])
+
+
+def test_large_integers_stay_exact_beside_logic(strict):
+    b = webnn.MLGraphBuilder(strict)
+    x, y, flags = (b.input(name, ["n"], type) for name, type in (("x", "int32"), ("y", "int32"), ("flags", "uint8")))
+    graph = b.build({"chosen": b.where(b.logical_not(flags), x, y), "same": b.logical_and(b.equal(x, y), flags)})
+    found = strict.compute(graph, {"x": [2**30 + 1] * 2, "y": [2**30 + 2] * 2, "flags": [0, 1]})
+    assert (found["chosen"].tolist(), found["same"].tolist()) == ([2**30 + 1, 2**30 + 2], [0, 0])
 
 
 def test_an_int64_past_int32_falls_back(core):

@@ -123,13 +123,14 @@ class Emitter:
         """Changes no float, but stops a rewrite across it, such as of `(x - a) * b` into `x * b - a * b`."""
         return self.op("Maximum", -math.inf, x)
 
-    def divide(self, a: Value, b: Operand) -> Port:
+    def divide(self, a: Value, b: Value) -> Port:
         """Of floats."""
-        node = self.node("Divide", a, b)
-        # Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2. With it, a constant
-        # dividend is taken for the divisor when the node is fused into the one before.
-        if a in self.varying:
-            node.get_rt_info()["nonconvertable_divide_0"] = ""
+        if a not in self.varying:
+            return self.op("Divide", a, b)
+        # Without the mark OpenVINO multiplies by the reciprocal, and `floor(123 / 41)` is 2. With it, a Divide with
+        # a constant operand becomes a product if it is fused into the kernel before, so it must not be.
+        node = self.node("Divide", a if b in self.varying else self.rounded_here(a), b)
+        node.get_rt_info()["nonconvertable_divide_0"] = ""
         return node.output(0)
 
     def op(self, op: str, *inputs: Operand, **attributes: Any) -> Port:

@@ -269,6 +269,12 @@ def _slice(e: Emitter, input: Value, starts: Sequence[Dim], sizes: Sequence[Dim]
     return e.op("Slice", input, *zip(*cuts)) if cuts else e.port(input)
 
 
+def _where(e: Emitter, condition: Value, true_value: Value, false_value: Value) -> Port:
+    # Fused with the operator that makes its condition, it would choose between integers in float32.
+    chooses = e.op("NotEqual", e.convert(condition, "int32"), 0) if true_value.data_type == "int32" else None
+    return e.op("Select", e.boolean(condition) if chooses is None else chooses, true_value, false_value)
+
+
 def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, axis: int) -> Port:
     return e.op("ScatterElementsUpdate", input, indices, updates, axis, reduction="none", use_init_val=True)
 
@@ -340,7 +346,5 @@ LOWERINGS: dict[str, Lowering] = {
     "sub": _arithmetic("Subtract"),
     "tile": lambda e, input, repetitions: e.op("Tile", input, repetitions),
     "transpose": lambda e, input, permutation: e.op("Transpose", input, permutation),
-    "where": lambda e, condition, true_value, false_value: e.op(
-        "Select", e.boolean(condition), true_value, false_value
-    ),
+    "where": _where,
 }
