@@ -80,6 +80,8 @@ BODIES = {
     "a reshape on data": "a = ArgMax<axis=1, keepdims=0>(x) s = Unique(a) z = Shape(s) e = Expand(zero, z) y = Exp(e)",
     "sizes that broadcast": """m = Greater(x, zero) i = NonZero(m) top = ReduceMax(x) t = Equal(x, top) j = NonZero(t)
         d = Sub(j, i) y = Cast<to=1>(d)""",
+    "a wrong guess before a step": """m = Greater(x, zero) i = NonZero(m) top = ReduceMax(x) t = Equal(x, top)
+        j = NonZero(t) d = Sub(j, i) s = Shape(d) a = Expand(j, s) b = Expand(i, s) y = Concat<axis=0>(a, b)""",
     "a branch": """m = ReduceSum<keepdims=0>(x) c = Greater(m, zero) t = Relu(x) r = If(c) <
         then_branch = a () => (float[] r) { r = MatMul(t, w) },
         else_branch = b () => (float[] r) { r = Concat<axis=0>(x, t) }> y = Neg(r)""",

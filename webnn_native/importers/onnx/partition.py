@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import dims
@@ -32,6 +32,8 @@ class Recorded(NamedTuple):
     origin: Origin | None = None  # None for a constant.
     why: str | None = None  # Completes "<operator> ...". None if only another step puts it on the host.
     inside: Inside = Inside()
+    # The sizes in the conditions so far. It runs once those are checked, or a wrong guess could make it fail.
+    assumed: Collection[str] = ()
 
     def reads(self) -> list[Slot]:
         step = self.step
@@ -110,7 +112,7 @@ def partition(
         else:
             joins = isinstance(item.step, HostNode)  # Only one of these can follow another without a `Measure`.
             waits = (ready.get(s, 0) + (not (joins and (s in from_host or isinstance(s, str)))) for s in reads)
-            turn = max(waits, default=0) | 1
+            turn = max([0, *waits, *(ready.get(name, 0) + 1 for name in item.assumed)]) | 1
             ready.update(dict.fromkeys(item.defines, turn))
             from_host.update(item.outputs if joins else ())
         ready.update(dict.fromkeys(item.outputs, turn))

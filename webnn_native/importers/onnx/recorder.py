@@ -104,7 +104,9 @@ class Recorder:
         why: str | None = None,
         inside: Inside | None = None,
     ) -> None:
-        self.steps.append(Recorded(step, len(self.b.nodes), outputs, defines, origin, why, inside or Inside()))
+        assumed = {name for condition in self.b.conditions for name in condition.names()}
+        position = len(self.b.nodes)
+        self.steps.append(Recorded(step, position, outputs, defines, origin, why, inside or Inside(), assumed))
 
     def add_node(self, node: LoneNode, found: Sequence[Inferred], origin: Origin, why: str | None) -> list[Tensor]:
         values = {name: self.hold(tensor) for name, tensor in node.reads.items() if not self._embeds(tensor)}
