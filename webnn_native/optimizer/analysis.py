@@ -60,7 +60,7 @@ class Analysis:
         self._extents = {
             name: Extent(with_fixed_scales)
             for operator in operators
-            if operator.kind is not Kind.OTHER_PRODUCT
+            if operator.kind not in (Kind.OTHER_PRODUCT, Kind.NESTED)
             for name in (_values_of(operator) if with_fixed_scales else operator.operands)
             if name not in structure.constants
         }
@@ -102,8 +102,7 @@ class Analysis:
             return self._elements(operator.output) * _CONVERSION_COST
         if operator.kind is Kind.TABLE:
             return math.prod(operator.stored.shape)
-        # The rest are never spared one by one, so their large operands are not watched.
-        return 0
+        return 1  # The others are not watched.
 
     def shared_input(self, operator: Operator) -> SharedInput | None:
         return self._shared_inputs.get(operator)
@@ -145,6 +144,8 @@ class Analysis:
 
     def _takes(self, operator: Operator, precision: str) -> bool:
         kind = operator.kind
+        if kind is Kind.NESTED:
+            return precision in ("bfloat16", "float16", "int8")
         if kind is Kind.TABLE or kind is Kind.OTHER_PRODUCT:
             return kind is Kind.TABLE or precision in ("bfloat16", "float16")
         is_float32 = all(self._extents[name].is_float32 for name in operator.operands if name in self._extents)
@@ -207,4 +208,4 @@ class Analysis:
 def _values_of(operator: Operator) -> list[str]:
     """Those that get a fixed scale."""
     before_bias = [operator.node.output[0]] if operator.bias_node else []
-    return [] if operator.kind is Kind.TABLE else [*operator.operands, *before_bias, operator.output]
+    return [] if operator.kind in (Kind.TABLE, Kind.NESTED) else [*operator.operands, *before_bias, operator.output]

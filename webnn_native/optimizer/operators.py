@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, inliner, numpy_helper
 
 from ..importers.onnx.editable import EditableModel
-from ..importers.onnx.structure import domain_of, names_read
+from ..importers.onnx.structure import domain_of, names_read, subgraphs
 from ..importers.onnx.tensors import type_name
 from ..ir.data_types import FLOATS
 from ..ir.weights import Derived, Weight, depth_of
@@ -35,6 +35,7 @@ class Kind(Enum):
     CONVOLUTION = "a convolution with constant weights"
     TABLE = "a lookup in a table of embeddings"
     OTHER_PRODUCT = "a product that only a narrower float can speed up, such as those of attention"
+    NESTED = "a product in a branch or a loop, where no example can watch it, so that the backend rounds it"
     BETWEEN = "an operator that stays in int8 between two that have fixed scales"
 
 
@@ -53,7 +54,7 @@ class Operator:
 
     @property
     def label(self) -> str:
-        return str(self.node.name)
+        return str(self.node.name or self.node.output[0])
 
     @property
     def nodes(self) -> list[onnx.NodeProto]:
@@ -110,6 +111,14 @@ def _with_batch_norms_folded(structure: "Structure") -> EditableModel:
     return replace(model, nodes=list(nodes.values()), weights=weights).pruned()
 
 
+def _nested_products(nodes: Sequence[onnx.NodeProto]) -> Iterator[Operator]:
+    for graph in (graph for node in nodes for graph in subgraphs(node)):
+        for node in graph.node:
+            if node.op_type in ("Conv", "Gemm", "MatMul"):
+                yield Operator(Kind.NESTED, node, ())
+        yield from _nested_products(graph.node)
+
+
 class Structure:
     """Who makes and who reads each value of a model, its constants, and its `operators` in the order that they run."""
 
@@ -125,7 +134,7 @@ class Structure:
                 self._readers[name].append(node)
             if not domain_of(node.domain) and (constant := self._constant_from(node)) is not None:
                 self.constants[node.output[0]] = constant
-        self.operators = list(self._find_operators())
+        self.operators = [*self._find_operators(), *_nested_products(model.nodes)]
 
     def readers(self, name: str) -> list[onnx.NodeProto | None]:
         """None stands for an output of the model."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files import protect_inputs, staged
 from ..text import printable, table
-from ..tools.reports import save_json
+from ..tools.reports import save_figure, save_json
 
 _MAX_LISTED = 20
 
@@ -72,12 +71,7 @@ class Optimization:
             axes.axvline(self._max_error, color="gray", linestyle="--", label="max_error")
         axes.set(xlabel="error on the examples", ylabel="speed over the exact model", ylim=(0, None))
         figure.legend(loc="outside right upper", frameon=False)
-        picture = Path(path)
-        if picture.suffix.lower()[1:] not in (formats := figure.canvas.get_supported_filetypes()):
-            raise TypeError(f"plot: the path must end in one of {', '.join(formats)}; got {picture.name!r}")
-        protect_inputs([picture], self._read)
-        with staged(picture) as target:
-            figure.savefig(target, dpi=150)
+        save_figure(path, figure, self._read)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} in {name}" for name, count in Counter(self._precisions.values()).items())

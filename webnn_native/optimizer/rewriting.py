@@ -79,7 +79,12 @@ class _Writer:
 
     def walk(self, lowered: Mapping[Operator, str]) -> Iterator[Operator]:
         """Copies the other nodes, and gives each lowered operator where its last node was."""
-        owners = {node.name: operator for operator in lowered for node in operator.nodes}
+        owners: dict[str, Operator] = {}
+        for operator, precision in lowered.items():
+            if operator.kind is Kind.NESTED:
+                self._record(operator.label, precision)
+            else:
+                owners |= {node.name: operator for node in operator.nodes}
         for node in self._model.nodes:
             if (operator := owners.get(node.name)) is None:
                 self._nodes.append(_with_inputs(node, self._new_inputs.get(node.name, {})))
@@ -137,13 +142,17 @@ class _Writer:
             y = self._with_integer_weights(step, precision)
         else:
             y = self._in_narrow_floats(step)
-        if kind in ("bfloat16", "int8", "int4") and operator.kind is not Kind.TABLE:
-            self._precisions[names[operator.label]] = kind
-        elif precision == "float16":  # It follows the context, since a backend has it for a whole graph.
-            self._precisions.pop(operator.label, None)
+        if precision is not None and operator.kind is not Kind.TABLE:
+            self._record(names[operator.label], precision)
         assert self._nodes[-1].output[0] == y
         self._nodes[-1].output[0] = output
         return output
+
+    def _record(self, label: str, precision: str) -> None:
+        if precision == "float16":  # It follows the context, since a backend has it for a whole graph.
+            self._precisions.pop(label, None)
+        elif family(precision) != STATIC:
+            self._precisions[label] = family(precision)
 
     def _again(self, step: "_Step", node: onnx.NodeProto, inputs: Mapping[int, str]) -> str:
         """A copy of one of the operator's nodes, with other inputs at some positions."""

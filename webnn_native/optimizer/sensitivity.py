@@ -11,7 +11,7 @@ import numpy as np
 from ..context import MLContext
 from .accuracy import error_of
 from .analysis import Analysis
-from .operators import Operator
+from .operators import Kind, Operator
 from .rewriting import Recipe, with_gates
 from .trials import Trials
 
@@ -29,6 +29,9 @@ def measure_sensitivity(
     This leaves the user's metric out, which may be too coarse to notice one operator. If time is short, it leaves out
     the last operators too.
     """
+    operators = [operator for operator in operators if operator.kind is not Kind.NESTED]
+    if not operators:
+        return {}
     written, name = with_gates(analysis, safe, bold, operators)
     closed = np.zeros(len(operators), np.float32)
     squares: list[list[float]] = [[] for _ in operators]

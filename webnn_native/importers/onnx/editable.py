@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import cast
 
 import onnx
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper
 
 from ...errors import NotSupportedError
 from ...files import protect_inputs, staged
 from ...ir.weights import Weight
 from ...signature import MLOperandDescriptor
-from . import wire
 from .data_files import protect_data_file
 from .source import OnnxSource
 from .structure import live_nodes
-from .tensors import Tensor, element_type
+from .tensors import Tensor, element_type, tensor_proto, with_weights_inside
 
 # Protobuf's limit is 2 GiB, and the nodes need some of it.
 MAX_INLINE_BYTES = 1900 << 20
@@ -40,7 +39,7 @@ class EditableModel:
     def of(cls, source: OnnxSource, outputs: Mapping[str, MLOperandDescriptor]) -> EditableModel:
         """With the source's fixed dimensions and chosen outputs. `outputs` describes those that the file does not."""
         file, header = source.file, onnx.ModelProto()
-        header.ParseFromString(wire.without_raw_data(memoryview(source.content or source.path.read_bytes()))[0])
+        header.CopyFrom(file.skeleton)
         graph = header.graph
         described = {info.name: info for info in (*graph.value_info, *graph.output) if info.HasField("type")}
         inputs = [
@@ -66,11 +65,10 @@ class EditableModel:
         for name, tensor in file.initializers.items():
             if tensor.weight is not None and tensor.type == tensor.weight.data_type:
                 weights[name] = tensor.weight
-            elif (values := tensor.values()) is not None:
-                graph.initializer.append(numpy_helper.from_array(values, name))
-        holder = onnx.ModelProto(graph=onnx.GraphProto(node=file.nodes))
-        external_data_helper.load_external_data_for_model(holder, str(file.path.parent))
-        return cls(header, list(holder.graph.node), weights, source.metadata, source.files)
+            else:
+                graph.initializer.append(tensor_proto(tensor, name))
+        nodes = [with_weights_inside(node, file.path) for node in file.nodes]
+        return cls(header, nodes, weights, source.metadata, source.files)
 
     def with_header(self, change: Callable[[onnx.ModelProto], object]) -> EditableModel:
         header = onnx.ModelProto()
