@@ -1,0 +1,172 @@
+"""Speed against error for one model: `optimize`, beside stock ONNX Runtime, its `quantize_dynamic`, and OpenVINO.
+
+The search sees one folder of examples, each an .npz file, and the errors are measured on another. A speed is how many
+times as fast as stock ONNX Runtime in float32. `optimize_chart.py` draws the saved results.
+"""
+
+import argparse
+import functools
+import glob
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+from timing import interleave, speed, stock_session
+
+import webnn_native as webnn
+
+Arrays = dict[str, Any]
+Runner = Callable[[Arrays], Arrays]
+
+STOCK = "ONNX Runtime, float32"
+
+
+def read_examples(folder: Path) -> list[Arrays]:
+    return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
+
+
+def on_stock(path: Path, threads: int) -> Runner:
+    session = stock_session(path, threads)
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs)))
+
+
+def with_quantize_dynamic(path: Path, folder: Path, threads: int) -> Runner:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(path)
+    del model.graph.value_info[:]  # The quantiser transposes weights, and then trips over their recorded shapes.
+    quantize_dynamic(model, folder / "dynamic.onnx")
+    return on_stock(folder / "dynamic.onnx", threads)
+
+
+def on_openvino(path: Path, threads: int) -> Runner:
+    """With its default precision, which is bfloat16 where the processor has that."""
+    sys.modules.setdefault("openvino_telemetry", None)  # Its import reports usage unless this is missing.
+    import openvino
+
+    # Pinning would hold for the thread that all the others run on too.
+    compiled = openvino.Core().compile_model(
+        path, "CPU", {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    )
+    request = compiled.create_infer_request()
+    return lambda inputs: {name: array for port, array in request.infer(inputs).items() for name in port.names}
+
+
+def worst_error(got: list[Arrays], exact: list[Arrays]) -> float:
+    def joined(results: list[Arrays], name: str) -> Any:
+        return np.concatenate([found[name].ravel() for found in results], dtype=np.float64)
+
+    pairs = ((joined(got, name), joined(exact, name)) for name in exact[0])
+    return max(float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) for ours, theirs in pairs)
+
+
+def agreement(examples: list[Arrays], got: list[Arrays], exact: list[Arrays]) -> tuple[str, float] | None:
+    """What a user of this kind of model would notice, as the share of cases in which it is unchanged."""
+    if "logits" in exact[0]:
+        is_decoder = exact[0]["logits"].ndim == 3
+        ours, theirs = (
+            np.concatenate(
+                [(found["logits"][:, -1] if is_decoder else found["logits"]).argmax(-1) for found in results]
+            )
+            for results in (got, exact)
+        )
+        return "next token" if is_decoder else "top class", float(np.mean(ours == theirs))
+    if "attention_mask" in examples[0]:
+        ours, theirs = (closer_sentences(examples, results) for results in (got, exact))
+        return "sentence ranking", float(np.mean(ours == theirs))
+    return None
+
+
+def closer_sentences(examples: list[Arrays], results: list[Arrays]) -> Any:
+    """For each sentence and each pair of others, which of the two has the more similar mean embedding."""
+    pooled = np.concatenate(
+        [
+            np.einsum("btc,bt->bc", found["last_hidden_state"], x["attention_mask"])
+            for x, found in zip(examples, results)
+        ]
+    )
+    pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
+    first, second = np.triu_indices(len(pooled) - 1, 1)
+    others = np.array([np.delete(row, index) for index, row in enumerate(pooled @ pooled.T)])
+    return others[:, first] > others[:, second]
+
+
+def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    context = functools.partial(webnn.create_context, device="cpu", threads=args.threads)
+    model, unseen = webnn.load(args.model, context()), read_examples(args.unseen)
+    runners: dict[str, Runner] = {}
+    searches = []
+    for max_error in args.max_error or [0.05]:
+        start = time.perf_counter()
+        fast = webnn.optimize(
+            model, read_examples(args.examples), max_error=max_error, backends=args.backend, precisions=args.precision
+        )
+        searches.append(
+            {"max_error": max_error, "error": fast.optimization.error, "backend": fast.optimization.backend}
+        )
+        searches[-1] |= {"seconds": time.perf_counter() - start}
+        print(fast.optimization, end="\n\n")
+        runners[f"optimize, {max_error:g}"] = fast.run
+        if len(searches) == 1:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            fast.save(saved := folder / "saved.onnx")
+    runners["saved, and loaded again"] = webnn.load(saved, context()).run
+    runners["saved, on stock ONNX Runtime"] = on_stock(saved, args.threads)
+    runners['precision="int8", no examples'] = webnn.load(args.model, context(backend="tflite", precision="int8")).run
+    runners[STOCK] = on_stock(args.model, args.threads)
+    runners["quantize_dynamic"] = with_quantize_dynamic(args.model, folder, args.threads)
+    if not args.no_openvino:
+        runners["OpenVINO's defaults"] = on_openvino(args.model, args.threads)
+
+    times = interleave({name: functools.partial(run, unseen[0]) for name, run in runners.items()}, args.rounds, 2)
+    exact, rows = list(map(runners[STOCK], unseen)), []
+    for name, run in runners.items():
+        got = list(map(run, unseen))
+        same = agreement(unseen, got, exact)
+        rows.append({"name": name, "speed": speed(times[name], times[STOCK]), "error": worst_error(got, exact)})
+        rows[-1] |= {"same": same and same[1]}
+    size = sum(path.stat().st_size for path in args.model.parent.glob(f"{glob.escape(args.model.name)}*"))
+    return {
+        "format_version": 1,
+        "model": args.model.stem,
+        "threads": args.threads,
+        "stock, ms": 1000 * statistics.median(times[STOCK]),
+        "peak memory of the first search, over the model's size": peak / size,
+        "saved size, over the model's": saved.stat().st_size / size,
+        "same": same and same[0],
+        "searches": searches,
+        "rows": rows,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("examples", type=Path, help="the folder that the search sees")
+    parser.add_argument("unseen", type=Path, help="the folder that errors are measured on")
+    parser.add_argument("json", type=Path, metavar="RESULTS.json")
+    parser.add_argument("--max-error", type=float, action="append", help="repeatable; 0.05 by default")
+    parser.add_argument("--backend", action="append", help="narrows the search")
+    parser.add_argument("--precision", action="append", help="narrows the search")
+    parser.add_argument("--no-openvino", action="store_true")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=30)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        results = measure(args, Path(folder))
+    args.json.write_text(json.dumps(results, indent=2) + "\n")
+    print(tabulate(results.pop("rows"), "keys", "github", floatfmt=".3g"), json.dumps(results, indent=2), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
