@@ -1,0 +1,276 @@
+"""`optimize`. No test depends on a time: one precision is named, or `speeds` says which form is faster."""
+
+import json
+import math
+import pickle
+import types
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+import webnn_native as webnn
+from webnn_native.importers import optimization_record
+from webnn_native.importers.optimization_record import recorded_backend, recorded_precisions
+from webnn_native.optimizer import kernels, search, trials
+from webnn_native.optimizer.accuracy import error_of
+from webnn_native.tools.inputs import made_up_inputs
+
+from ..decoding import models as decoders
+from ..helpers import needs, noise
+from .models import Sketch, encoder, noise_for, picture_classifier, run_in_stock, sentences, sound_encoder
+
+
+@pytest.fixture(autouse=True)
+def speeds(monkeypatch):
+    """In place of timing. A model is as fast as the sum of what its operators' precisions are worth."""
+    worth = {"int8": 1.0, "uint8": 0.1, "int4": 2.0}
+
+    def score(model):
+        weights = model._source.model.weights.values()
+        return 1 + sum(worth.get(r.data_type, 0) for r in model.placement) + sum(w.data_type == "int8" for w in weights)
+
+    monkeypatch.setattr(trials.Trials, "speed", lambda self, model, rival: score(model) / score(rival))
+    return worth
+
+
+def error_on(examples, fast, model):
+    return error_of((fast.run(example), model.run(example)) for example in examples)
+
+
+def types_of(model):
+    return {record.label: record.data_type for record in model.placement}
+
+
+def in_int8(model, examples, backend="tflite", **options):
+    return webnn.optimize(model, examples, **{"precisions": ["int8"], "backends": [backend]} | options)
+
+
+@pytest.fixture
+def model():
+    return webnn.load(encoder(), needs("tflite"))
+
+
+def test_the_error_is_as_reported_and_holds_on_other_examples(backend):
+    model = webnn.load(encoder(), needs(backend))
+    fast = in_int8(model, sentences(0), backend, max_error=0.02)
+    assert fast.optimization.error == pytest.approx(error_on(sentences(0), fast, model), rel=1e-3)
+    assert 0 < fast.optimization.error <= 0.02 and error_on(sentences(1), fast, model) < 0.026
+    assert (fast.inputs, fast.outputs, fast.optimization.backend) == (model.inputs, model.outputs, backend)
+    assert {types_of(fast)[label] for label in ("table", "first", "second", "third", "fragile")} == {"int8"}
+    assert model.optimization is None
+    # Without the examples, the outliers make it far worse.
+    assert error_on(sentences(1), webnn.load(encoder(), needs(backend, precision="int8")), model) > 0.06
+
+
+def test_the_operator_that_hurts_most_stays_exact(model, monkeypatch):
+    monkeypatch.setattr(search, "_SMOOTHING_GAINS", ())
+    fast = in_int8(model, sentences(0), max_error=0.03)
+    assert fast.optimization.error <= 0.03
+    assert [types_of(fast)[label] for label in ("first", "second", "third", "fragile")] == ["int8"] * 3 + ["float32"]
+    assert "fragile" in str(fast.optimization).partition("kept its precision")[2]
+
+
+def test_it_is_exact_if_nothing_fits(model):
+    fast = webnn.optimize(model, sentences(0, 1), max_error=1e-9, backends=["tflite"])
+    assert (fast.optimization.error, fast.optimization.speedup) == (0, 1)
+    assert error_on(sentences(1), fast, model) < 1e-6
+
+
+@pytest.mark.parametrize(("worth", "is_used"), [(9, True), (0, False)])
+def test_int4_is_mixed_in_where_it_is_faster_and_fits(model, speeds, worth, is_used):
+    speeds["int4"] = worth
+    examples = [{"ids": example["ids"][:, :12]} for example in sentences(0)]
+    fast = webnn.optimize(model, examples, backends=["tflite"], max_error=0.06)
+    assert set(types_of(fast).values()) & {"int4", "int8"} == ({"int4", "int8"} if is_used else {"int8"})
+    assert error_on(examples, fast, model) <= 0.06
+
+
+@pytest.mark.parametrize(("make", "precision"), [(encoder, search.DYNAMIC_7), (picture_classifier, search.STATIC_7)])
+def test_weights_keep_to_7_bits_where_onnx_runtime_would_overflow(make, precision, monkeypatch):
+    monkeypatch.setattr(kernels, "overflows_in_onnx_runtime", lambda: True)
+    monkeypatch.setattr(trials.Trials, "speed", lambda *_: 2.0)
+    model = webnn.load(make(), needs("onnxruntime"))
+    examples = sentences(0) if make is encoder else noise_for(model, 0)
+    precisions = ["exact", search.family(precision)]
+    fast = webnn.optimize(model, examples, backends=["onnxruntime"], precisions=precisions, max_error=0.1)
+    assert precision in str(fast.optimization).splitlines()[1]
+    filters = [w for w in fast._source.model.weights.values() if w.data_type == "int8" and 1 < w.shape[0] < 1024]
+    assert max(np.abs(weight.array()).max() for weight in filters) == 64
+
+
+@pytest.mark.parametrize("precision", ["exact", "float16", "bfloat16", "int8", "int4", "int8-static"])
+@pytest.mark.parametrize(("make", "opset"), [(encoder, 11), (encoder, 20), (sound_encoder, 11)])
+def test_a_saved_model_runs_in_stock_onnx_runtime(precision, make, opset, tmp_path):
+    model = webnn.load(make(opset), needs("tflite"))
+    examples = sentences(0, 2) if make is encoder else noise_for(model, 0, 2)
+    fast = webnn.optimize(model, examples, precisions=[precision], max_error=math.inf)
+    fast.save(path := tmp_path / "fast.onnx")
+    onnx.checker.check_model(path)
+    assert error_of((run_in_stock(path, x), model.run(x)) for x in examples) <= 1.5 * fast.optimization.error + 1e-5
+    assert (fast.optimization.error > 0) == (precision != "exact")
+    assert set(fast.optimization._precisions.values()) <= {precision, "int8" if precision == "int8-static" else ""}
+
+
+def test_loading_or_unpickling_gives_the_same_model(model, tmp_path, monkeypatch):
+    fast, (example,) = in_int8(model, sentences(0)), sentences(1, 1)
+    fast.save(path := tmp_path / "fast.onnx")
+    assert path.stat().st_size < 0.35 * encoder().ByteSize()
+    loaded, unpickled = webnn.load(path, webnn.create_context(device="cpu")), pickle.loads(pickle.dumps(fast))
+    for again in (loaded, unpickled):
+        np.testing.assert_array_equal(again.run(example)["y"], fast.run(example)["y"])
+        assert types_of(again) == types_of(fast) and again.metadata["license"] == "MIT"
+    assert str(unpickled.optimization) == str(fast.optimization)
+    metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    assert recorded_backend(metadata) == "tflite"
+    monkeypatch.setattr(optimization_record, "processor_identity", lambda: "another")
+    assert recorded_backend(metadata) is None and recorded_precisions(metadata)["first"] == "int8"
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 2, "precisions": {"a": "int8"}}', "[" * 100_000])
+def test_a_record_that_cannot_be_read_is_ignored(text):
+    assert recorded_precisions({optimization_record.KEY: text}) == {}
+
+
+@pytest.mark.parametrize("make", [picture_classifier, sound_encoder])
+def test_static_int8_exports_with_no_float_operator_inside(make, tmp_path):
+    model = webnn.load(make(), needs("tflite"))
+    fast = webnn.optimize(model, noise_for(model, 0), precisions=["int8-static"], max_error=math.inf)
+    fast.build().export(tmp_path / "npu.tflite")
+    from ai_edge_litert.interpreter import Interpreter
+
+    stock = Interpreter(str(tmp_path / "npu.tflite"))
+    kinds = {tensor["index"]: tensor["dtype"] for tensor in stock.get_tensor_details()}
+    made = [(op["op_name"], kinds[op["outputs"][0]]) for op in stock._get_ops_details()]
+    inside = made[made.index(("QUANTIZE", np.int8)) : -1]
+    assert {kind for _, kind in inside} == {np.int8} and len(inside) >= len(made) - 2
+    (example,) = noise_for(model, 1, 1)
+    assert error_of([(stock.get_signature_runner()(**example), model.run(example))]) < 0.05
+
+
+def test_a_tflite_model_and_a_float16_one(tmp_path):
+    context = needs("tflite")
+    webnn.load(sound_encoder(), context).build().export(tmp_path / "m.tflite")
+    s, half = Sketch(), (TensorProto.FLOAT16, [4, 32])
+    s("MatMul", s("MatMul", "x", noise(32, 32).astype(np.float16)), noise(32, 32).astype(np.float16), name="y")
+    for source in (tmp_path / "m.tflite", s.model({"x": half}, {"y": half})):
+        model = webnn.load(source, context)
+        fast = in_int8(model, noise_for(model, 0), max_error=0.011)
+        assert (fast.inputs, fast.outputs) == (model.inputs, model.outputs)
+        assert 1e-3 < error_on(noise_for(model, 1), fast, model) < 0.015
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_a_model_with_host_steps():
+    s = Sketch()
+    x = s("Cast", "x", to=TensorProto.FLOAT)
+    chosen = s("Compress", s.linear(x, 32, 32, "before"), "keep", axis=0)
+    s("Identity", s.linear(chosen, 32, 16, "after"), name="y")
+    s("Identity", "word", name="same")
+    word = (TensorProto.STRING, [1])
+    inputs = {"x": (TensorProto.DOUBLE, [6, 32]), "keep": (TensorProto.BOOL, [6]), "word": word}
+    model = webnn.load(s.model(inputs, {"y": ["kept", 16], "same": word}), needs("onnxruntime"))
+    examples = [{"x": noise(6, 32) + n, "keep": np.arange(6) > n, "word": np.array(["a"])} for n in range(3)]
+    fast = in_int8(model, examples, "onnxruntime")
+    assert 0 < error_on(examples, fast, model) <= 0.05 and (fast.inputs, fast.outputs) == (model.inputs, model.outputs)
+    assert types_of(fast)["before"] == types_of(fast)["after"] == "int8"
+
+
+@pytest.mark.parametrize("make", [decoders.written_out, decoders.merged])
+def test_a_decoder_runs_on_an_optimised_model(make, tmp_path):
+    model, ids = webnn.load(make(tmp_path), needs("tflite")), decoders.prompt(6)
+    sizes = {"batch": 1, "new": 6, "past": 0, "total": 6}
+    example = made_up_inputs(model.inputs, {k: v for k, v in sizes.items() if k in str(model.inputs)})
+    example |= {name: np.array([False]) for name in example if name == "use_cache_branch"}
+    decoder = webnn.Decoder(in_int8(model, [example], max_error=0.1), max_length=16)
+    others = {name: array for name, array in example.items() if name == "encoder_hidden_states"}
+    logits, exact = decoder.feed(ids, others), webnn.Decoder(model, max_length=16).feed(ids, others)
+    assert 0 < error_of([({"": logits}, {"": exact})]) < 0.1
+    assert "int8" in {record.data_type for record in decoder.placement}
+
+
+def test_an_index_out_of_range_names_its_example(model):
+    with pytest.raises(TypeError, match=r"example 1 does not fit.*5000"):
+        in_int8(model, [*sentences(0, 1), {"ids": np.array([[5000]])}])
+
+
+def test_a_metric_takes_the_place_of_the_error(model):
+    def worst(got, exact):
+        return np.abs(got["y"] - exact["y"]).max()
+
+    fast = in_int8(model, iter(sentences(0)), metric=worst, max_error=0.03)
+    assert 0 < fast.optimization.error <= 0.03
+    assert fast.optimization.error == pytest.approx(np.mean([worst(fast.run(x), model.run(x)) for x in sentences(0)]))
+    with pytest.raises(TypeError, match="metric must return a number"):
+        in_int8(model, sentences(0), metric=lambda got, exact: "good")
+
+
+def test_the_error_of_each_kind_of_output():
+    def error(got, exact):
+        return error_of([({"y": np.array(a)}, {"y": np.array(b)}) for a, b in zip(got, exact)])
+
+    assert error([[3.0], [5.0]], [[3.0], [4.0]]) == pytest.approx(0.2)
+    assert error([[1, 2], [3, 4]], [[1, 2], [3, 9]]) == 0.25
+    assert error([[-math.inf, 0.0]], [[-math.inf, 0.0]]) == 0
+    assert error([[math.nan]], [[1.0]]) == error([[1.0]], [[0.0]]) == error([[1, 2]], [[1]]) == math.inf
+
+
+GOOD = {"x": noise(1, 8, 33)}
+
+
+@pytest.mark.parametrize(
+    ("examples", "options", "message"),
+    [
+        ([], {}, "no examples"),
+        (GOOD, {}, r"give \[example\]"),
+        ([GOOD, {"z": GOOD["x"]}], {}, "example 1 does not fit"),
+        ([GOOD, {"x": noise(1, 8, 5)}], {}, "example 1 does not fit.*shape"),
+        ([GOOD, {"x": GOOD["x"] * math.nan}], {}, "example 1 has NaN in its input 'x'"),
+        *(([GOOD], {"max_error": value}, "max_error must be a positive") for value in (0, -1, math.nan, "0.1", None)),
+        ([GOOD], {"seconds": 0}, "seconds must be a positive"),
+        ([GOOD], {"precisions": "int8"}, "precisions must be a list"),
+        ([GOOD], {"precisions": ["int3"]}, "int3"),
+        ([GOOD], {"backends": []}, "backends must be a list"),
+        ([GOOD], {"metric": 3}, "metric must be a function"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_search(examples, options, message, monkeypatch):
+    monkeypatch.delattr(search.Search, "run")
+    with pytest.raises(TypeError, match=message):
+        webnn.optimize(webnn.load(sound_encoder(), needs("reference")), examples, **options)
+
+
+@pytest.mark.parametrize("seconds", [0.5, 15, 60, 200])
+def test_it_stops_at_its_time_limit_with_the_best_so_far(model, seconds, monkeypatch):
+    """On a clock that only runs of a model advance, by a second each."""
+    clock, run = [0], webnn.Model.run
+    fake = types.SimpleNamespace(monotonic=lambda: clock[0])
+    for module in ("", ".trials", ".search", ".sensitivity"):
+        monkeypatch.setattr(f"webnn_native.optimizer{module}.time", fake)
+    monkeypatch.setattr(webnn.Model, "run", lambda *arguments: clock.append(clock.pop() + 1) or run(*arguments))
+    fast = in_int8(model, sentences(0), seconds=seconds, max_error=0.005)
+    assert clock[0] <= seconds + 1 and ("ran out of time" in str(fast.optimization)) == (seconds < 200)
+    assert error_on(sentences(0), fast, model) <= 0.005
+
+
+def test_ctrl_c_leaves_the_model_as_it_was(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = model.run(sentences(0)[0])
+    monkeypatch.setattr(trials.Trials, "speed", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        in_int8(model, sentences(0))
+    np.testing.assert_array_equal(model.run(sentences(0)[0])["y"], before["y"])
+
+
+def test_the_report_is_saved_and_drawn(model, tmp_path):
+    report = in_int8(model, sentences(0, 1), max_error=math.inf).optimization
+    report.save(tmp_path / "report.json")
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert (saved["format_version"], saved["kind"], saved["error"]) == (1, "optimize", report.error)
+    assert [trial["precision"] for trial in saved["trials"]] == ["exact", "int8"]
+    pytest.importorskip("matplotlib")
+    report.plot(tmp_path / "report.png")
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
