@@ -19,7 +19,7 @@ SERIES = {
 
 
 def draw(models: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(max(2.1 * len(models), 7), 3.2), layout="constrained")
+    figure = Figure(figsize=(max(2.1 * len(models), 9.5), 3.2), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
     for axes, model in zip(panels, models):
         for start, (label, color, marker) in SERIES.items():

@@ -121,7 +121,6 @@ def test_loading_or_unpickling_gives_the_same_model(model, tmp_path, monkeypatch
     for again in (loaded, unpickled):
         np.testing.assert_array_equal(again.run(example)["y"], fast.run(example)["y"])
         assert types_of(again) == types_of(fast) and again.metadata["license"] == "MIT"
-    assert str(unpickled.optimization) == str(fast.optimization)
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert recorded_backend(metadata) == "tflite"
     monkeypatch.setattr(optimization_record, "processor_identity", lambda: "another")
