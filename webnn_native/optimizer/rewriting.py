@@ -86,10 +86,10 @@ class _Writer:
             else:
                 owners |= {node.name: operator for node in operator.nodes}
         for node in self._model.nodes:
-            if (operator := owners.get(node.name)) is None:
+            if (owner := owners.get(node.name)) is None:
                 self._nodes.append(_with_inputs(node, self._new_inputs.get(node.name, {})))
-            elif node is operator.nodes[-1]:
-                yield operator
+            elif node is owner.nodes[-1]:
+                yield owner
 
     def finish(self, backend: str | None) -> EditableModel:
         metadata = {**self._model.metadata, **write_record(self._precisions, backend)}
