@@ -37,11 +37,11 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
     stock = stock_session(path, args.threads)
     expected = dict(zip((output.name for output in stock.get_outputs()), stock.run(None, inputs)))
     ours, graphs = {}, {}
-    for name in args.backend or ("fastest", "onnxruntime", "tflite"):
+    for name in args.backend or ("fastest", "onnxruntime", "tflite", "openvino"):
         context = webnn.create_context(backend=name, device="cpu", threads=args.threads)
         graphs[name] = webnn.load_onnx(path, context).build(inputs=inputs)
         ours[name] = functools.partial(context.compute, graphs[name], inputs)
-    model = webnn.load_onnx(path, webnn.create_context(device="cpu", threads=args.threads))
+    model = webnn.load_onnx(path, webnn.create_context(backend="fastest", device="cpu", threads=args.threads))
     ours["Model.run"] = functools.partial(model.run, inputs)
     peers = {"stock": functools.partial(stock.run, None, inputs)}
     if not args.no_openvino:
@@ -54,41 +54,20 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
     return row | {"error": f"{max(relative_error(run(), expected) for run in ours.values()):.0e}"}
 
 
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 3), layout="constrained")
-    axes = figure.subplots()
-    series = {"fastest": ('webnn-native, "fastest"', "#1f5fa8"), "OpenVINO": ("OpenVINO", "#b0b7bf")}
-    for index, (name, (label, color)) in enumerate(series.items()):
-        if name in rows[0]:
-            places = np.arange(len(rows)) + 0.38 * index - 0.19
-            axes.bar_label(axes.bar(places, [row[name] for row in rows], 0.38, label=label, color=color), fmt="%.2f")
-    axes.axhline(1, color="black", linewidth=0.8, label="stock ONNX Runtime", zorder=0)
-    axes.set_xticks(range(len(rows)), [row["model"] for row in rows], parse_math=False)
-    axes.set(ylabel="speed", ymargin=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=120)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--backend", action="append", help="fastest, onnxruntime and tflite by default")
+    parser.add_argument("--backend", action="append", help="fastest, onnxruntime, tflite and openvino by default")
     parser.add_argument("--no-openvino", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=2, help="timed calls in each turn")
-    parser.add_argument("--plot", type=Path, metavar="FILE.png")
     args = parser.parse_args()
     warnings.simplefilter("ignore", webnn.FallbackWarning)
     rows = [measure(path, args) for path in args.models]
     speeds = [name for name, value in rows[0].items() if isinstance(value, float) and name != "stock, ms"]
     mean = {"model": "geometric mean"} | {name: statistics.geometric_mean(row[name] for row in rows) for name in speeds}
     print(tabulate([*rows, mean], "keys", "github", floatfmt=".2f", disable_numparse=[len(rows[0]) - 1]))
-    if args.plot:
-        draw(rows, args.plot)
 
 
 if __name__ == "__main__":

@@ -18,12 +18,16 @@ import webnn_native as webnn
 
 Run = Callable[[dict[str, Any]], dict[str, Any]]
 
-THREADS, BATCHES, TOKENS, ROUNDS = 2, 500, 64, 9
+THREADS, BATCHES, TOKENS, ROUNDS = 2, 120, 64, 9
+# Each is a backend, and after a comma a precision.
+CONTEXTS = ("auto", "tflite", "fastest", "fastest,int8")
 
 
 def runner(kind: str, path: Path) -> Run:
-    if kind == "ours":
-        return webnn.load_onnx(path, webnn.create_context(device="cpu", threads=THREADS)).run
+    if kind != "stock":
+        backend, _, precision = kind.partition(",")
+        options = {"backend": backend, "precision": precision or None, "device": "cpu", "threads": THREADS}
+        return webnn.load(path, webnn.create_context(**options)).run
     session = stock_session(path, THREADS)
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs)))
@@ -31,26 +35,29 @@ def runner(kind: str, path: Path) -> Run:
 
 def batches() -> list[dict[str, Any]]:
     random = np.random.default_rng(0)
-    ids = [random.integers(1000, 9000, (random.integers(1, 9), random.integers(4, 129))) for _ in range(BATCHES)]
+    ids = [random.integers(1000, 9000, (random.integers(1, 9), random.integers(8, 129))) for _ in range(BATCHES)]
     return [{"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": np.zeros_like(x)} for x in ids]
 
 
 def memory_after_batches(kind: str, path: Path) -> float:
     run = runner(kind, path)
-    for batch in batches():
+    for batch in batches()[:40]:
         run(batch)
     return private_megabytes()
 
 
-def encode(path: Path) -> list[object]:
-    runs = {kind: runner(kind, path) for kind in ("ours", "stock")}
-    error = max(relative_error(runs["ours"](batch), runs["stock"](batch)) for batch in batches()[::10])
+def encode(path: Path) -> list[list[object]]:
+    runs = {kind: runner(kind, path) for kind in ("stock", *CONTEXTS)}
     feeds = {kind: iter([batches()[0], *batches()]) for kind in runs}  # The first is the untimed call.
     times = interleave({kind: lambda kind=kind: runs[kind](next(feeds[kind])) for kind in runs}, BATCHES)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        ours, stock = pool.starmap(memory_after_batches, [(kind, path) for kind in runs], chunksize=1)
-    note = f"error {error:.0e}; private memory {ours:.0f} MB, {ours / stock:.2f} of stock's"
-    return [path.stem, f"{BATCHES} mixed batches", sum(times["stock"]) / sum(times["ours"]), note]
+        memory = dict(zip(runs, pool.starmap(memory_after_batches, [(kind, path) for kind in runs], chunksize=1)))
+    rows = []
+    for kind in CONTEXTS:
+        error = max(relative_error(runs[kind](batch), runs["stock"](batch)) for batch in batches()[::20])
+        note = f"error {error:.0e}; private memory {memory[kind] / memory['stock']:.2f} of stock's"
+        rows.append([path.stem, f"{BATCHES} mixed batches, on {kind}", sum(times["stock"]) / sum(times[kind]), note])
+    return rows
 
 
 def generate(run: Run, empty_cache: dict[str, Any]) -> list[int]:
@@ -74,10 +81,10 @@ def decode(path: Path) -> list[object]:
         for name, found in declared.items()
         if name.startswith("past_key_values")
     }
-    runs = {kind: functools.partial(generate, runner(kind, path), empty) for kind in ("ours", "stock")}
+    runs = {kind: functools.partial(generate, runner(kind, path), empty) for kind in ("auto", "stock")}
     times = interleave(runs, ROUNDS)
-    note = "the same tokens" if runs["ours"]() == runs["stock"]() else "OTHER TOKENS"
-    return [path.stem, f"a prompt and {TOKENS} tokens", speed(times["ours"], times["stock"]), note]
+    note = "the same tokens" if runs["auto"]() == runs["stock"]() else "OTHER TOKENS"
+    return [path.stem, f"a prompt and {TOKENS} tokens, on auto", speed(times["auto"], times["stock"]), note]
 
 
 def main() -> None:
@@ -85,7 +92,7 @@ def main() -> None:
     parser.add_argument("--encoder", action="append", type=Path, default=[], metavar="MODEL.onnx")
     parser.add_argument("--decoder", action="append", type=Path, default=[], metavar="MODEL.onnx")
     args = parser.parse_args()
-    rows = [*map(encode, args.encoder), *map(decode, args.decoder)]
+    rows = [*(row for path in args.encoder for row in encode(path)), *map(decode, args.decoder)]
     print(tabulate(rows, ["model", "job", "speed", ""], "github", floatfmt=".2f"))
 
 

@@ -15,6 +15,7 @@ from ...formats.tflite.table import TFLITE_TARGET
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...machine import has_float16_arithmetic
+from ...passes.optimize.precision.half_range import within_float16
 from ...passes.support import Support, each
 from ...passes.target import TRANSFORMER_FUSIONS
 from ...runtime.executable import Executable
@@ -68,6 +69,8 @@ class TfliteBackend(Backend):
         self.in_float16 = (
             self.precision == "float16" and has_float16_arithmetic() if device == "cpu" else self.in_float16
         )
+        if self.in_float16 and self.target is not None:
+            self.target = within_float16(self.target)
         self._has_many_shapes = False
         self._packer: Packer | None = None
         self._threads = settings.threads or _usable_cores()

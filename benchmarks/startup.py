@@ -1,0 +1,51 @@
+"""From starting Python to the first answer, beside stock ONNX Runtime.
+
+Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. "Cold" fills an empty cache, and "warm" finds it full.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tabulate import tabulate
+from timing import interleave, speed
+
+START = "import sys, numpy; inputs = dict(numpy.load(sys.argv[1].removesuffix('.onnx') + '.npz')); "
+STOCK = """import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2
+ort.InferenceSession(sys.argv[1], options).run(None, inputs)"""
+OURS = """import webnn_native as webnn
+webnn.load(sys.argv[1], webnn.create_context(threads=2, cache_dir=sys.argv[2] or None)).run(inputs)"""
+
+
+def measure(path: Path, rounds: int) -> list[object]:
+    def start(code: str, cache: str = "") -> None:
+        subprocess.run([sys.executable, "-c", START + code, path, cache], check=True, capture_output=True)
+
+    def cold() -> None:
+        with tempfile.TemporaryDirectory() as empty:
+            start(OURS, empty)
+
+    with tempfile.TemporaryDirectory() as full:
+        times = interleave({"stock": lambda: start(STOCK), "warm": lambda: start(OURS, full)}, rounds)
+    slow = interleave({"stock": lambda: start(STOCK), "no cache": lambda: start(OURS), "cold": cold}, 3)
+    ratios = [
+        speed(times["stock"], times["warm"]),
+        *(speed(slow["stock"], slow[name]) for name in ("no cache", "cold")),
+    ]
+    return [path.stem, statistics.median(times["stock"]), *ratios]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("--rounds", type=int, default=11)
+    args = parser.parse_args()
+    rows = [measure(path, args.rounds) for path in args.models]
+    print(tabulate(rows, ["model", "stock, s", "warm", "no cache", "cold"], "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()
