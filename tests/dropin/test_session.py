@@ -151,6 +151,20 @@ def test_options_that_replace_a_weight_are_refused(ort, path, external):
         InferenceSession(path, options, CPU)
 
 
+def test_a_lora_adapter_is_refused(ort, path):
+    model = onnx.load(path)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [4]))
+    session, options = InferenceSession(model.SerializeToString(), providers=CPU), ort.RunOptions()
+    assert_all_same(session.run(["y"], FEED, options), [Y])
+    stored, adapter, zeros = ort.AdapterFormat(), ort.LoraAdapter(), np.zeros(4, np.float32)
+    stored.set_parameters({"w": ort.OrtValue.ortvalue_from_numpy(zeros)})
+    stored.export_adapter(file := str(path.with_suffix(".onnx_adapter")))
+    adapter.Load(file)
+    options.add_active_adapter(adapter)
+    with pytest.raises(webnn.NotSupportedError, match="LoRA"):
+        session.run(["y"], FEED, options)
+
+
 def test_options_that_write_files_are_warned_of(ort, path, monkeypatch):
     monkeypatch.chdir(path.parent)
     (options := ort.SessionOptions()).enable_profiling = True

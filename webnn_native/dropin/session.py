@@ -63,6 +63,8 @@ class InferenceSession:
             raise like_stock(kind, OperationError, str(error)) from error
         header = _header(found)
         session_options.refuse_replaced_weights(sess_options, header.initializers)
+        # An adapter overrides initializers that are listed as inputs too.
+        self._may_take_adapters = not header.types.keys().isdisjoint(header.initializers)
 
         self._inputs, self._outputs = node_args(model.inputs, header), node_args(model.outputs, header)
         self._metadata = model_metadata(model.metadata, header)
@@ -82,8 +84,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The named outputs in that order, or all of them. An input is an array, nested lists or an `OrtValue`."""
-        if run_options is not None and run_options.terminate:
-            raise like_stock("Fail", OperationError, "the run was not started, since RunOptions.terminate is set")
+        if run_options is not None:
+            self._check_run_options(run_options)
         for name in output_names or ():
             if name not in self._output_names:
                 raise _invalid(f"Invalid output name: {name}; the outputs are {list(self._output_names)}")
@@ -200,6 +202,12 @@ class InferenceSession:
         from concurrent.futures import ThreadPoolExecutor
 
         return ThreadPoolExecutor(_ASYNC_THREADS, "webnn-run-async")
+
+    def _check_run_options(self, run_options: Any) -> None:
+        if run_options.terminate:
+            raise like_stock("Fail", OperationError, "the run was not started, since RunOptions.terminate is set")
+        if self._may_take_adapters and hasattr(run_options, "add_active_adapter"):
+            session_options.refuse_adapters(run_options)
 
     def _check_required(self, feed: Mapping[str, Any]) -> None:
         if missing := [name for name in self._dtypes if name in self._required and name not in feed]:

@@ -1,15 +1,18 @@
-"""What ONNX Runtime's `SessionOptions` mean here. Most only tune its own engine, and so mean nothing."""
+"""What ONNX Runtime's `SessionOptions` and `RunOptions` mean here. Most only tune its own engine."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..backends.onnxruntime.session import import_runtime
+from ..backends.base import Settings
+from ..backends.onnxruntime.session import import_runtime, session_options, stock_session_class
 from ..compile.warner import Warner
 from ..context import MAX_THREADS
 from ..errors import NotSupportedError
+from .providers import CPU
 
 # Options that make ONNX Runtime write a file, each with what to use instead.
 _FILES_NOT_WRITTEN = {"optimized_model_filepath": "cache_dir", "enable_profiling": "webnn_native.profile"}
@@ -67,6 +70,19 @@ def refuse_replaced_weights(options: Any, initializers: Sequence[str]) -> None:
             f"the SessionOptions replace the initializers {replaced}, and their values cannot be read; "
             "put them in the model instead"
         )
+
+
+def refuse_adapters(run_options: Any) -> None:
+    """An active LoRA adapter cannot be read back either. It feeds inputs, so a model without them fails to run."""
+    try:
+        _smallest_session().run(None, {"x": np.zeros((), np.float32)}, run_options)
+    except Exception as error:
+        raise NotSupportedError(f"a LoRA adapter cannot be applied; merge it into the model ({error})") from error
+
+
+@functools.cache
+def _smallest_session() -> Any:
+    return stock_session_class()(_SMALLEST_MODEL, session_options(Settings(threads=1)), [CPU])
 
 
 def _is_stock(options: Any) -> bool:

@@ -9,11 +9,12 @@ _SAMPLED_BYTES = 64
 
 
 class Arguments:
-    """Each attribute holds positions among the arguments."""
+    """An argument is referred to by its position."""
 
     def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
         placeholders = graph.graph.find_nodes(op="placeholder")
         traced = [node.meta["example_value"] for node in placeholders]
+        self.names = [node.name for node in placeholders]
         self.data: list[int] = []
         self.weights: list[int] = []
         self.changed: list[int] = []  # The data that the graph writes to.

@@ -90,7 +90,7 @@ class _Export:
             # Copies, since the exporter would take one tensor that is passed twice for one input.
             data = tuple(args[i].detach().to("cpu", copy=True) for i in arguments.data)
             dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in arguments.dynamic_axes)
-            module = _Frozen(graph, arguments, args).eval()
+            module = TracedGraph(graph, arguments, args).eval()
             self._model = load_torch(module, (data,), context, dynamic_shapes=(dynamic,) if any(dynamic) else None)
         self._input_names = list(self._model.inputs)
         self._fixed = [
@@ -115,7 +115,7 @@ class _Export:
         )
 
 
-class _Frozen(torch.nn.Module):  # type: ignore[misc]
+class TracedGraph(torch.nn.Module):  # type: ignore[misc]
     """The graph as a function of its data alone. After its own results it returns the arguments that it changes."""
 
     def __init__(self, graph: torch.fx.GraphModule, arguments: Arguments, args: Sequence[Any]) -> None:
@@ -123,12 +123,12 @@ class _Frozen(torch.nn.Module):  # type: ignore[misc]
         self._graph, self._arguments = graph, arguments
         self._constants = {index: args[index] for index in arguments.constants}
         for index in arguments.weights:
-            self.register_buffer(f"weight_{index}", args[index].detach().to("cpu"))
+            self.register_buffer(arguments.names[index], args[index].detach().to("cpu"))
 
     def forward(self, data: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         arguments = self._arguments
         args = self._constants | dict(zip(arguments.data, data))
-        args |= {index: getattr(self, f"weight_{index}") for index in arguments.weights}
+        args |= {index: getattr(self, arguments.names[index]) for index in arguments.weights}
         args |= {index: args[tensor].shape[axis] for index, (tensor, axis) in arguments.sizes.items()}
         args |= {index: args[index].clone() for index in arguments.changed}
         results = self._graph(*(args[index] for index in range(len(args))))
