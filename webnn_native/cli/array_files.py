@@ -19,6 +19,8 @@ from ..ir.data_types import Array
 UNNAMED = "arr_0"  # NumPy's name for an array that `savez` was given without one.
 
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no such numbers, so they are written as the strings that `float` reads.
+# RuntimeError is for an archive that is encrypted.
+_UNREADABLE = (OSError, ValueError, ValidationError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class ArrayFile(NamedTuple):
@@ -37,7 +39,7 @@ def read_array_file(path: Path) -> ArrayFile:
         raise OperationError(f"{path} is not an .npz or .npy file, and not valid JSON: {error}") from error
     except RecursionError as error:
         raise OperationError(f"cannot read {path}: it is nested too deeply") from error
-    except (OSError, ValueError, ValidationError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         raise OperationError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 

@@ -34,7 +34,8 @@ class PatchedSession(InferenceSession, metaclass=_EitherSession):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A reference may outlive the patch where it cannot be found and put back, as in a local variable.
-        if cls is PatchedSession and not _active:
+        # `copy` and `pickle` pass no arguments, and need one of ours.
+        if cls is PatchedSession and not _active and (args or kwargs):
             return stock_session_class()(*args, **kwargs)
         return super().__new__(cls)
 
