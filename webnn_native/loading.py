@@ -140,9 +140,10 @@ def _check_outputs(call: Call, outputs: Sequence[str] | None) -> Sequence[str] |
 
 
 def _reduce(model: Model) -> tuple[Any, ...]:
-    source = model._source
-    found = str(source.path) if source.content is None else source.content
-    return _unpickle, (model._token, found, source.fixed, source.chosen_outputs, model._context._arguments)
+    source = model._interface
+    found = source.content or str(source.path)
+    arguments = model._token, found, source.fixed, source.chosen_outputs, model._context._arguments
+    return _unpickle, arguments, {"_optimization": model.optimization}
 
 
 copyreg.pickle(Model, _reduce)

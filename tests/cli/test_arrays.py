@@ -104,6 +104,14 @@ def test_bad_options(command, two, options, message):
     assert status == 2 and message in text and Path("a.json").read_text() == "[1, 0]"
 
 
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_an_output_that_is_a_sequence(command, two):
+    save("s.onnx", "g (float[2] a) => (seq(float[2]) s) { s = SequenceConstruct(a, a) }")
+    line = f"{RUN} s.onnx --feed a.json --output"
+    assert command(f"{line} s.json")[0] == 0 and "only .json" in command(f"{line} s.npz")[1]
+    assert json.loads(Path("s.json").read_text()) == {"s": [[1, 0], [1, 0]]}
+
+
 def test_cut(command, two):
     assert command(f"{RUN} m.onnx --inputs in.npz --cut h --output h.npy")[0] == 0
     np.testing.assert_allclose(np.load("h.npy"), X @ noise(4, 40), atol=1e-5)

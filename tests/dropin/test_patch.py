@@ -4,8 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from webnn_native.dropin.patch import patch_onnxruntime
-from webnn_native.dropin.session import InferenceSession
+from webnn_native import InferenceSession, patch_onnxruntime
 
 from .test_session import CPU, FEED, Y
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import webnn_native as webnn
-from webnn_native.dropin.session import InferenceSession
+from webnn_native import InferenceSession
 
 from ..helpers import in_new_process, noise, require_installed
 
@@ -69,6 +69,7 @@ def test_it_answers_alike(ort, both, names):
         (None, FEED | {"x": noise(4)}),
         (None, FEED | {"x": FEED["x"].astype(np.float64)}),
         (None, FEED | {"i": np.int32([0])}),
+        (None, FEED | {"i": np.array([3])}),
         (["other"], FEED),
     ],
 )
@@ -81,6 +82,13 @@ def test_a_bad_model_raises_what_clients_catch(ort, path):
     for model in (path.with_name("missing.onnx"), b"not a model", path.read_bytes().replace(b"Add", b"Odd"), 7):
         ours, theirs = (raised(lambda k=k, m=model: k(m)) for k in (InferenceSession, ort.InferenceSession))
         assert isinstance(ours, type(theirs)) and isinstance(ours, webnn.WebNNError | TypeError)
+
+
+def test_one_name_for_axes_of_two_sizes():
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[N] a, float[N] b) => (y) { y = Concat<axis=0>(a, b) }'
+    session, a, b = InferenceSession(onnx.parser.parse_model(text).SerializeToString(), None, CPU), noise(2), noise(3)
+    for second in (a, b, a):
+        assert_all_same(session.run(None, {"a": a, "b": second}), [np.concatenate([a, second])])
 
 
 def test_a_terminated_run(ort, both):
@@ -151,11 +159,13 @@ def test_options_that_replace_a_weight_are_refused(ort, path, external):
         InferenceSession(path, options, CPU)
 
 
-def test_a_lora_adapter_is_refused(ort, path):
+def test_an_initializer_may_be_fed_but_not_through_a_lora_adapter(ort, path):
     model = onnx.load(path)
     model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [4]))
     session, options = InferenceSession(model.SerializeToString(), providers=CPU), ort.RunOptions()
     assert_all_same(session.run(["y"], FEED, options), [Y])
+    assert [(arg.name, arg.shape) for arg in session.get_overridable_initializers()] == [("w", [4])]
+    assert_all_same(session.run(["y"], FEED | {"w": np.zeros(4, np.float32)}), [FEED["x"]])
     stored, adapter, zeros = ort.AdapterFormat(), ort.LoraAdapter(), np.zeros(4, np.float32)
     stored.set_parameters({"w": ort.OrtValue.ortvalue_from_numpy(zeros)})
     stored.export_adapter(file := str(path.with_suffix(".onnx_adapter")))
@@ -178,17 +188,15 @@ def test_without_onnx_runtime(path):
         import sys
         sys.modules["onnxruntime"] = None
         import numpy as np, webnn_native as webnn
-        from webnn_native.dropin.session import InferenceSession
-        from webnn_native.dropin.patch import patch_onnxruntime
 
-        session = InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+        session = webnn.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
         binding = session.io_binding()
         binding.bind_cpu_input("x", np.ones((1, 4), np.float32))
         binding.bind_cpu_input("i", np.array([0]))
         binding.bind_output("y")
         session.run_with_iobinding(binding)
         print(binding.get_outputs()[0].numpy())
-        for action in (lambda: session.run(["other"], {}), patch_onnxruntime):
+        for action in (lambda: session.run(["other"], {}), webnn.patch_onnxruntime):
             try:
                 action()
             except (TypeError, webnn.NotSupportedError) as error:

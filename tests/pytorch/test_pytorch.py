@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
-from webnn_native.pytorch.export import load_torch
+from webnn_native import load_torch
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")

@@ -85,8 +85,12 @@ def whole_numbers(array: Array) -> Array:
 
 def write_array_file(path: Path, named: Mapping[str, Array]) -> None:
     """The suffix is the format: `.json`, `.npy` for one array, and else `.npz`."""
+    as_json = path.suffix.lower() == ".json"
+    others = [name for name, value in named.items() if not isinstance(value, np.ndarray) or value.dtype.hasobject]
+    if others and not as_json:
+        raise OperationError(f"cannot write {path}: {others} are not arrays of numbers, which only .json can hold")
     with staged(path) as target, target.open("wb") as file:
-        if path.suffix.lower() == ".json":
+        if as_json:
             file.write(f"{json.dumps({name: _as_lists(array) for name, array in named.items()})}\n".encode())
         elif path.suffix.lower() == ".npy":
             (only,) = named.values()
@@ -99,7 +103,12 @@ def write_array_file(path: Path, named: Mapping[str, Array]) -> None:
                         np.save(member, array)
 
 
-def _as_lists(array: Array) -> Any:
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, list):  # A sequence.
+        return [_as_lists(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_lists(item) for key, item in value.items()}
+    array = np.asarray(value)
     if array.dtype.kind != "f":
         return array.tolist()
     items, not_finite = array.astype(object), ~np.isfinite(array)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def add_output(parser: argparse.ArgumentParser, name: str, metavar: str, help: s
 
 
 def files_read(args: argparse.Namespace, model: Model) -> list[Path]:
-    return _files_read(args, model._source)
+    return _files_read(args, model._interface)
 
 
 def _files_read(args: argparse.Namespace, source: Source) -> list[Path]:
@@ -178,15 +178,9 @@ def load_source(args: argparse.Namespace, context: MLContext | None = None) -> S
     """The model as it was read, with `--cut` and `--dim` applied. It may have operators that cannot run."""
     with blaming_the_file():
         source = open_source(model_path(args), vars(args).get("cut") or None, context or _reference())
-        # An axis without a name goes by its place, and only made-up inputs are given its size.
-        places = {f"{name}[{axis}]" for name, found in source.inputs.items() for axis in _unnamed_axes(found.shape)}
-        source = source.with_dims({name: size for name, size in vars(args).get("dim", ()) if name not in places})
+        source = source.with_dims(dict(vars(args).get("dim", ())))
         _protect_inputs(args, source)
     return source
-
-
-def _unnamed_axes(shape: Sequence[int | str | None] | None) -> list[int]:
-    return [axis for axis, dim in enumerate(shape or ()) if dim is None]
 
 
 def load_model(args: argparse.Namespace, context: MLContext | None = None) -> Model:

@@ -4,7 +4,8 @@ import argparse
 import collections
 import time
 
-from ..ir.data_types import Array
+import numpy as np
+
 from ..placement import Placement
 from ..text import printable, table
 from . import options
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             write_array_file(args.output, outputs)
     if args.placement:
         print(model.placement, end="\n\n")
-    rows = [(name, array.dtype.name, list(array.shape), *_extremes(array)) for name, array in outputs.items()]
+    rows = [(name, model.outputs[name].data_type, *_summary(value)) for name, value in outputs.items()]
     print(table(("output", "data type", "shape", "min", "max"), rows))
     print(f"\n{where_it_ran(model.placement)} Building and running took {1000 * seconds:.0f} ms.")
     if args.output:
@@ -51,6 +52,11 @@ def where_it_ran(placement: Placement) -> str:
     return printable(f"Operators: {', '.join(parts) or 'all folded'}.")
 
 
-def _extremes(array: Array) -> tuple[str | None, str | None]:
-    form = ".6g" if array.dtype.kind == "f" else ""
-    return (format(array.min(), form), format(array.max(), form)) if array.size else (None, None)
+def _summary(value: object) -> tuple[list[int] | None, str | None, str | None]:
+    """The shape, the least and the greatest. An output may also be strings, a sequence or a map."""
+    if not isinstance(value, np.ndarray):
+        return None, None, None
+    if not value.size or value.dtype.kind not in "biuf":
+        return list(value.shape), None, None
+    form = ".6g" if value.dtype.kind == "f" else ""
+    return list(value.shape), format(value.min(), form), format(value.max(), form)

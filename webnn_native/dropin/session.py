@@ -16,6 +16,7 @@ from ..importers.onnx.header import Header, read_header
 from ..loading import check_context, local_path, open_source
 from ..model import Model
 from ..ops.call import Call
+from ..signature import MLOperandDescriptor
 from . import session_options
 from .binding import IOBinding, is_ort_value, ort_value
 from .description import ModelMetadata, NodeArg, model_metadata, node_args, tensor_type
@@ -63,10 +64,10 @@ class InferenceSession:
             raise like_stock(kind, OperationError, str(error)) from error
         header = _header(found)
         session_options.refuse_replaced_weights(sess_options, header.initializers)
-        # An adapter overrides initializers that are listed as inputs too.
-        self._may_take_adapters = not header.types.keys().isdisjoint(header.initializers)
 
         self._inputs, self._outputs = node_args(model.inputs, header), node_args(model.outputs, header)
+        defaults = {name: MLOperandDescriptor(d.shape or (), d.type) for name, d in model._interface.defaults.items()}
+        self._overridable = node_args(defaults, header)
         self._metadata = model_metadata(model.metadata, header)
         self._output_names = dict.fromkeys(model.outputs)
         self._required = {arg.name for arg in self._inputs if not arg.type.startswith("optional")}
@@ -131,7 +132,7 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         """A new, empty binding, for `run_with_iobinding`."""
-        return IOBinding(self._dtypes.keys())
+        return IOBinding([arg.name for arg in (*self._inputs, *self._overridable)])
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         """Run on the bound inputs, and fill the bound outputs."""
@@ -152,8 +153,8 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: weights are constants here, even those that the model lists among its inputs."""
-        return []
+        """The same for the inputs that have a default, which a run may replace."""
+        return list(self._overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's `custom_metadata_map`, `producer_name`, `graph_name`, `description`, `domain` and `version`."""
@@ -175,7 +176,7 @@ class InferenceSession:
         """Move to other providers. A `context`, or a patch that says where to run, still wins."""
         context = self._choose_context(providers, provider_options)
         if context is not self._model._context:
-            self._model = Model(self._model._source, context)
+            self._model = Model(self._model._interface, context)
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another provider."""
@@ -206,7 +207,7 @@ class InferenceSession:
     def _check_run_options(self, run_options: Any) -> None:
         if run_options.terminate:
             raise like_stock("Fail", OperationError, "the run was not started, since RunOptions.terminate is set")
-        if self._may_take_adapters and hasattr(run_options, "add_active_adapter"):
+        if self._overridable and hasattr(run_options, "add_active_adapter"):
             session_options.refuse_adapters(run_options)
 
     def _check_required(self, feed: Mapping[str, Any]) -> None:

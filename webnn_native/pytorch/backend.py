@@ -101,6 +101,10 @@ class _Export:
         ]
         self._results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._model._interface.content or b"")
+
     def takes(self, args: Sequence[Any]) -> bool:
         return all(args[index].shape[axis] == size for index, axis, size in self._fixed)
 
