@@ -110,7 +110,8 @@ def test_cache(command, tmp_path):
     assert "0 entries" in command("cache")[1]
     command("run m.onnx --device cpu")
     (mine := next(tmp_path.glob("*/cache")) / "mine.txt").write_text("kept")
-    assert "1 entries" in command("cache")[1]
+    _, _, *rows, _, total = command("cache")[1].splitlines()
+    assert {row.split()[0] for row in rows} == {"m.onnx"} and total.startswith(f"{len(rows)} entries")
     assert "0 entries" in command("cache clear")[1] and mine.exists()
 
 
