@@ -2,7 +2,7 @@
 
 If the model's file is not there yet, it is first exported from the Hugging Face Hub.
 
-Needs: pip install "webnn-native[generate]"; and for the export: pip install torch transformers onnxscript
+Needs: pip install ".[generate]"; and for the export: pip install torch transformers onnxscript
 """
 
 import argparse

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 from hypothesis import settings
 
@@ -14,7 +16,7 @@ settings.register_profile("long", database=None, deadline=None, max_examples=500
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["reference", "onnxruntime", "tflite"])
+@pytest.fixture(params=["reference", "onnxruntime", "tflite", "openvino"])
 def backend(request):
     """The name of each CPU backend. Those that are not installed are skipped."""
     require_installed(request.param)
@@ -23,5 +25,14 @@ def backend(request):
 
 @pytest.fixture
 def context(backend):
-    with webnn.create_context(backend=backend, device="cpu", threads=2, fallback=False) as made:
+    """Nothing falls back, but for the wide integers that OpenVINO lacks. Any other `FallbackWarning` is an error."""
+    warnings.filterwarnings("ignore", ".* has no u?int(32|64), and", webnn.FallbackWarning)
+    with webnn.create_context(backend=backend, device="cpu", threads=2, fallback=backend == "openvino") as made:
         yield made
+
+
+def pytest_collection_modifyitems(config, items):
+    """OpenVINO takes minutes to compile what these build, so they run on it only if `-k` names it."""
+    slow = ("test_each_claimed_type_and_rank[", "test_a_long_chain_needs_no_recursion[")
+    if "openvino" not in config.option.keyword:
+        items[:] = [item for item in items if not (item.name.startswith(slow) and "openvino" in item.name)]

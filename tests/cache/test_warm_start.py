@@ -55,6 +55,20 @@ def test_the_second_process_imports_neither_onnx_nor_the_passes(tmp_path, name):
     assert {entry.model for entry in Store(tmp_path / "cache").entries()} == {"m.onnx"}
 
 
+def test_a_drop_in_session_starts_warm_too(tmp_path):
+    require_installed("onnxruntime")
+    expected = write(tmp_path / "m.onnx")
+    program = """
+        import json, sys, numpy as np, webnn_native as webnn
+        session = webnn.InferenceSession(sys.argv[1], context=webnn.create_context(device="cpu", cache_dir=sys.argv[2]))
+        (y,) = session.run(None, {session.get_inputs()[0].name: np.ones((2, 40), np.float32)})
+        print(json.dumps([y.tolist(), "onnx" in sys.modules]))
+    """
+    cold, warm = (json.loads(in_new_process(program, tmp_path / "m.onnx", tmp_path / "cache")) for _ in range(2))
+    np.testing.assert_allclose(warm[0], expected, atol=1e-5)
+    assert cold[1] and not warm[1]
+
+
 @pytest.mark.parametrize("external", [False, True])
 def test_a_change_at_the_same_size_and_date_is_noticed(tmp_path, external):
     path, changed = tmp_path / "m.onnx", tmp_path / ("w.bin" if external else "m.onnx")

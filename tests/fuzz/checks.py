@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 import webnn_native as webnn
-from webnn_native.compile.pipeline import finish
+from webnn_native.compile.pipeline import finish, unheld_outputs
 from webnn_native.ir import dims
 from webnn_native.ir.data_types import STORAGE
 from webnn_native.ir.graph import Graph
@@ -80,7 +80,7 @@ def check_without_passes(context, case):
     graph, expected = case.with_number(case.size)
     backend, feeds = context._candidates.first, case.feeds(case.size)
     legal, refused = legalize(graph, backend.target)
-    if not refused:
+    if not refused and not unheld_outputs(legal, backend.target):  # Narrowing keeps those from the runtime.
         fault = fault_in(backend.compile(finish(legal, backend.target)).run(feeds), expected, feeds)
         assert not fault, f"{fault}\n{listing(graph)}"
 

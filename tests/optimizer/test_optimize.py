@@ -60,8 +60,9 @@ def test_the_error_is_as_reported_and_holds_on_other_examples(backend):
     assert (fast.inputs, fast.outputs, fast.optimization.backend) == (model.inputs, model.outputs, backend)
     assert {types_of(fast)[label] for label in ("table", "first", "second", "third", "fragile")} == {"int8"}
     assert model.optimization is None
-    # Without the examples, the outliers make it far worse.
-    assert error_on(sentences(1), webnn.load(encoder(), needs(backend, precision="int8")), model) > 0.06
+    # Without the examples, the outliers make it far worse. OpenVINO's scale for each group of channels contains them.
+    rounded = webnn.load(encoder(), needs(backend, precision="int8"))
+    assert error_on(sentences(1), rounded, model) > (0.04 if backend == "openvino" else 0.06)
 
 
 def test_the_operator_that_hurts_most_stays_exact(model, monkeypatch):
@@ -121,6 +122,7 @@ def test_loading_or_unpickling_gives_the_same_model(model, tmp_path, monkeypatch
     for again in (loaded, unpickled):
         np.testing.assert_array_equal(again.run(example)["y"], fast.run(example)["y"])
         assert types_of(again) == types_of(fast) and again.metadata["license"] == "MIT"
+    assert str(unpickled.optimization) == str(fast.optimization)
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert recorded_backend(metadata) == "tflite"
     monkeypatch.setattr(optimization_record, "processor_identity", lambda: "another")

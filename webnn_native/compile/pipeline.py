@@ -14,7 +14,6 @@ from ..passes.optimize.precision.widening import widen_float16
 from ..passes.optimize.simplify import simplify
 from ..passes.target import Target
 from .lowered import Lowered
-from .lowered import describe_refusals as describe_refusals
 from .tracing import traced
 
 
