@@ -15,6 +15,7 @@ from webnn_native.importers import optimization_record
 from webnn_native.importers.optimization_record import recorded_backend, recorded_precisions
 from webnn_native.optimizer import kernels, search, trials
 from webnn_native.optimizer.accuracy import error_of
+from webnn_native.passes.optimize.precision.integers import largest_pairs
 from webnn_native.tools.inputs import made_up_inputs
 
 from ..decoding import models as decoders
@@ -88,8 +89,8 @@ def test_int4_is_mixed_in_where_it_is_faster_and_fits(model, speeds, worth, is_u
     assert error_on(examples, fast, model) <= 0.06
 
 
-@pytest.mark.parametrize(("make", "precision"), [(encoder, search.DYNAMIC_7), (picture_classifier, search.STATIC_7)])
-def test_weights_keep_to_7_bits_where_onnx_runtime_would_overflow(make, precision, monkeypatch):
+@pytest.mark.parametrize(("make", "precision"), [(encoder, search.PAIRED), (picture_classifier, search.STATIC_7)])
+def test_weights_are_smaller_where_onnx_runtime_would_overflow(make, precision, monkeypatch):
     monkeypatch.setattr(kernels, "overflows_in_onnx_runtime", lambda: True)
     monkeypatch.setattr(trials.Trials, "speed", lambda *_: 2.0)
     model = webnn.load(make(), needs("onnxruntime"))
@@ -98,7 +99,11 @@ def test_weights_keep_to_7_bits_where_onnx_runtime_would_overflow(make, precisio
     fast = webnn.optimize(model, examples, backends=["onnxruntime"], precisions=precisions, max_error=0.1)
     assert precision in str(fast.optimization).splitlines()[1]
     filters = [w for w in fast._source.model.weights.values() if w.data_type == "int8" and 1 < w.shape[0] < 1024]
-    assert max(np.abs(weight.array()).max() for weight in filters) == 64
+    largest = max(np.abs(weight.array()).max() for weight in filters)
+    if precision == search.PAIRED:
+        assert largest > 64 and max(largest_pairs(weight.array().T).max() for weight in filters) <= 128
+    else:
+        assert largest == 64
 
 
 @pytest.mark.parametrize("precision", ["exact", "float16", "bfloat16", "int8", "int4", "int8-static"])

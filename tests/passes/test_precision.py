@@ -58,6 +58,14 @@ def test_a_row_does_not_depend_on_its_batch(quantizing, precision):
     np.testing.assert_allclose(run(context, layers, batch)[:4], run(context, layers, x), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 9])
+@pytest.mark.parametrize("depth", [63, 64, 1030])
+def test_large_neighbouring_weights_do_not_overflow(quantizing, rows, depth):
+    weights, x = np.sign(noise(depth, 24) + 0.5), np.ones((rows, depth), np.float32)
+    found = run(quantizing("int8"), lambda b, x: x @ weights + noise(24), x)
+    assert error(found, x @ weights + noise(24)) < 0.01
+
+
 def test_named_dimensions(quantizing):
     context = quantizing("int8")
     b = webnn.MLGraphBuilder(context)

@@ -46,9 +46,9 @@ def _through_8_bits(x: Array, axes: tuple[int, ...]) -> Array:
     return (np.clip(np.rint(x / step) + zero_point, 0, 255) - zero_point) * step
 
 
-def _matmul_dynamic(input: Array, weights: Array, scales: Array) -> Array:
+def _matmul_dynamic(input: Array, weights: Array, scales: Array, bias: Array | float = 0) -> Array:
     steps = weights.reshape(*scales.shape, -1).astype(np.float64) - (128 if weights.dtype == np.uint8 else 0)
-    return _through_8_bits(input, (-1,)) @ (steps * scales[..., None]).reshape(weights.shape).T
+    return _through_8_bits(input, (-1,)) @ (steps * scales[..., None]).reshape(weights.shape).T + bias
 
 
 def _conv2d_dynamic(input: Array, filter: Array, scales: Array, **options: Any) -> Array:

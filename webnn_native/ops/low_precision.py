@@ -58,17 +58,21 @@ class LowPrecisionOps(BuilderBase):
             call.fail(f"the {left.shape[-1]} columns of a do not fill the {blocks} blocks of b")
         return call.result((*left.shape[:-1], columns), left.data_type)
 
-    def _matmul_dynamic(self, input: MLOperand, weights: MLOperand, scales: MLOperand, *, label: str = "") -> MLOperand:
+    def _matmul_dynamic(
+        self, input: MLOperand, weights: MLOperand, scales: MLOperand, bias: MLOperand | None = None, *, label: str = ""
+    ) -> MLOperand:
         """`input` times the transpose of `weights * scales`, where a kernel may quantise each row of `input` to 8 bits.
 
         `weights` is `[columns, depth]`. int8 has a scale for each row, and int4 one for each block of a row, so
-        `scales` is `[columns, blocks]`. uint8 stands for int8 with 128 added.
+        `scales` is `[columns, blocks]`. uint8 stands for int8 with 128 added. Only a late pass adds a `bias`.
         """
         call = self._call("_matmul_dynamic", label)
         x = call.operand("input", input, ("float32",), min_rank=1)
         columns, depth = call.operand("weights", weights, (*BYTES, "int4"), rank=2).sizes
         blocks = scales._value.sizes[-1] if weights.data_type == "int4" else 1
         call.operand("scales", scales, ("float32",), shape=(columns, blocks))
+        if bias is not None:
+            call.operand("bias", bias, ("float32",), shape=(columns,))
         if call.differ(x.shape[-1], depth) or depth % blocks:
             call.fail(f"the {x.shape[-1]} columns of input do not match {depth} weights in {blocks} blocks")
         return call.result((*x.shape[:-1], columns), "float32")

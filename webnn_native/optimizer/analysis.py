@@ -17,9 +17,9 @@ from .rounding import Rounded, round_weights
 from .smoothing import SharedInput, Smoothing
 
 STATIC = "int8-static"
-# Without VNNI, ONNX Runtime's and OpenVINO's fast integer kernels overflow unless the weights keep to 7 bits.
-DYNAMIC_7, STATIC_7 = "int8, 7-bit weights", "int8-static, 7-bit weights"
-_WEIGHT_BITS = {"int4": 4, DYNAMIC_7: 7, STATIC_7: 7}
+# Without VNNI, ONNX Runtime's and OpenVINO's fast integer kernels overflow on large weights. See `PAIR_LIMIT`.
+PAIRED, STATIC_7 = "int8, limited pairs", "int8-static, 7-bit weights"
+_WEIGHT_BITS = {"int4": 4, STATIC_7: 7}
 
 # As in the precision pass: with fewer terms in each sum, quantising the input costs more than the kernel saves.
 _LEAST_DEPTH, _LEAST_CHANNELS = 16, 8
@@ -114,7 +114,8 @@ class Analysis:
             self._tick()
             inputs = self._channels[operator.operands[0], operator.kind] if operator.operands else None
             least = self._least_scales(operator) if family(precision) == STATIC else None
-            known = smoothing, round_weights(operator, _WEIGHT_BITS.get(precision, 8), inputs, smoothing, least)
+            bits = _WEIGHT_BITS.get(precision, 8)
+            known = smoothing, round_weights(operator, bits, inputs, smoothing, least, precision == PAIRED)
             self._rounded[operator, precision] = known
         return known[1]
 

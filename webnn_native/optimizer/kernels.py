@@ -21,7 +21,7 @@ _KERNELS = {
 @functools.cache
 def overflows_in_onnx_runtime() -> bool:
     """Whether its kernels for int8 weights saturate, as on x86 without VNNI."""
-    return OnnxRuntimeBackend.missing("cpu", Settings()) is None and saturation._saturates()
+    return OnnxRuntimeBackend.missing("cpu", Settings()) is None and saturation.saturates()
 
 
 def has_precision(backend: Backend, precision: str) -> bool:
@@ -33,7 +33,7 @@ def has_precision(backend: Backend, precision: str) -> bool:
     return compresses or _KERNELS[precision] in backend.target.kernels
 
 
-def _needs_7_bits(backend: Backend, precision: str) -> bool:
+def _overflows(backend: Backend, precision: str) -> bool:
     if backend.device != "cpu":
         return False
     if isinstance(backend, OnnxRuntimeBackend):
@@ -44,7 +44,7 @@ def _needs_7_bits(backend: Backend, precision: str) -> bool:
 def has_kernel(backend: Backend, operator: Operator, precision: str) -> bool:
     """Without one, the weights would be dequantised at each run, and the error would buy nothing."""
     target, name = backend.target, family(precision)
-    if name != precision and not _needs_7_bits(backend, name):
+    if name != precision and not _overflows(backend, name):
         return False
     if operator.kind is Kind.CONVOLUTION and name == "int8" and target and not target.compresses_weights:
         return "_conv2d_dynamic" in target.kernels

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ir.data_types import Array
 from ..ir.weights import Weight
-from ..passes.optimize.precision.integers import INT4_BLOCK, _scales
+from ..passes.optimize.precision.integers import INT4_BLOCK, PAIR_LIMIT, scales_for, scales_for_pairs
 from .calibration import Channels
 from .operators import Kind, Operator, attribute
 from .smoothing import Smoothing
@@ -32,7 +32,12 @@ class Rounded(NamedTuple):
 
 
 def round_weights(
-    operator: Operator, bits: int, inputs: Channels | None, smoothing: Smoothing | None, least_scales: Array | None
+    operator: Operator,
+    bits: int,
+    inputs: Channels | None,
+    smoothing: Smoothing | None,
+    least_scales: Array | None,
+    limits_pairs: bool,
 ) -> Rounded:
     """`inputs` describes the operator's input before smoothing."""
     weights = operator.rows()
@@ -49,9 +54,13 @@ def round_weights(
         rows = np.ascontiguousarray(weights[part])
         blocks = (rows * factors).reshape(len(rows), -1, INT4_BLOCK if bits == 4 else rows[0].size)
         found = _best_scales(blocks, bits)
+        found = np.maximum(found, scales_for_pairs(blocks[:, 0])) if limits_pairs else found
         scales.append(found if least_scales is None else np.maximum(found, least_scales[part, None], dtype=np.float32))
         units = np.broadcast_to(scales[-1][..., None], blocks.shape).reshape(rows.shape)
-        integers[part] = steps = _to_steps(blocks.reshape(rows.shape), units, bits, feedback)
+        steps = _to_steps(blocks.reshape(rows.shape), units, bits, feedback)
+        if limits_pairs:  # The feedback may have taken a few past the limit.
+            steps[:, 1::2] = steps[:, 1::2].clip(-PAIR_LIMIT - steps[:, :-1:2], PAIR_LIMIT - steps[:, :-1:2])
+        integers[part] = steps
         if mean is not None:
             after = _response(operator, steps * units / factors, mean if shift is None else mean - shift, start)
             lost[part] = _response(operator, rows, mean, start) - after
@@ -69,13 +78,13 @@ def round_weights(
 def _best_scales(blocks: Array, bits: int) -> Array:
     lowest, highest = blocks.min(2), blocks.max(2)
     if bits != 4:
-        return _scales(lowest, highest, "int8") * np.float32(127 / _STEPS[bits][1])
+        return scales_for(lowest, highest, "int8") * np.float32(127 / _STEPS[bits][1])
 
     def loss(scales: Array) -> Array:
         wrong = np.rint(blocks / scales[..., None]).clip(-8, 7) * scales[..., None] - blocks
         return np.asarray(np.einsum("ijk,ijk->ij", wrong, wrong))
 
-    tried = np.stack([_scales(lowest * shrink, highest * shrink, "int4") for shrink in _INT4_SHRINKS])
+    tried = np.stack([scales_for(lowest * shrink, highest * shrink, "int4") for shrink in _INT4_SHRINKS])
     return np.take_along_axis(tried, np.argmin(list(map(loss, tried)), 0)[None], 0)[0]
 
 

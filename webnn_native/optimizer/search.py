@@ -15,7 +15,7 @@ from ..context import MLContext
 from ..errors import NotSupportedError, OperationError
 from ..importers.onnx.editable import EditableModel
 from ..model import Model
-from .analysis import DYNAMIC_7, STATIC, STATIC_7, Analysis, family
+from .analysis import PAIRED, STATIC, STATIC_7, Analysis, family
 from .kernels import has_kernel
 from .operators import Kind, Operator, Structure, prepared
 from .report import Kept, Trial
@@ -33,8 +33,8 @@ _SMOOTHING_GAINS = (2.0, 1.15)
 _MAX_INT4_ROWS = 16
 # No runtime is this much faster than another in float32.
 _MAX_EXACT_SPEEDUP = 1.6
-_STAGES = (("int8", STATIC, "bfloat16", "float16"), (DYNAMIC_7, STATIC_7, "int4"))
-_WIDER = {DYNAMIC_7: "int8", STATIC_7: STATIC, "int4": "int8"}
+_STAGES = (("int8", STATIC, "bfloat16", "float16"), (PAIRED, STATIC_7, "int4"))
+_WIDER = {PAIRED: "int8", STATIC_7: STATIC, "int4": "int8"}
 
 
 class _Plan(NamedTuple):

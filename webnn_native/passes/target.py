@@ -25,6 +25,8 @@ class Target:
     # A lower precision goes to the kernels `_matmul_dynamic`, `_conv2d_dynamic` and `_round_bfloat16`, where they are
     # listed. With this, any other product gets integer weights all the same, and a `dequantize_linear` before it.
     compresses_weights: bool = False
+    # Whether this machine's fast kernel for `_matmul_dynamic` needs int8 weights within `integers.PAIR_LIMIT`.
+    limits_pairs: Callable[[], bool] = lambda: False
     # For a runtime that rounds larger integers. See `legalize/integer_limits.py`.
     largest_exact_integer: int | None = None
     # These run last, on each piece by itself, since partitioning makes new inputs and outputs.

@@ -9,13 +9,15 @@ from ...ir import dims
 from ...ir.graph import Node
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
-from .saturation import without_saturation
+from .biases import with_biases_in_products
+from .saturation import adds_neighbours, without_saturation
 
 CPU_TARGET = Target(
     {**CPU_TABLE, **transformer.KERNELS, "_matmul_dynamic": Support(("float32",), min_rank=2)},
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
-    late_passes=(without_saturation,),
+    limits_pairs=adds_neighbours,
+    late_passes=(without_saturation, with_biases_in_products),
 )
 
 

@@ -1,7 +1,8 @@
 """Keeps ONNX Runtime's integer products exact on x86 processors that lack VNNI.
 
 There its kernels for int8 weights add each pair of products in 16 bits, with saturation, so large values give wrong
-answers and no error. Its kernels for uint8 weights do not, and the same numbers can be written in either type.
+answers and no error. Its kernels for uint8 weights do not, and the same numbers can be written in either type. Those
+are slower, so weights that are small enough stay int8.
 """
 
 import functools
@@ -11,14 +12,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Derived
 from ...ops.ir_builder import IRBuilder
+from ...passes.optimize.precision.integers import PAIR_LIMIT, largest_pairs
 from ...passes.rewriter import Rewriter
 from ..base import Settings
 from .session import Session, prepare
 
-_SAFE_WEIGHT = 64  # Twice 255 times this still fits int16.
+_SAFE_WEIGHT = PAIR_LIMIT // 2  # Whichever two a kernel takes together.
 
 
 def without_saturation(graph: Graph) -> Graph:
@@ -28,7 +31,7 @@ def without_saturation(graph: Graph) -> Graph:
         or (node.op == "dequantize_linear" and not node.inputs[0].weight)
         for node in graph.nodes
     )
-    if not multiplies_integers or not _saturates():
+    if not multiplies_integers or not saturates():
         return graph
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
     # The runtime itself turns a quantise that one dequantise reads to uint8.
@@ -49,6 +52,8 @@ def _with_unsigned_weights(b: Rewriter, node: Node) -> Node:
         "_matmul_integer": ("b", "b_zero_point"),
         "_quantized": ("filter",),
     }.get(node.op)
+    if node.op == "_matmul_dynamic" and _has_safe_pairs(node.input("weights")):
+        return node
     if roles is None or not _may_saturate(node.input(roles[0])):
         return node
     if node.op == "_matmul_integer" and node.data_type == "int8":
@@ -68,6 +73,12 @@ def _may_saturate(value: Value) -> bool:
     return bool(values.min() < -_SAFE_WEIGHT or values.max() > _SAFE_WEIGHT)
 
 
+def _has_safe_pairs(rows: Value) -> bool:
+    if rows.data_type != "int8" or rows.weight is None or not adds_neighbours():
+        return False
+    return largest_pairs(rows.weight.array()).max() <= PAIR_LIMIT
+
+
 def _unsigned(b: Rewriter, value: Value) -> Value:
     if (weight := value.weight) is not None:
         return Value.of(Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [weight], weight.shape, "uint8"))
@@ -75,10 +86,26 @@ def _unsigned(b: Rewriter, value: Value) -> Value:
 
 
 @functools.cache
-def _saturates() -> bool:
-    b, depth = IRBuilder(), 64
-    weights, zeros = b.constant(np.full((depth, 16), 127, np.int8)), [b.constant(0, name) for name in ("uint8", "int8")]
-    product = b._matmul_integer(b.input("x", [4, depth], "uint8"), weights, *zeros)
-    trial = prepare(b.finish({"y": product}), Settings(threads=1))
-    found = Session(trial, ["CPUExecutionProvider"]).run({"x": np.full((4, depth), 255, np.uint8)})["y"]
-    return bool((found != 255 * 127 * depth).any())
+def saturates() -> bool:
+    return not _is_exact(np.full((64, 16), 127, np.int8))
+
+
+@functools.cache
+def adds_neighbours() -> bool:
+    """Whether the kernel saturates, but only within the pairs that `PAIR_LIMIT` is about."""
+    # One large weight in each pair. Any other way of pairing them brings two together in some column.
+    first = np.random.default_rng(0).integers(0, 2, (32, 1, 16))
+    return saturates() and _is_exact((127 * np.concatenate([first, 1 - first], 1)).reshape(64, 16).astype(np.int8))
+
+
+def _is_exact(weights: Array) -> bool:
+    """On the largest input. A single row has a kernel of its own."""
+    b, depth = IRBuilder(), len(weights)
+    zeros = [b.constant(0, name) for name in ("uint8", "int8")]
+    inputs = {f"x{rows}": np.full((rows, depth), 255, np.uint8) for rows in (1, 4)}
+    products = {
+        f"y{len(x)}": b._matmul_integer(b.input(name, x.shape, "uint8"), b.constant(weights), *zeros)
+        for name, x in inputs.items()
+    }
+    found = Session(prepare(b.finish(products), Settings(threads=1)), ["CPUExecutionProvider"]).run(inputs)
+    return all((y == 255 * weights.sum(0, np.int32)).all() for y in found.values())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import dims
-from ...ir.data_types import NIBBLES
+from ...ir.data_types import NIBBLES, Array
 from ...ir.graph import Value
 from ...ir.weights import Derived, Weight
 from ...passes.analysis.constants import transpose_of
@@ -90,42 +90,45 @@ def _matmul_packed(
     )
 
 
-def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value) -> str:
+def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value, bias: Value | None = None) -> str:
     assert weights.weight is not None and scales.weight is not None
     (columns, depth), blocks = weights.sizes, scales.sizes[1]
     if weights.data_type == "int4":
         shape = (columns, blocks, depth // blocks // 2)
         nibbles = Derived(lambda array: array + np.int8(8), "unsigned", [weights.weight], weights.sizes, "uint4")
         return _matmul_packed(e, input, Value.of(Weight(nibbles.stored_bytes, shape, "uint8")), scales, 4, 4)
-    # The kernel takes one zero point for all rows, so each row's own is taken off afterwards.
     shift = 128 if weights.data_type == "uint8" else 0
-    sums = Derived(
-        lambda integers, factors: ((shift * depth - integers.sum(1, np.int64)) * factors.T).astype(np.float32),
-        "negated sums",
-        [weights.weight, scales.weight],
-        (1, columns),
-        "float32",
-    )
-    integers, row_scales, zero_points = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
+    integers, row_scales, lowest_and_ones = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
     product = e.op(
         "com.microsoft.MatMulIntegerToFloat",
         *(integers, Value.of(transpose_of(weights.weight))),
-        *(e.filled([], 1, "float32"), Value.of(scales.weight.reshaped((columns,)))),
+        *(row_scales, Value.of(scales.weight.reshaped((columns,)))),
         *(e.filled([], 0, "uint8"), e.filled([], shift, weights.data_type)),
     )
-    y = e.op("Mul", e.op("Gemm", zero_points, Value.of(sums), product), row_scales)
-    return e.op("Reshape", y, [*input.shape[:-1], columns])
+
+    def sums_and_bias(steps: Array, factors: Array, addend: Array | float = 0) -> Array:
+        sums = (steps.sum(1, np.int64) - shift * depth) * factors[:, 0]
+        return np.stack(np.broadcast_arrays(sums, addend)).astype(np.float32)
+
+    sources = [value.weight for value in (weights, scales, bias) if value and value.weight]
+    rest = Value.of(Derived(sums_and_bias, "sums and bias", sources, (2, columns), "float32"))
+    # The kernel takes one zero point for all rows. So each row's own is made up for afterwards, along with the bias.
+    return e.op("Reshape", e.op("Gemm", lowest_and_ones, rest, product), [*input.shape[:-1], columns])
 
 
 def _quantized_rows(e: Emitter, x: Value) -> list[str]:
-    """DynamicQuantizeLinear has one scale for the whole tensor, so a row's answer would depend on its batch."""
+    """The integers, each row's scale, and for each row what the integer 0 stands for, with a 1 beside it.
+
+    DynamicQuantizeLinear has one scale for the whole tensor, so a row's answer would depend on its batch.
+    """
     rows, zero = e.op("Flatten", x, axis=x.rank - 1), e.filled([], 0, "float32")
-    below = e.op("Relu", e.op("Neg", e.op("ReduceMin", rows, [1])))
-    span = e.op("Add", e.op("Max", e.op("ReduceMax", rows, [1]), zero), below)
+    lowest = e.op("Min", e.op("ReduceMin", rows, [1]), zero)
+    span = e.op("Sub", e.op("Relu", e.op("ReduceMax", rows, [1])), lowest)
     scales = e.op("Max", e.op("Div", span, e.filled([], 255, "float32")), e.filled([], 2.0**-126, "float32"))
-    zero_points = e.op("Round", e.op("Div", below, scales))
-    vectors = (e.op("Reshape", column, [-1]) for column in (scales, e.cast(zero_points, "uint8")))
-    return [e.op("QuantizeLinear", rows, *vectors, axis=0), scales, zero_points]
+    steps = e.op("Round", e.op("Div", lowest, scales))
+    vectors = (e.op("Reshape", column, [-1]) for column in (scales, e.cast(e.op("Neg", steps), "uint8")))
+    with_ones = e.op("Pad", e.op("Mul", steps, scales), [0, 0, 0, 1], e.filled([], 1, "float32"))
+    return [e.op("QuantizeLinear", rows, *vectors, axis=0), scales, with_ones]
 
 
 LOWERINGS: dict[str, Lowering] = {

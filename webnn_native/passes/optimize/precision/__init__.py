@@ -47,7 +47,7 @@ class _Reducer(Rewriter):
         self._target, self._precision = target, precision
         self._constants = Constants(graph)
         self._dequantized = {node.outputs[0]: node for node in graph.nodes if node.op == "dequantize_linear"}
-        self._rounded: dict[tuple[Weight, str], IntegerWeights | None] = {}
+        self._rounded: dict[tuple[Weight, str, bool], IntegerWeights | None] = {}
 
     def visit(self, node: Node) -> MLOperand | None:
         wanted = node.origin.precision or self._precision
@@ -136,9 +136,10 @@ class _Reducer(Rewriter):
     ) -> MLOperand | None:
         """The target's kernel `op` if that takes the node, or else compressed weights if it has those."""
         support = self._target.kernels.get(op)
-        if (support is None and not self._target.compresses_weights) or not (
-            found := self._integers(weight, data_type)
-        ):
+        if support is None and not self._target.compresses_weights:
+            return None
+        limits_pairs = (op, data_type) == ("_matmul_dynamic", "int8") and self._target.limits_pairs()
+        if (found := self._integers(weight, data_type, limits_pairs)) is None:
             return None
         result = by_kernel(found)
         if support is None or not support.covers(self.nodes[-1]):
@@ -162,19 +163,20 @@ class _Reducer(Rewriter):
         return self._as(self.cast(rows, "float32") * scales, node.data_type)
 
     def _keep_own_integers(self, rows: Weight, matrix: Value, output_axis: int) -> None:
-        """Rounding them again takes time, and would widen those that were kept to 7 bits for a faster kernel."""
+        """Rounding them again takes time, and would lose what was gained by rounding them with care."""
         source = self._dequantized.get(matrix)
         found = quantization_of(source) if source and source.data_type == "int8" else None
         if source is None or found is None or (integers := source.inputs[0].weight) is None or found.zero_points.any():
             return
         if (found.axis, found.scales.size) == (output_axis, rows.shape[0]):
             scales = Weight.copying(found.scales[:, None], "float32")
-            self._rounded[rows, "int8"] = IntegerWeights(transpose_of(integers) if output_axis else integers, scales)
+            own = IntegerWeights(transpose_of(integers) if output_axis else integers, scales)
+            self._rounded |= {(rows, "int8", limits_pairs): own for limits_pairs in (False, True)}
 
-    def _integers(self, weight: Weight, data_type: str) -> IntegerWeights | None:
-        if (weight, data_type) not in self._rounded:
-            self._rounded[weight, data_type] = to_integers(weight, data_type)
-        return self._rounded[weight, data_type]
+    def _integers(self, weight: Weight, data_type: str, limits_pairs: bool = False) -> IntegerWeights | None:
+        if (key := (weight, data_type, limits_pairs)) not in self._rounded:
+            self._rounded[key] = to_integers(*key)
+        return self._rounded[key]
 
     def _dequantized_weight(self, integers: Weight, scales: Weight) -> MLOperand:
         zero_points = self.constant(np.zeros(scales.shape, np.int8), integers.data_type)

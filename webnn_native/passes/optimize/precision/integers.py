@@ -8,6 +8,10 @@ from ....ir.data_types import Array
 from ....ir.weights import Derived, Weight
 
 INT4_BLOCK = 32
+# Without VNNI, x86 multiplies bytes fastest with VPMADDUBSW, which adds each two neighbouring products in 16 bits and
+# saturates. That cannot happen if the two weights add up to no more than this. Large weights are seldom neighbours, so
+# this loses far less than keeping each to 7 bits.
+PAIR_LIMIT = 128
 
 _ELEMENTS_AT_ONCE = 1 << 20
 _LEAST_SCALE = {"int8": float(np.finfo(np.float32).tiny), "int4": 2.0**-24}
@@ -20,7 +24,7 @@ class IntegerWeights(NamedTuple):
     scales: Weight
 
 
-def to_integers(weight: Weight, data_type: str) -> IntegerWeights | None:
+def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False) -> IntegerWeights | None:
     """int8 with a scale for each row, or int4 with one for each block. None if no scale can hold the weight.
 
     A weight that was dequantised from this very form gets its own integers back.
@@ -32,7 +36,9 @@ def to_integers(weight: Weight, data_type: str) -> IntegerWeights | None:
 
     values = grouped(weight.array())
     with np.errstate(all="ignore"):
-        scales = _scales(values.min(2).astype(np.float32), values.max(2).astype(np.float32), data_type)
+        scales = scales_for(values.min(2).astype(np.float32), values.max(2).astype(np.float32), data_type)
+        if limits_pairs:
+            scales = np.maximum(scales, scales_for_pairs(values[:, 0]))
     if not np.isfinite(scales).all():
         return None
     lowest, highest = (-8, 7) if data_type == "int4" else (-127, 127)
@@ -45,11 +51,27 @@ def to_integers(weight: Weight, data_type: str) -> IntegerWeights | None:
             integers[part] = np.rint(floats[part] / scales[part, :, None]).clip(lowest, highest)
         return integers
 
-    integers = Derived(rounded, f"rounded to {data_type}", [weight], weight.shape, data_type)
+    integers = Derived(
+        rounded, f"rounded to {data_type}{' in pairs' * limits_pairs}", [weight], weight.shape, data_type
+    )
     return IntegerWeights(integers, Weight.copying(scales, "float32"))
 
 
-def _scales(lowest: Array, highest: Array, data_type: str) -> Array:
+def largest_pairs(rows: Array) -> Array:
+    """For each row, the largest magnitude of the sum of a weight at an even place and the next one."""
+    step = max(1, _ELEMENTS_AT_ONCE // rows.shape[1])
+    parts = (rows[start : start + step] for start in range(0, len(rows), step))
+    return np.concatenate(
+        [np.abs(np.add(part[:, :-1:2], part[:, 1::2], dtype=np.float32)).max(1, initial=0) for part in parts]
+    )
+
+
+def scales_for_pairs(rows: Array) -> Array:
+    """The least that keep each row within `PAIR_LIMIT`, with a step to spare for rounding."""
+    return largest_pairs(rows)[:, None] / np.float32(PAIR_LIMIT - 1)
+
+
+def scales_for(lowest: Array, highest: Array, data_type: str) -> Array:
     if data_type == "int8":
         return np.maximum(np.maximum(-lowest, highest) / np.float32(127), np.float32(_LEAST_SCALE["int8"]))
     # Kernels want a positive scale. XNNPACK reads it as float16 and keeps it as bfloat16, so it is exact in both.
