@@ -4,6 +4,7 @@ Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. "Cold" fills an 
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -43,7 +44,10 @@ def main() -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    rows = [measure(path, args.rounds) for path in args.models]
+    # pip compiles what it installs to bytecode, but not a checkout. So both sides get theirs from an untimed start.
+    with tempfile.TemporaryDirectory() as bytecode:
+        os.environ |= {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        rows = [measure(path, args.rounds) for path in args.models]
     print(tabulate(rows, ["model", "stock, s", "warm", "no cache", "cold"], "github", floatfmt=".2f"))
 
 

@@ -120,6 +120,8 @@ class Signature:
             if value.data_type != OPAQUE:
                 self._names_by_shape.setdefault(value.shape, []).append(name)
         self._conditions = [item for item in conditions.items() if item[0].names() <= self._sources.keys()]
+        self._shaped = [name for names in self._names_by_shape.values() for name in names]
+        self._last: tuple[list[tuple[int, ...]], dict[str, int]] | None = None
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], dict[str, int]]:
         """The arrays as an executable takes them, and the sizes of the named dimensions."""
@@ -151,6 +153,15 @@ class Signature:
 
     def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
         """What each named dimension stands for, once every shape and condition has been checked."""
+        if not self._sources:
+            return self._checked_sizes(inputs)
+        # A run usually has the shapes of the one before, and a small model takes no longer than its conditions do.
+        shapes = [inputs[name].shape for name in self._shaped]
+        if (last := self._last) is None or last[0] != shapes:
+            last = self._last = shapes, self._checked_sizes(inputs)
+        return last[1].copy()
+
+    def _checked_sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
         sizes = {}
         for dimension, (name, axis) in self._sources.items():
             if inputs[name].ndim != self._declared[name].rank:

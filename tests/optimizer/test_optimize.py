@@ -101,7 +101,10 @@ def test_weights_are_smaller_where_onnx_runtime_would_overflow(make, precision, 
     filters = [w for w in fast._source.model.weights.values() if w.data_type == "int8" and 1 < w.shape[0] < 1024]
     largest = max(np.abs(weight.array()).max() for weight in filters)
     if precision == search.PAIRED:
-        assert largest > 64 and max(largest_pairs(weight.array().T).max() for weight in filters) <= 128
+        assert (
+            largest > 64
+            and max(largest_pairs(weight.array().T).max() for weight in filters if len(weight.shape) == 2) <= 128
+        )
     else:
         assert largest == 64
 

@@ -44,6 +44,7 @@ class Builds:
         self._warn, self._conditions = warn, source.conditions
         self._challenge: Challenge | None = None
         self._never_empty: set[dims.Dim] = set()
+        self._last_served: tuple[set[dims.Dim], dict[str, int]] | None = None
         self._awaits_race = False
         self._lock = threading.Lock()
         if not self._is_named:
@@ -66,7 +67,11 @@ class Builds:
         return None
 
     def _serves(self, sizes: dict[str, int]) -> bool:
-        return all(dims.evaluate(dim, sizes) for dim in self._never_empty)
+        if (last := self._last_served) is None or last[0] is not self._never_empty or last[1] != sizes:
+            if not all(dims.evaluate(dim, sizes) for dim in self._never_empty):
+                return False
+            self._last_served = self._never_empty, sizes
+        return True
 
     def program(self, sizes: dict[str, int], feeds: Feeds | None = None, waits: bool = False) -> Program:
         """`feeds` are the inputs of the run, if they are on the host. With `waits`, nothing is left for later."""
