@@ -87,7 +87,7 @@ def started(make: Callable[..., Generate], *arguments: object) -> Generate:
 
 
 def measure(prompt: list[int], *contender: Any) -> tuple[float, float, float | None]:
-    """Tokens a second for the prompt and after it, and the resident megabytes, mapped weights included."""
+    """Tokens a second for the prompt and after it, and the resident megabytes, with mapped weights counted once."""
     generate, start = started(*contender), time.perf_counter()
     tokens = generate(prompt)
     next(tokens)
@@ -96,7 +96,7 @@ def measure(prompt: list[int], *contender: Any) -> tuple[float, float, float | N
         next(tokens)
     end = time.perf_counter()
     time.sleep(0.2)  # Until its threads have stopped spinning.
-    return len(prompt) / (read - start), TOKENS / (end - read), psutil.Process().memory_info().rss / 2**20
+    return len(prompt) / (read - start), TOKENS / (end - read), psutil.Process().memory_full_info().pss / 2**20
 
 
 def llama_bench(prompt: list[int], program: str, gguf: Path) -> tuple[float, float, float | None]:

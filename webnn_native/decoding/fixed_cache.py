@@ -114,7 +114,10 @@ class FixedCache:
     def _room_for(self, length: int) -> int:
         """Attention reads all of the room, unless the kernel is the runtime's own. Each room may need a build."""
         doubled = max(1 << (length - 1).bit_length(), _LEAST_ROOM if self._on_cpu else 2 * _LEAST_ROOM)
-        if self.step.writer is not Writer.HOST or not self._on_cpu:
+        if self.step.writer is Writer.KERNEL and self._on_cpu:
+            # Pages that are never written cost nothing, and growing copies the cache.
+            room = self._room if length <= self._room <= 4 * doubled else 2 * doubled
+        elif self.step.writer is not Writer.HOST or not self._on_cpu:
             room = doubled
         elif not self._streak:
             room = _rounded_up(length, max(doubled // 4, _LEAST_ROOM))

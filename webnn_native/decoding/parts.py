@@ -41,8 +41,9 @@ def between(nodes: Iterable[Node], inputs: Mapping[str, Value], outputs: Mapping
     return Graph({name: value for name, value in inputs.items() if value in needed}, live[::-1], outputs)
 
 
-def split(graph: Graph, roles: Roles, host_outputs: Collection[str]) -> Parts:
-    sources = _sources(graph, roles)
+def split(graph: Graph, roles: Roles, host_outputs: Collection[str], unpacks_on_host: bool) -> Parts:
+    """Without `unpacks_on_host`, the step looks up its own embeddings in a table of integers."""
+    sources = _sources(graph, roles, unpacks_on_host)
 
     def made_from(values: Iterable[Value], allowed: _From) -> list[Value]:
         return [value for value in values if value in sources and sources[value] in allowed]
@@ -66,7 +67,7 @@ def split(graph: Graph, roles: Roles, host_outputs: Collection[str]) -> Parts:
     )
 
 
-def _sources(graph: Graph, roles: Roles) -> dict[Value, _From]:
+def _sources(graph: Graph, roles: Roles, unpacks_on_host: bool) -> dict[Value, _From]:
     kinds = dict.fromkeys(roles.made, _From.LENGTHS) | dict.fromkeys(roles.given, _From.GIVEN) | {roles.ids: _From.IDS}
     sources = {value: kinds.get(name, _From.LAYERS) for name, value in graph.inputs.items()}
     for node in graph.nodes:
@@ -76,7 +77,9 @@ def _sources(graph: Graph, roles: Roles) -> dict[Value, _From]:
         names = node.dimension_names()
         if names & LENGTHS or (names and not found):
             found |= _From.LENGTHS
-        if _From.IDS in found and not all(_is_for_lookup(value, sources) for value in node.inputs):
+        unpacks = node.op == "gather" and node.data_type not in FLOATS
+        is_lookup = (unpacks_on_host or not unpacks) and all(_is_for_lookup(value, sources) for value in node.inputs)
+        if _From.IDS in found and not is_lookup:
             found |= _From.LAYERS
         if found:
             sources.update(dict.fromkeys(node.outputs, found))

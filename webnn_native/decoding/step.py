@@ -81,7 +81,9 @@ class Step:
         self.writer, rewritten = _rewritten(steps, masks)
         self.masks, self.cache = rewritten.masks, rewritten.cache
         mask_names = [mask.of_model for mask in self.masks.values() if mask.of_model]
-        host, given, step = split(rewritten.graph, self.roles, mask_names)
+        # ONNX Runtime unpacks a row sooner than NumPy does, and has no delegate whose graph that would cut.
+        unpacks_on_host = self.writer is not Writer.KERNEL or self.roles.vocabulary is None
+        host, given, step = split(rewritten.graph, self.roles, mask_names, unpacks_on_host)
         self.host, self._on_host = HostGraph(host, self.roles), {node.origin for node in host.nodes}
         self.graph = for_last_token(step, self.roles.logits)
         tables = [n.input("cos") for n in self.graph.nodes if n.op == "_cached_attention" and "cos" in n.roles]

@@ -28,7 +28,7 @@ def compile_for_cpu(graph: Graph, settings: Settings) -> Executable:
         (folder / _NAMES).write_text(json.dumps(prepared.output_names))
 
     def load(folder: Path) -> Executable:
-        options = session_options(settings)
+        options = session_options(settings, graph)
         options.graph_optimization_level = import_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         return Session(
             Prepared(str(folder / _MODEL), options, json.loads((folder / _NAMES).read_text()), None), _PROVIDERS

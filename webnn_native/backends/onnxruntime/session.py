@@ -63,19 +63,23 @@ class Prepared(NamedTuple):
     size_inputs: Mapping[str, tuple[Dim, ...]] = {}  # See `fed_sizes`.
 
 
-def session_options(settings: Settings) -> Any:
+def session_options(settings: Settings, graph: Graph | None = None) -> Any:
     options = import_runtime().SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = settings.threads or 0
+    is_decoder_step = graph is not None and any(node.op == "_cached_attention" for node in graph.nodes)
     # Otherwise idle threads spin for 50 ms after each run, and slow down whatever the program does next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if is_decoder_step and not is_old_release():  # The next token comes sooner than they would wake.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
+    else:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     # Otherwise a matmul with dequantised weights has its other operand quantised to int8.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return options
 
 
 def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prepared:
-    options = session_options(settings)
+    options = session_options(settings, graph)
     limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in graph.weights()), default=0))
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
     takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
