@@ -51,7 +51,9 @@ def magika() -> Job:
     from magika import Magika
 
     root, engine = Path(__file__).parent.parent, Magika()
-    files = [root / name for name in ("README.md", "pyproject.toml", "setup.py", "csrc/buffer.cpp", "docs/speed.png")]
+    files = [
+        root / name for name in ("README.md", "pyproject.toml", "setup.py", "csrc/buffer.cpp", "docs/optimize.png")
+    ]
     return lambda: [str(result.output.label) for result in engine.identify_paths(files)]
 
 

@@ -37,8 +37,9 @@ def smaller_inputs(
     """`feeds`, cut down to up to three other shapes at which the graph is valid."""
     found = []
     for less in (1, 2, 3):
-        large = [name for name in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[name] > less]
-        options = [{**sizes, **{name: sizes[name] - less for name in names}} for names in (large[:1], large) if names]
+        large = [name for name in sizes if sizes[name] > less]
+        largest = [name for name in large if sizes[name] == max(sizes.values())]  # They may have to stay equal.
+        options = [{**sizes, **{name: sizes[name] - less for name in names}} for names in (largest, large) if names]
         for new in options:
             if all(condition.holds(new) for condition in conditions if condition.names() <= new.keys()):
                 cuts = {

@@ -1,5 +1,6 @@
 """`"fastest"`: builds a graph on each candidate, times them, and keeps the winner."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from .program import Program, compile_graph
 from .timing import rank, time_of
 
 _NEW_SHAPE_SHARE = 0.5  # Of the runs to come. Nothing tells yet whether it will be none or all.
+_NEW_SHAPE_SECONDS = 0.3  # For each contender. Once they are spent, no other shape is tried.
 
 
 def fastest(
@@ -49,8 +51,11 @@ def fastest(
 
 def _cost_of_new_shape(program: Program, nearby: Sequence[dict[str, Array]]) -> float:
     """How much longer the first run of a shape takes than the second."""
-    runs = [functools.partial(program.executable.run, inputs) for inputs in nearby]
-    pairs = [(time_of(run), time_of(run)) for run in runs]
+    pairs: list[tuple[float, float]] = []
+    for run in (functools.partial(program.executable.run, inputs) for inputs in nearby):
+        if sum(map(sum, pairs)) < _NEW_SHAPE_SECONDS:
+            with contextlib.suppress(OperationError):  # Inputs that were cut down may not fit one another.
+                pairs.append((time_of(run), time_of(run)))
     return max(0, min(first for first, _ in pairs) - min(second for _, second in pairs)) if pairs else 0
 
 

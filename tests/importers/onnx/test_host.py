@@ -12,6 +12,7 @@ import webnn_native as webnn
 from webnn_native.compile import host
 from webnn_native.importers.onnx import operators
 
+from ...helpers import needs
 from .models import assert_matches_stock, assert_same, floats, parse, save, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
@@ -33,6 +34,17 @@ def either_host(request, monkeypatch):
 
 def on_host(model):
     return [record.op for record in model.placement if record.backend == "host"]
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_a_race_survives_sizes_that_only_the_data_ties_together(tmp_path, repeats):
+    text = """g (float[n] x, float[n] y) => (float[k] z) {
+        in_x = Greater(x, zero) in_y = Greater(y, zero)
+        a = Compress(x, in_x) b = Compress(y, in_y) more = Tile(a, repeats) z = Div(more, b)
+    }"""
+    x, y = np.float32(np.arange(16) < 6), np.float32(np.arange(16) < 6 * repeats) * 4
+    model = webnn.load(save(tmp_path, text, zero=np.float32(0), repeats=[repeats]), needs("fastest"))
+    np.testing.assert_array_equal(model.run({"x": x, "y": y})["z"], np.full(6 * repeats, 0.25))
 
 
 def test_only_what_webnn_lacks_is_on_the_host(context, backend, tmp_path):
