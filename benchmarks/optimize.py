@@ -1,25 +1,25 @@
 """Speed against error for one model: `optimize`, beside stock ONNX Runtime, its `quantize_dynamic`, and OpenVINO.
 
 The search sees one folder of examples, each an .npz file, and the errors are measured on another. A speed is how many
-times as fast as stock ONNX Runtime in float32. `optimize_chart.py` draws the saved results.
+times as fast as stock ONNX Runtime in float32. `optimize_chart.py` draws the saved results. Linux only.
 """
 
 import argparse
 import functools
 import glob
 import json
-import resource
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import interleave, private_megabytes, speed, stock_session
 
 import webnn_native as webnn
 
@@ -101,16 +101,25 @@ def closer_sentences(examples: list[Arrays], results: list[Arrays]) -> Any:
     return others[:, first] > others[:, second]
 
 
+def with_peak_memory(job: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result, and the most bytes of private memory that it added."""
+    peak = before = private_megabytes()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job)
+        while wait([running], 0.02).not_done:
+            peak = max(peak, private_megabytes())
+    return running.result(), (peak - before) * 2**20
+
+
 def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     context = functools.partial(webnn.create_context, device="cpu", threads=args.threads)
     model, unseen = webnn.load(args.model, context()), read_examples(args.unseen)
     runners: dict[str, Runner] = {}
     searches = []
     for max_error in args.max_error or [0.05]:
-        start = time.perf_counter()
-        fast = webnn.optimize(
-            model, read_examples(args.examples), max_error=max_error, backends=args.backend, precisions=args.precision
-        )
+        start, examples = time.perf_counter(), read_examples(args.examples)
+        options = {"max_error": max_error, "backends": args.backend, "precisions": args.precision}
+        fast, added = with_peak_memory(functools.partial(webnn.optimize, model, examples, **options))
         searches.append(
             {"max_error": max_error, "error": fast.optimization.error, "backend": fast.optimization.backend}
         )
@@ -118,7 +127,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         print(fast.optimization, end="\n\n")
         runners[f"optimize, {max_error:g}"] = fast.run
         if len(searches) == 1:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            peak = added
             fast.save(saved := folder / "saved.onnx")
     runners["saved, and loaded again"] = webnn.load(saved, context()).run
     runners["saved, on stock ONNX Runtime"] = on_stock(saved, args.threads)
@@ -141,7 +150,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         "model": args.model.stem,
         "threads": args.threads,
         "stock, ms": 1000 * statistics.median(times[STOCK]),
-        "peak memory of the first search, over the model's size": peak / size,
+        "private memory that the first search adds, over the model's size": peak / size,
         "saved size, over the model's": saved.stat().st_size / size,
         "same": same and same[0],
         "searches": searches,
