@@ -97,3 +97,17 @@ def save_model(path, nodes, inputs, outputs, constants=(), opset=21):
     graph = helper.make_graph(nodes, "test", described(inputs), described(outputs), initializers)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), path)
     return path
+
+
+def save_sentence_encoder(path):
+    """A stand-in for MiniLM, with its inputs and its output."""
+    text = """<ir_version: 10, opset_import: ["": 21]>
+        g (int64[batch, length] input_ids, int64[batch, length] attention_mask, int64[batch, length] token_type_ids)
+        => (float[batch, length, 32] last_hidden_state) {
+            rows = Gather(table, input_ids) last_hidden_state = MatMul(rows, w)
+        }"""
+    model = onnx.parser.parse_model(text)
+    weights = {"table": noise(8000, 16), "w": noise(16, 32)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, path)
+    return path

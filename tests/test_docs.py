@@ -4,10 +4,14 @@ import ast
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from webnn_native.importers import hub
+
 from . import operator_page
-from .helpers import save_small_model
+from .decoding import models as decoders
+from .helpers import noise, save_sentence_encoder, save_small_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,12 +23,25 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+@pytest.fixture
+def files_of_the_reader(tmp_path, monkeypatch):
+    """Small stand-ins for the models and examples that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    decoders.from_genai(tmp_path).rename("smollm2.onnx")
+    save_small_model(tmp_path / "model.onnx")
+    Path("examples").mkdir()
+    np.savez("examples/0.npz", x=noise(8, 4))
+    monkeypatch.setattr(hub, "download_model", lambda _: save_sentence_encoder(tmp_path / "from-the-hub.onnx"))
+
+
 @each_page
 @pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
-def test_its_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_small_model(tmp_path / "model.onnx")
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+@pytest.mark.usefixtures("files_of_the_reader")
+def test_its_code_runs(page):
+    code = "\n".join(blocks(page, "python"))
+    for package in ("torch", "onnxscript") if "import torch" in code else ():
+        pytest.importorskip(package)
+    exec(compile(code, page.name, "exec"), {})
     ast.parse("\n".join(blocks(page, "py")))
 
 

@@ -1,4 +1,4 @@
-"""Rank sentences against a question with MiniLM, which is downloaded (90 MB) the first time."""
+"""Rank sentences against a question with MiniLM, which is downloaded (90 MB) the first time, then speed it up."""
 
 import argparse
 import time
@@ -7,7 +7,10 @@ import numpy as np
 
 from ..errors import NotSupportedError
 from ..importers.hub import HubName, download
+from ..ir.data_types import Array
 from ..loading import load_onnx
+from ..model import Model
+from ..optimizer import optimize
 from ..text import printable, table
 from . import options
 from .run import where_it_ran
@@ -15,6 +18,7 @@ from .run import where_it_ran
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 _FILES = ("onnx/model.onnx", "tokenizer.json")
 _MAX_TOKENS = 256  # The length that the model was trained for.
+_SEARCH_SECONDS = 30
 _QUESTION = "How do I make my bread rise?"
 _SENTENCES = (
     "The night train to Vienna leaves at half past eight.",
@@ -54,18 +58,29 @@ def run(args: argparse.Namespace) -> int:
         model = load_onnx(model_path, context)
         model.run(inputs)
         ready = time.perf_counter()
-        states = model.run(inputs)["last_hidden_state"]
+        scores = _similarities(model, inputs)
         done = time.perf_counter()
 
-    embeddings = (states * mask[..., None]).sum(axis=1)
-    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
-    scores = embeddings[1:] @ embeddings[0]
-    print(printable(args.question), end="\n\n")
-    print(
-        table(("score", "sentence"), [(f"{scores[i]:.3f}", args.sentences[i]) for i in np.argsort(-scores)]), end="\n\n"
-    )
-    print(where_it_ran(model.placement))
-    print(
-        f"Loading and the first run took {1000 * (ready - start):.0f} ms; a run takes {1000 * (done - ready):.1f} ms."
-    )
+        rows = [(f"{scores[i]:.3f}", args.sentences[i]) for i in np.argsort(-scores)]
+        print(printable(args.question), table(("score", "sentence"), rows), where_it_ran(model.placement), sep="\n\n")
+        first, later = 1000 * (ready - start), 1000 * (done - ready)
+        print(f"Loading and the first run took {first:.0f} ms; a run takes {later:.1f} ms.", flush=True)
+        if args.precision is None and args.backend in ("auto", "fastest"):  # The user has left the choice to us.
+            _show_the_gain(model, inputs, scores)
     return 0
+
+
+def _similarities(model: Model, inputs: dict[str, Array]) -> Array:
+    """The cosine between the first text's mean embedding and that of each other."""
+    embeddings = (model.run(inputs)["last_hidden_state"] * inputs["attention_mask"][..., None]).sum(axis=1)
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    return embeddings[1:] @ embeddings[0]
+
+
+def _show_the_gain(model: Model, inputs: dict[str, Array], exact: Array) -> None:
+    print("\nLooking for a faster form with optimize(max_error=0.05) ...\n", flush=True)
+    with optimize(model, [inputs], max_error=0.05, seconds=_SEARCH_SECONDS) as fast:
+        scores = _similarities(fast, inputs)
+        print(fast.optimization, end="\n\n")
+    order = "the same" if np.array_equal(np.argsort(-scores), np.argsort(-exact)) else "different"
+    print(f"Its ranking is {order}, and no score moved by more than {np.abs(scores - exact).max():.3f}.")

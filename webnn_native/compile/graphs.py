@@ -38,6 +38,9 @@ class CompiledGraph:
         self._overflow = OverflowFallback(source, candidates, on_fallback)
         if self.builds.general is not None:
             self._report(self.builds.general)
+        # With fixed shapes and nothing left to decide, a run takes the shortest way.
+        only = None if source.graph.dimension_names() else self.builds.settled({})
+        self._only = only.executable if only and self.executable({}) is only.executable else None
 
     @property
     def held_bytes(self) -> int:
@@ -45,7 +48,7 @@ class CompiledGraph:
 
     def run(self, inputs: Any) -> dict[str, Array]:
         feeds, sizes = self.signature.read(inputs)
-        return self.executable(sizes, feeds).run(feeds)
+        return (self._only or self.executable(sizes, feeds)).run(feeds)
 
     def warmup(self, inputs: Any) -> None:
         """Build and choose now whatever inputs of these shapes need."""

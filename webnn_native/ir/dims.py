@@ -227,7 +227,14 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     """The number that `dim` stands for, given every name in it."""
     if isinstance(dim, int):
         return dim
-    return fold(dim, int, sizes.__getitem__) if dim._name is None else sizes[dim._name]
+    if dim._name is not None:
+        return sizes[dim._name]
+    total = 0  # Each run of a new shape comes here many times, and this is several times as fast as `fold`.
+    for factors, term in dim._terms.items():
+        for f in factors:
+            term *= sizes[f] if isinstance(f, str) else evaluate(f.dividend, sizes) // evaluate(f.divisor, sizes)
+        total += term
+    return total
 
 
 def names_in(dim: Dim) -> set[str]:

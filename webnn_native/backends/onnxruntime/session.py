@@ -86,19 +86,27 @@ def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prep
     write = _with_lent_weights if takes_memory else _with_weights_on_disk
     model, lent = write(graph, options, FileOptions(feeds_sizes=feeds_sizes))
     return Prepared(
-        model.proto.SerializeToString(), options, model.output_names, lent, _unsafe_optimizers(graph), model.size_inputs
+        model.proto.SerializeToString(),
+        options,
+        model.output_names,
+        lent,
+        _disabled_optimizers(graph),
+        model.size_inputs,
     )
 
 
-def _unsafe_optimizers(graph: Graph) -> list[str]:
-    unsafe = list(_DISABLED_OPTIMIZERS)
+def _disabled_optimizers(graph: Graph) -> list[str]:
+    disabled = list(_DISABLED_OPTIMIZERS)
     batched = [node for node in graph.nodes if node.op in ("cast", "transpose") and node.rank > 2]
     moves_first_axis = any(node.op == "transpose" and node.options["permutation"][0] != 0 for node in batched)
     if moves_first_axis and any(node.op == "cast" for node in batched):
-        unsafe.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
+        disabled.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
+    if {node.input("input").shape[2] for node in graph.nodes if node.op == "conv2d"} == {1}:
+        # Stock has no blocked layout for a 1-D convolution either. Here it would reorder before and after each one.
+        disabled.append("NchwcTransformer")
     if is_old_release():
-        unsafe.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
-    return unsafe
+        disabled.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
+    return disabled
 
 
 def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
