@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 import sys
 
@@ -9,6 +10,8 @@ from webnn_native.backends.onnxruntime import directml as dml
 from webnn_native.backends.onnxruntime.session import import_runtime
 
 from ...helpers import require_installed
+
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
 def needs_gpu(backend):
@@ -24,6 +27,8 @@ def needs_gpu(backend):
         pytest.skip("onnxruntime-ep-webgpu is not installed")
     if reason := why_no_gpu():
         pytest.skip(reason)
+    if UNDER_WINE:
+        pytest.skip("WebGPU cannot make a device without shared fences, which Wine's Direct3D 12 lacks")
     return backend
 
 
