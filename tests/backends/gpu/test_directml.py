@@ -11,6 +11,7 @@ from webnn_native.formats.onnx.model import write_model
 from webnn_native.ops import OPERATORS
 from webnn_native.ops.samples import sample_graphs, second_types
 
+from ..misread_graphs import MISREAD
 from .graphs import assert_as_reference, noise
 
 _INTEGRATED, _DISCRETE = Adapter(0, "Intel(R) UHD Graphics 630", 1), Adapter(1, "NVIDIA GeForce RTX 4090", 0)
@@ -149,3 +150,18 @@ def test_a_choice_between_a_dequantised_value_and_a_scalar(directml):
 
     context = webnn.create_context(backend=directml, fallback=False)
     assert_as_reference(context, write, x=np.arange(3, dtype=np.int8), other=np.array(7, np.float32))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "filter with scales on its last axis",
+        "dilated average of bytes",
+        "zero to the power of zero",
+        "each to its own power",
+        "truth of a fraction cast to bytes",
+    ],
+)
+def test_graphs_that_its_optimisers_misread(directml, case):
+    x, write = MISREAD[case]
+    assert_as_reference(webnn.create_context(backend=directml, fallback=False), write, x=x)

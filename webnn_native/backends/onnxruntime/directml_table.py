@@ -53,6 +53,15 @@ def _wrapped_into_bytes(b: Rewriter, node: Node) -> Results | None:
     return b.cast(remainder(near_zero + (256 - lowest)) + lowest, target)
 
 
+def _one_at_exponent_zero(b: Rewriter, node: Node) -> Results | None:
+    """The kernel takes 0 to the power of 0 for 0."""
+    if (weight := node.inputs[1].weight) is not None and weight.array().all():
+        return None
+    base, exponent = map(b.operand, node.inputs)
+    is_zero = b.equal(exponent, b.constant(0, node.data_type))
+    return b.pow(b.where(is_zero, b.constant(1, node.data_type), base), exponent)
+
+
 def _with_an_addend(b: Rewriter, node: Node) -> Results | None:
     """The provider fuses an activation into a gemm that has to have one, and then fails to compile."""
     return None if "c" in node.roles else b.call(node.op, **b.arguments(node), c=b.constant(0, node.data_type))
@@ -82,7 +91,7 @@ def _quantizes(node: Node) -> bool:
 
 
 DIRECTML_TABLE: Table = {
-    **each("ceil cos elu erf exp floor gelu hard_sigmoid is_nan leaky_relu log pow", Support(FLOATS)),
+    **each("ceil cos elu erf exp floor gelu hard_sigmoid is_nan leaky_relu log", Support(FLOATS)),
     **each("reciprocal relu round_even sigmoid sin softmax softsign sqrt tan tanh _swish", Support(FLOATS)),
     **each("add sub mul max min equal greater greater_or_equal lesser lesser_or_equal", Support(STANDARD)),
     **each("arg_max arg_min sign triangular where", Support(STANDARD)),
@@ -116,6 +125,7 @@ DIRECTML_TABLE: Table = {
     "lstm": Support(FLOATS, when=conditions.plain_lstm),
     "matmul": Support(FLOATS, max_rank=4),
     "pad": Support(STANDARD, min_rank=1, when=_pads_with_a_float),
+    "pow": Support(FLOATS, guard=_one_at_exponent_zero),
     "prelu": Support(FLOATS, when=conditions.keeps_input_shape),
     "quantize_linear": Support(FLOATS, when=_quantizes),
     "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),

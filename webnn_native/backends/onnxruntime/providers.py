@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +84,20 @@ def _for_directml(prepared: Prepared) -> Prepared:
             node.domain = _MICROSOFT
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
-    quantized = {node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    disabled = list(prepared.disabled_optimizers)
-    if any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in model.graph.node):
-        disabled.append("QDQSelectorActionTransformer")  # It would leave that activation behind with no input.
+    disabled = [*prepared.disabled_optimizers, *_harmful_on_directml(model.graph.node)]
     return prepared._replace(model=model.SerializeToString(), disabled_optimizers=disabled)
+
+
+def _harmful_on_directml(nodes: Sequence[Any]) -> Iterator[str]:
+    """ONNX Runtime's optimisers that would break these nodes."""
+    quantized = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    attributes = {(node.op_type, attribute.name) for node in nodes for attribute in node.attribute}
+    has_activation = any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in nodes)
+    # It would leave that activation behind with no input, and give dilations to a quantised pool, which has none.
+    if has_activation or (quantized and ("AveragePool", "dilations") in attributes):
+        yield "QDQSelectorActionTransformer"
+    if attributes & {("QuantizeLinear", "axis"), ("DequantizeLinear", "axis")}:
+        yield "TransposeOptimizer"  # It would move the scales to another axis, and the kernel reads only the last.
 
 
 def find_provider(device: str, settings: Settings) -> Provider:

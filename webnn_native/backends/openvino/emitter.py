@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...ir import dims
-from ...ir.data_types import NIBBLES, STORAGE, Array
+from ...ir.data_types import INTEGER_RANGE, NIBBLES, STORAGE, Array
 from ...ir.dims import Dim
 from ...ir.graph import Graph, Node, Value
 from .library import import_runtime, tensor_over
@@ -122,6 +122,14 @@ class Emitter:
     def rounded_here(self, x: Operand) -> Port:
         """Changes no float, but stops a rewrite across it, such as of `(x - a) * b` into `x * b - a * b`."""
         return self.op("Maximum", -math.inf, x)
+
+    def absolute(self, x: Operand) -> Port:
+        """OpenVINO moves the Abs of a vector in front of the Concat that made it, even if that has other readers."""
+        port = self.port(x)
+        if port.get_partial_shape().rank.get_length() == 1:
+            is_float = port.get_element_type().is_real()
+            port = self.rounded_here(port) if is_float else self.op("Maximum", INTEGER_RANGE["int32"][0], port)
+        return self.op("Abs", port)
 
     def divide(self, a: Value, b: Value) -> Port:
         """Of floats."""

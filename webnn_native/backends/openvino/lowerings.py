@@ -62,7 +62,7 @@ def _cast(e: Emitter, input: Value, data_type: str) -> Port:
 
 def _rounded_to_float16(e: Emitter, x: Port) -> Port:
     """OpenVINO drops a Convert to float16 inside a model, so the last 13 bits go by Veltkamp's splitting."""
-    size = e.op("Abs", x)
+    size = e.absolute(x)
     # In a sum near 0.75 the last bit is 2**-24, which is the step between subnormal float16 values.
     shift = e.op("Select", e.op("Less", size, 2.0**-14), 0.75, e.op("Multiply", x, 2.0**13))
     total = e.op("Add", x, shift)
@@ -125,6 +125,16 @@ def _pads(padding: Sizes) -> dict[str, Any]:
     return {"pads_begin": list(padding[0::2]), "pads_end": list(padding[1::2])}
 
 
+def _margin(e: Emitter, x: Value) -> int:
+    """At most how much the pads that lead to `x` add on one side."""
+    margin = 0
+    while node := e.maker(x, "pad", "transpose", "reshape", "identity", "cast", "quantize_linear", "dequantize_linear"):
+        if node.op == "pad":
+            margin += max(*node.options["beginning_padding"], *node.options["ending_padding"])
+        x = node.inputs[0]
+    return margin
+
+
 def _convolution(op: str) -> Lowering:
     def lower(
         e: Emitter,
@@ -143,6 +153,8 @@ def _convolution(op: str) -> Lowering:
         if is_padded_apart:  # Its rewrites of small filters forget padding that fills a whole window.
             x = e.rounded_here(e.op("Pad", x, [0, 0, *padding[0::2]], [0, 0, *padding[1::2]], 0.0, pad_mode="constant"))
             padding = [0] * 4
+        elif op == "Convolution" and (margin := _margin(e, input)) and margin + max(padding) >= min(reaches):
+            x = e.rounded_here(x)  # Otherwise it would merge that pad into such padding, and may crash.
         window = {**sliding, **_pads(padding)}
         # A convolution in one dimension arrives between reshapes. Undoing them keeps a run of those in one layout.
         is_flat = input.shape[2] == sizes[2] == 1 and not any((*padding[:2], *sliding.get("output_padding", ())[:1]))
@@ -256,6 +268,18 @@ def _added_axes(shape: Sequence[Dim], longer: Sequence[Dim]) -> list[int] | None
     return added if added and len(longer) - len(added) == len(shape) and all(longer[a] == 1 for a in added) else None
 
 
+def _expand(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> Port:
+    return e.op("Broadcast", input, new_shape) if new_shape else e.port(input)  # A Broadcast to a scalar crashes.
+
+
+def _transpose(e: Emitter, input: Value, permutation: Sizes) -> Port:
+    if input.data_type != "int32" or input.rank != 4:
+        return e.op("Transpose", input, permutation)
+    # Two of these behind a convolution are both merged into its change of layout, which accounts for only one.
+    moved = e.op("Transpose", e.unsqueeze(input, [4]), [*permutation, 4])
+    return e.squeeze(moved, [4])
+
+
 def _reverse(e: Emitter, input: Value, axes: Sizes) -> Port:
     return e.op("Slice", input, [-1] * len(axes), [-(2**31)] * len(axes), [-1] * len(axes), axes)
 
@@ -280,7 +304,7 @@ def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, 
 
 
 _DIRECT = {
-    "abs": "Abs", "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
+    "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
     "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
     "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish",
     "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul", "max": "Maximum",
@@ -297,6 +321,7 @@ LOWERINGS: dict[str, Lowering] = {
     "_arange": lambda e, count: e.op("Range", 0, e.reshape([count], []), 1, output_type="i32"),
     "_dimensions": lambda e, values: e.port(values),
     "_top_k": _top_k,
+    "abs": lambda e, input: e.absolute(input),
     "add": _arithmetic("Add"),
     "arg_max": _find(largest=True),
     "arg_min": _find(largest=False),
@@ -311,7 +336,7 @@ LOWERINGS: dict[str, Lowering] = {
         "CumSum", input, axis, exclusive=exclusive, reverse=reversed
     ),
     "div": _div,
-    "expand": lambda e, input, new_shape: e.op("Broadcast", input, new_shape),
+    "expand": _expand,
     "gather": lambda e, input, indices, axis: e.op("Gather", input, indices, axis),
     "gelu": direct("Gelu", approximation_mode="erf"),
     "gemm": _gemm,
@@ -345,6 +370,6 @@ LOWERINGS: dict[str, Lowering] = {
     "split": lambda e, input, splits, axis: e.node("VariadicSplit", input, axis, splits).outputs(),
     "sub": _arithmetic("Subtract"),
     "tile": lambda e, input, repetitions: e.op("Tile", input, repetitions),
-    "transpose": lambda e, input, permutation: e.op("Transpose", input, permutation),
+    "transpose": _transpose,
     "where": _where,
 }

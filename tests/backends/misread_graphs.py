@@ -1,0 +1,59 @@
+"""Graphs that some runtime's own optimiser gets wrong, or crashes on. Each is its input and what writes it."""
+
+import numpy as np
+
+from ..helpers import noise
+
+_TO_NHWC = [0, 2, 3, 1]
+
+
+def _size_of_a_join(b, x):
+    joined = b.concat([x, -x], 0)
+    return b.abs(joined) + joined
+
+
+def _padded_beyond_the_filter(b, x, layout="nchw"):
+    margins = [0, 0, 1, 1] if layout == "nchw" else [0, 1, 1, 0]
+    kernel = b.constant(noise(8, x.shape[layout.index("c")], 2, 1))
+    options = {"bias": b.constant(noise(8)), "strides": [2, 2], "dilations": [1, 2], "input_layout": layout}
+    return b.conv2d(b.pad(x, margins, margins), kernel, **options)
+
+
+def _integers_moved_twice(b, x):
+    doubled = b.conv2d(x, b.constant(2 * np.eye(8, dtype=np.float32)[:3, :, None, None]), input_layout="nhwc")
+    return b.transpose(b.relu(b.cast(doubled, "int32")), permutation=_TO_NHWC)
+
+
+def _filter_with_scales_on_its_last_axis(b, x):
+    steps = b.constant((noise(1, 4, 2, 2) * 40).astype(np.int8))
+    scales = np.array([0.002, 0.005], np.float32).reshape(1, 1, 1, 2)
+    kernel = b.dequantize_linear(steps, b.constant(scales), b.constant(np.zeros_like(scales, np.int8)))
+    return b.conv2d(x, kernel, groups=2, input_layout="nhwc", filter_layout="ihwo")
+
+
+def _dilated_average_of_bytes(b, x):
+    parameters = b.constant(np.full((1,) * 4, 0.5, np.float32)), b.constant(np.zeros((1,) * 4, np.uint8))
+    pooled = b.average_pool2d(b.dequantize_linear(x, *parameters), window_dimensions=[3, 1], dilations=[2, 1])
+    return b.quantize_linear(pooled, *parameters)
+
+
+MISREAD = {
+    "scalar expanded to a scalar": (np.array(3, np.float32), lambda b, x: b.expand(x, [])),
+    "size of a join": (noise(5), _size_of_a_join),
+    "size of a join of integers": (np.array([2**29 + 1, -3, 5], np.int32), _size_of_a_join),
+    "join in float16": (noise(5), lambda b, x: b.cast(b.concat([x, -x], 0), "float16")),
+    "padded beyond the filter": (noise(4, 1, 16, 1), _padded_beyond_the_filter),
+    "padded beyond the filter, channels last": (
+        noise(2, 5, 2, 17),
+        lambda b, x: _padded_beyond_the_filter(b, x, "nhwc"),
+    ),
+    "integers moved twice": (np.round(noise(2, 5, 7, 8) * 9), _integers_moved_twice),
+    "filter with scales on its last axis": (noise(3, 9, 5, 2), _filter_with_scales_on_its_last_axis),
+    "dilated average of bytes": (np.arange(105, dtype=np.uint8).reshape(1, 3, 7, 5), _dilated_average_of_bytes),
+    "zero to the power of zero": (np.array([0, 2, -3], np.float32), lambda b, x: b.pow(x, b.constant(0.0))),
+    "each to its own power": (np.array([0, 1, 2], np.float32), lambda b, x: b.pow(x, x)),
+    "truth of a fraction cast to bytes": (
+        np.array([0.2, 1.5, 0, 0.9, 2], np.float32),
+        lambda b, x: b.logical_not(b.cast(x, "uint8")),
+    ),
+}
