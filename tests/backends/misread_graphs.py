@@ -52,6 +52,10 @@ MISREAD = {
     "dilated average of bytes": (np.arange(105, dtype=np.uint8).reshape(1, 3, 7, 5), _dilated_average_of_bytes),
     "zero to the power of zero": (np.array([0, 2, -3], np.float32), lambda b, x: b.pow(x, b.constant(0.0))),
     "each to its own power": (np.array([0, 1, 2], np.float32), lambda b, x: b.pow(x, x)),
+    "truth of an integer cast to bytes": (
+        np.array([256, 1, 0, -512, 257], np.int32),
+        lambda b, x: b.logical_not(b.cast(x, "uint8")),
+    ),
     "truth of a fraction cast to bytes": (
         np.array([0.2, 1.5, 0, 0.9, 2], np.float32),
         lambda b, x: b.logical_not(b.cast(x, "uint8")),

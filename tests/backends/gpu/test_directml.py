@@ -159,7 +159,6 @@ def test_a_choice_between_a_dequantised_value_and_a_scalar(directml):
         "dilated average of bytes",
         "zero to the power of zero",
         "each to its own power",
-        "truth of a fraction cast to bytes",
     ],
 )
 def test_graphs_that_its_optimisers_misread(directml, case):

@@ -6,7 +6,9 @@ from ...formats.onnx import transformer
 from ...formats.onnx.conditions import normalizes_last_axes
 from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
+from ...ir.data_types import BYTES, NIBBLES
 from ...ir.graph import Node
+from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_products
@@ -32,7 +34,16 @@ def target_for_old_releases() -> Target:
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
     table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)
     table["_rms_norm"] = replace(table["_rms_norm"], when=lambda node: dims.number(node.inputs[0].shape[-1]) > 1)
+    table["cast"] = replace(table["cast"], guard=_kept_apart_from_bool)
     return replace(CPU_TARGET, kernels=table)
+
+
+def _kept_apart_from_bool(b: Rewriter, node: Node) -> Results | None:
+    """A condition is cast on to bool. The runtime would merge the two casts, and then 0.5 and 256 are true."""
+    if node.options["data_type"] == "uint8" and node.data_type not in (*BYTES, *NIBBLES):
+        return b.clamp(b.cast(b.operand(node.inputs[0]), "uint8"), min_value=0, max_value=255)
+    usual_guard = CPU_TABLE["cast"].guard
+    return None if usual_guard is None else usual_guard(b, node)
 
 
 def _normalizes_several(node: Node) -> bool:
