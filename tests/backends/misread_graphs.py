@@ -37,7 +37,18 @@ def _dilated_average_of_bytes(b, x):
     return b.quantize_linear(pooled, *parameters)
 
 
+def _signed_bytes_and_odd_weights(b, x):
+    parameters = b.constant(np.full((1,) * 4, 1 / 64, np.float32)), b.constant(np.zeros((1,) * 4, np.int8))
+    image, kernel = (b.dequantize_linear(v, *parameters) for v in (x, b.constant(np.full((3, 16, 2, 2), 3, np.int8))))
+    return b.dequantize_linear(b.quantize_linear(b.conv2d(image, kernel), *parameters), *parameters)
+
+
+_HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
+
 MISREAD = {
+    "signed bytes and odd weights": (np.full((1, 16, 8, 5), 20, np.int8), _signed_bytes_and_odd_weights),
+    "least with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_min(x, axes=[1])),
+    "greatest with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_max(x, axes=[0, 2])),
     "scalar expanded to a scalar": (np.array(3, np.float32), lambda b, x: b.expand(x, [])),
     "size of a join": (noise(5), _size_of_a_join),
     "size of a join of integers": (np.array([2**29 + 1, -3, 5], np.int32), _size_of_a_join),

@@ -34,8 +34,20 @@ def target_for_old_releases() -> Target:
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
     table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)
     table["_rms_norm"] = replace(table["_rms_norm"], when=lambda node: dims.number(node.inputs[0].shape[-1]) > 1)
+    for op in ("reduce_max", "reduce_min"):
+        table[op] = replace(table[op], guard=_int64_by_position)
     table["cast"] = replace(table["cast"], guard=_kept_apart_from_bool)
     return replace(CPU_TARGET, kernels=table)
+
+
+def _int64_by_position(b: Rewriter, node: Node) -> Results | None:
+    """These reductions compare an int64 as `max` does, but ArgMax and ArgMin are right."""
+    if node.data_type != "int64":
+        return None
+    x, find = b.operand(node.inputs[0]), b.arg_max if node.op == "reduce_max" else b.arg_min
+    for axis in node.options["axes"]:
+        x = b.gather_elements(x, find(x, axis, keep_dimensions=True), axis=axis)
+    return b.reshape(x, node.outputs[0].shape)
 
 
 def _kept_apart_from_bool(b: Rewriter, node: Node) -> Results | None:

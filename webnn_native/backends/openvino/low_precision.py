@@ -43,6 +43,9 @@ def _dequantize_linear(e: Emitter, input: Value, scale: Value, zero_point: Value
     zeros = e.stored(zero_point, blocks) if zero_point.weight.array().any() else None
     if zeros is not None and input in e.varying:
         steps, zeros = e.rounded_here(e.op("Subtract", *(e.convert(x, "float32") for x in (steps, zeros)))), None
+    elif input.data_type == "int8" and input in e.varying:
+        # Without VNNI the kernel for signed activations drops the last bit of each weight.
+        steps = e.rounded_here(e.convert(steps, "float32"))
     y = _decompressed(e, steps, zeros, e.stored(scale, blocks))
     return y if len(shape) == input.rank else e.reshape(y, input.shape)
 
