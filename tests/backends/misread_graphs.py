@@ -43,9 +43,37 @@ def _signed_bytes_and_odd_weights(b, x):
     return b.dequantize_linear(b.quantize_linear(b.conv2d(image, kernel), *parameters), *parameters)
 
 
+def _strided_pointwise_with_int8_weights(b, x):
+    scales = np.array([0.004, 0.001, 0.002], np.float32).reshape(3, 1, 1, 1)
+    steps, zeros = (noise(3, 5, 1, 1) * 40).astype(np.int8), np.zeros_like(scales, np.int8)
+    kernel = b.dequantize_linear(*map(b.constant, (steps, scales, zeros)))
+    return b.conv2d(x, kernel, strides=[2, 4], input_layout="nhwc")
+
+
+def _reduced_after_a_new_axis(b, x):
+    return b.reduce_max(b.reshape(b.tanh(x), [x.shape[0], 3, 1, 3, 1, 3]), axes=[5, 1, 0], keep_dimensions=True)
+
+
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "arithmetic at rank 7": (noise(3, 1, 1, 2, 3, 3, 3).astype(np.float16), lambda b, x: b.sigmoid(x)),
+    "tiled along several axes": (
+        np.arange(54, dtype=np.int32).reshape(2, 1, 3, 3, 3),
+        lambda b, x: b.tile(x, [3, 1, 1, 3, 2]),
+    ),
+    "computed slope": (
+        noise(5, 1, 3, 2, 2),
+        lambda b, x: b.prelu(x, b.relu(b.split(x, 3, axis=2)[1])),
+    ),
+    "strided pointwise with int8 weights": (noise(5, 17, 3, 5), _strided_pointwise_with_int8_weights),
+    "reduced after a new axis": (noise(3, 3, 1, 3, 3), _reduced_after_a_new_axis),
+    "least with a constant of higher rank": (
+        noise(2, 3, 4, 5),
+        lambda b, x: b.relu(
+            b.min(b.constant(np.ones((1,) * 5, np.float32)), b.tanh(b.transpose(x, permutation=[0, 3, 1, 2])))
+        ),
+    ),
     "signed bytes and odd weights": (np.full((1, 16, 8, 5), 20, np.int8), _signed_bytes_and_odd_weights),
     "least with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_min(x, axes=[1])),
     "greatest with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_max(x, axes=[0, 2])),

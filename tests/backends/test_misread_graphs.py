@@ -1,11 +1,24 @@
+import numpy as np
 import pytest
 
-from ..helpers import assert_as_reference, needs
+import webnn_native as webnn
+
+from ..helpers import assert_as_reference, needs, run
 from .misread_graphs import MISREAD
 
+pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
 
-@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+
 @pytest.mark.parametrize("case", MISREAD)
-def test_agrees_with_the_reference(backend, case):
+def test_with_fixed_shapes(backend, case):
     x, write = MISREAD[case]
     assert_as_reference(needs(backend), write, x)
+
+
+@pytest.mark.parametrize("case", [case for case, (x, _) in MISREAD.items() if x.ndim])
+def test_with_a_named_batch(backend, case):
+    (x, write), context = MISREAD[case], needs(backend)
+    b = webnn.MLGraphBuilder(context)
+    graph = b.build({"y": write(b, b.input("x", ["batch", *x.shape[1:]], x.dtype))})
+    expected = run(needs("reference"), write, x)
+    np.testing.assert_allclose(context.compute(graph, {"x": x})["y"], expected, 1e-4, 2e-5, strict=True)

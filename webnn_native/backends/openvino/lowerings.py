@@ -85,7 +85,12 @@ def _prelu(e: Emitter, input: Value, slope: Value) -> Port:
 
 
 def _reduce(op: str) -> Lowering:
-    return lambda e, input, axes, keep_dimensions: e.op(op, input, sorted(axes), keep_dims=keep_dimensions)
+    def lower(e: Emitter, input: Value, axes: Sizes, keep_dimensions: bool) -> Port:
+        if keep_dimensions and e.maker(input, "reshape"):  # It would move the reshape behind, and misplace the axes.
+            return e.unsqueeze(e.op(op, input, sorted(axes), keep_dims=False), sorted(axes))
+        return e.op(op, input, sorted(axes), keep_dims=keep_dimensions)
+
+    return lower
 
 
 def _top_k(e: Emitter, input: Value, k: Dim, axis: int, largest: bool) -> list[Port]:
@@ -155,6 +160,11 @@ def _convolution(op: str) -> Lowering:
             padding = [0] * 4
         elif op == "Convolution" and (margin := _margin(e, input)) and margin + max(padding) >= min(reaches):
             x = e.rounded_here(x)  # Otherwise it would merge that pad into such padding, and may crash.
+        if op == "Convolution" and sizes[2:] == [1, 1] and e.maker(input, "transpose") and filter.weight is None:
+            # With integer weights and channels last it becomes a matrix product, which ignores the strides.
+            if max(sliding["strides"]) > 1:
+                x = e.op("Slice", x, [0, 0], [2**31 - 1] * 2, sliding["strides"], [2, 3])
+            sliding["strides"] = (1, 1)
         window = {**sliding, **_pads(padding)}
         # A convolution in one dimension arrives between reshapes. Undoing them keeps a run of those in one layout.
         is_flat = input.shape[2] == sizes[2] == 1 and not any((*padding[:2], *sliding.get("output_padding", ())[:1]))
@@ -307,8 +317,8 @@ _DIRECT = {
     "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
     "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
     "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish",
-    "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul", "max": "Maximum",
-    "min": "Minimum", "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
+    "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul",
+    "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
     "scatter_nd": "ScatterNDUpdate", "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "softmax": "Softmax",
     "softsign": "SoftSign", "sqrt": "Sqrt", "tan": "Tan", "tanh": "Tanh", "_swish": "Swish",
 }  # fmt: skip
@@ -350,7 +360,9 @@ LOWERINGS: dict[str, Lowering] = {
     "logical_not": _logic("LogicalNot"),
     "logical_or": _logic("LogicalOr"),
     "logical_xor": _logic("LogicalXor"),
+    "max": _arithmetic("Maximum"),
     "max_pool2d": _pool("MaxPool", "ReduceMax"),
+    "min": _arithmetic("Minimum"),
     "mul": _arithmetic("Multiply"),
     "pad": _pad,
     "prelu": _prelu,

@@ -14,6 +14,7 @@ from ...ir.graph import Node
 from ...ops.transformer import key_heads
 from ...passes.analysis.quantization import quantization_of
 from ...passes.legalize import guards
+from ...passes.legalize.ranks import ELEMENTWISE
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .recurrent import has_sequence_kernel
@@ -41,6 +42,16 @@ def _without_zero_points(node: Node) -> bool:
 
 def _has_constant_parameters(node: Node) -> bool:
     return all(value.weight is not None for value in node.inputs[1:])
+
+
+def _has_constant_slope(node: Node) -> bool:
+    """Fused with the operator that makes its slope, the kernel swaps its operands."""
+    return _has_constant_parameters(node) and conditions.keeps_input_shape(node)
+
+
+def _tiles_in_order(node: Node) -> bool:
+    """With named dimensions it becomes a kernel for each axis, and those misread a channels-last layout."""
+    return all(isinstance(dim, int) for dim in node.inputs[0].shape) or node.rank < 4
 
 
 def _quantizes(node: Node) -> bool:
@@ -72,7 +83,7 @@ def _turns_whole_halves(node: Node) -> bool:
     return not node.options["interleaved"] and 2 * node.input("cos").shape[1] == node.inputs[0].shape[3]
 
 
-TABLE: Table = {
+_KERNELS: Table = {
     **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
     **each("ceil clamp floor relu round_even sign", Support(FLOATS)),
@@ -82,7 +93,6 @@ TABLE: Table = {
     **each("arg_max arg_min _top_k", Support(_ORDERED)),
     **each("logical_and logical_not logical_or logical_xor", Support(("uint8",))),
     **each("concat expand identity reshape slice split where", Support(_MOVED)),
-    **each("tile transpose", Support(_MOVED, min_rank=1)),
     **each(
         "gather gather_elements gather_nd scatter_elements scatter_nd",
         Support(_MOVED, guard=guards.clamped_in_int32("int32")),
@@ -109,10 +119,17 @@ TABLE: Table = {
     "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
     "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
     "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
-    "prelu": Support(_FLOAT, min_rank=1, when=conditions.keeps_input_shape),
+    "prelu": Support(_FLOAT, min_rank=1, when=_has_constant_slope),
     "quantize_linear": Support(_FLOAT, when=_quantizes),
     "resample2d": Support(_FLOAT, when=resamples_without_ties([2, 3])),
     "reverse": Support(_MOVED, when=has_axes),
+    "tile": Support(_MOVED, min_rank=1, when=_tiles_in_order),
+    "transpose": Support(_MOVED, min_rank=1),
+}
+# With named dimensions, fused kernels of a higher rank read the wrong elements.
+TABLE: Table = {
+    op: replace(support, max_rank=6) if op in ELEMENTWISE or op == "matmul" else support
+    for op, support in _KERNELS.items()
 }
 TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
 BFLOAT16_TARGET = replace(TARGET, kernels={**TABLE, "_round_bfloat16": Support(_FLOAT)})
