@@ -54,10 +54,28 @@ def _reduced_after_a_new_axis(b, x):
     return b.reduce_max(b.reshape(b.tanh(x), [x.shape[0], 3, 1, 3, 1, 3]), axes=[5, 1, 0], keep_dimensions=True)
 
 
+def _sizes_at_two_ranks(b, x):
+    rows = b.reshape(x, [x.shape[0], 54])
+    return b.concat([b.reshape(x + x, rows.shape), b.abs(rows) * 3, b.reshape(x * x, rows.shape)], 1)
+
+
+def _two_gemms(b, x):
+    for columns in (2, 3):
+        x = b.gemm(x, b.constant(noise(x.shape[1], columns)), c=b.constant(noise(1, 1)))
+    return x
+
+
+def _channels_resampled(b, x):
+    image = b.conv2d(x, b.constant(noise(3, 3, 2, 2)), input_layout="nhwc")
+    return b.resample2d(image, mode="linear", axes=[2, 3], sizes=[1, 6])
+
+
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
-    "arithmetic at rank 7": (noise(3, 1, 1, 2, 3, 3, 3).astype(np.float16), lambda b, x: b.sigmoid(x)),
+    "arithmetic at two ranks": (noise(3, 1, 1, 2, 3, 3, 3).astype(np.float16), _sizes_at_two_ranks),
+    "two gemms with scalar addends": (noise(5, 4), _two_gemms),
+    "channels resampled": (noise(2, 5, 3, 3), _channels_resampled),
     "tiled along several axes": (
         np.arange(54, dtype=np.int32).reshape(2, 1, 3, 3, 3),
         lambda b, x: b.tile(x, [3, 1, 1, 3, 2]),
@@ -68,12 +86,6 @@ MISREAD = {
     ),
     "strided pointwise with int8 weights": (noise(5, 17, 3, 5), _strided_pointwise_with_int8_weights),
     "reduced after a new axis": (noise(3, 3, 1, 3, 3), _reduced_after_a_new_axis),
-    "least with a constant of higher rank": (
-        noise(2, 3, 4, 5),
-        lambda b, x: b.relu(
-            b.min(b.constant(np.ones((1,) * 5, np.float32)), b.tanh(b.transpose(x, permutation=[0, 3, 1, 2])))
-        ),
-    ),
     "signed bytes and odd weights": (np.full((1, 16, 8, 5), 20, np.int8), _signed_bytes_and_odd_weights),
     "least with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_min(x, axes=[1])),
     "greatest with the high bit set": (_HIGH_BIT_OR_NOT, lambda b, x: b.reduce_max(x, axes=[0, 2])),

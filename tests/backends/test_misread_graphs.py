@@ -12,12 +12,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
 @pytest.mark.parametrize("case", MISREAD)
 def test_with_fixed_shapes(backend, case):
     x, write = MISREAD[case]
-    assert_as_reference(needs(backend), write, x)
+    assert_as_reference(needs(backend, threads=1), write, x)
 
 
 @pytest.mark.parametrize("case", [case for case, (x, _) in MISREAD.items() if x.ndim])
 def test_with_a_named_batch(backend, case):
-    (x, write), context = MISREAD[case], needs(backend)
+    (x, write), context = MISREAD[case], needs(backend, threads=1)
     b = webnn.MLGraphBuilder(context)
     graph = b.build({"y": write(b, b.input("x", ["batch", *x.shape[1:]], x.dtype))})
     expected = run(needs("reference"), write, x)

@@ -63,6 +63,14 @@ def run(context, make, **feeds):
     return result.tolist(), graph.placement
 
 
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_a_refused_cast_to_int32_is_not_dropped(lenient):
+    change_kernels(
+        lenient._candidates.first, lambda kernels: {op: s for op, s in kernels.items() if op not in ("cast", "equal")}
+    )
+    assert run(lenient, lambda b, x, y: b.equal(b.cast(x, "int32"), y), x=[1, 2], y=np.int32([1, 3]))[0] == [1, 0]
+
+
 def fits(number):
     return LOWEST <= number <= HIGHEST
 

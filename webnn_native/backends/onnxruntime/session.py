@@ -11,7 +11,7 @@ from ...errors import OperationError
 from ...formats.options import FileOptions
 from ...ir.data_types import Array
 from ...ir.dims import Dim
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Value
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
@@ -104,9 +104,25 @@ def _disabled_optimizers(graph: Graph) -> list[str]:
     if {node.input("input").shape[2] for node in graph.nodes if node.op == "conv2d"} == {1}:
         # Stock has no blocked layout for a 1-D convolution either. Here it would reorder before and after each one.
         disabled.append("NchwcTransformer")
+    if _resamples_channels(graph):
+        # It would resample before the transpose, on axes that have no kernel.
+        disabled.append("TransposeOptimizer_CPUExecutionProvider")
     if is_old_release():
         disabled.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
     return disabled
+
+
+def _resamples_channels(graph: Graph) -> bool:
+    """Whether a channels-last image reaches a `resample2d`, which works on the last two axes."""
+    channels_last: set[Value] = set()
+    for node in graph.nodes:
+        if node.op == "transpose":
+            channels_last.update(node.outputs if node.options["permutation"] == (0, 2, 3, 1) else ())
+        elif not channels_last.isdisjoint(node.inputs):
+            if node.op == "resample2d":
+                return True
+            channels_last.update(value for value in node.outputs if value.rank == 4)
+    return False
 
 
 def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:

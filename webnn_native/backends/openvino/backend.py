@@ -81,11 +81,20 @@ class OpenVinoBackend(Backend):
             integer_kernels=precision.may_use_integer_kernels(graph, self.device),
         )
         try:
-            return self._request(library.core().compile_model(model, self._device_name, config), graph, lent)
+            return self._request(self._compile_model(model, config), graph, lent)
         except RuntimeError as error:
             if self.device != "cpu":  # The table is the CPU's, and a device may lack a part of it.
                 raise NotSupportedError(f"OpenVINO could not compile it: {error}") from error
             raise OperationError(f"OpenVINO could not compile the graph: {error}") from error
+
+    def _compile_model(self, model: Any, config: dict[str, Any]) -> Any:
+        try:
+            return library.core().compile_model(model, self._device_name, config)
+        except RuntimeError as error:
+            if self.device != "cpu" or "snippets" not in str(error):
+                raise
+        # Its kernel generator takes on some graphs that it then fails on, such as two gemms with scalar addends.
+        return library.core().compile_model(model, self._device_name, config | {"SNIPPETS_MODE": "DISABLE"})
 
     def _request(self, compiled: Any, graph: Graph, lent: object) -> Request:
         return Request(compiled, graph, lent, precision.narrow_types(graph, compiled, self.device))

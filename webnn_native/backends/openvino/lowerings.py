@@ -12,7 +12,7 @@ from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import low_precision, recurrent, transformer
-from .emitter import PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
+from .emitter import MAX_FUSED_RANK, PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
 
 Sizes = Sequence[int]
 
@@ -56,8 +56,10 @@ def _div(e: Emitter, a: Value, b: Value) -> Port:
 
 
 def _cast(e: Emitter, input: Value, data_type: str) -> Port:
-    converted = e.convert(input, held_type(data_type))
-    return _rounded_to_float16(e, converted) if data_type == "float16" and e.rounds_float16 else converted
+    is_flattened = input.rank > MAX_FUSED_RANK
+    x = e.convert(e.reshape(input, [-1]) if is_flattened else input, held_type(data_type))
+    x = _rounded_to_float16(e, x) if data_type == "float16" and e.rounds_float16 else x
+    return e.reshape(x, input.shape) if is_flattened else x
 
 
 def _rounded_to_float16(e: Emitter, x: Port) -> Port:

@@ -17,6 +17,7 @@ from ...passes.legalize import guards
 from ...passes.legalize.ranks import ELEMENTWISE
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import TRANSFORMER_FUSIONS, Target
+from .emitter import MAX_FUSED_RANK
 from .recurrent import has_sequence_kernel
 
 _FLOAT = ("float32",)
@@ -126,10 +127,7 @@ _KERNELS: Table = {
     "tile": Support(_MOVED, min_rank=1, when=_tiles_in_order),
     "transpose": Support(_MOVED, min_rank=1),
 }
-# With named dimensions, fused kernels of a higher rank read the wrong elements.
-TABLE: Table = {
-    op: replace(support, max_rank=6) if op in ELEMENTWISE or op == "matmul" else support
-    for op, support in _KERNELS.items()
-}
+_FUSED = (ELEMENTWISE | {"matmul"}) - {"cast"}  # A cast's lowering sees to its own rank.
+TABLE: Table = {op: replace(s, max_rank=MAX_FUSED_RANK) if op in _FUSED else s for op, s in _KERNELS.items()}
 TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
 BFLOAT16_TARGET = replace(TARGET, kernels={**TABLE, "_round_bfloat16": Support(_FLOAT)})

@@ -149,10 +149,10 @@ class _Narrower:
             for value in filter(self._is_wide, (*node.inputs, *node.outputs))
         }
         nodes = _in_int32(node, twins, saturate=makes_indices and node.data_type == "float32")
-        if node.op == "cast" and nodes[0].data_type == nodes[0].outputs[0].data_type == "int32":
-            self._idle_casts[nodes[0].outputs[0]] = node.origin
         if refused := legalize(Graph({}, nodes, {}), self._target).refused:
             return refused[node.origin]
+        if node.op == "cast" and nodes[0].data_type == nodes[0].outputs[0].data_type == "int32":
+            self._idle_casts[nodes[0].outputs[0]] = node.origin
         for value in dict.fromkeys(node.inputs):
             if value in self._refused_makers and value not in self._twins:
                 self._nodes += self._narrowed_in_fallback(value, twins[value])
