@@ -54,9 +54,15 @@ def _reduced_after_a_new_axis(b, x):
     return b.reduce_max(b.reshape(b.tanh(x), [x.shape[0], 3, 1, 3, 1, 3]), axes=[5, 1, 0], keep_dimensions=True)
 
 
-def _sizes_at_two_ranks(b, x):
-    rows = b.reshape(x, [x.shape[0], 54])
-    return b.concat([b.reshape(x + x, rows.shape), b.abs(rows) * 3, b.reshape(x * x, rows.shape)], 1)
+def _at_two_ranks(b, x):
+    product = b.reshape(x, [x.shape[0], 2, 8, 2]) @ b.constant(np.ones((2, 8), np.float16))
+    return b.concat([b.reshape(product, [x.shape[0], 128]), b.reshape(x * b.abs(x + x), [x.shape[0], 32])], 1)
+
+
+def _quantized_by_column(b, x):
+    floats = b.dequantize_linear(x, b.constant(np.ones((1, 1), np.float32)), b.constant(np.full((1, 1), 73, np.uint8)))
+    scales, zeros = np.array([[1, 3, 5, 7]], np.float32), np.full((1, 4), 100, np.uint8)
+    return b.quantize_linear(b.leaky_relu(floats, alpha=3), b.constant(scales), b.constant(zeros))
 
 
 def _two_gemms(b, x):
@@ -73,7 +79,12 @@ def _channels_resampled(b, x):
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
-    "arithmetic at two ranks": (noise(3, 1, 1, 2, 3, 3, 3).astype(np.float16), _sizes_at_two_ranks),
+    "floats wrapped into uint32": (
+        np.array([-1e9, 3e9, 7e12, -1, 5], np.float32),
+        lambda b, x: b.cast(b.cast(x, "int64"), "uint32"),
+    ),
+    "activation quantised by column": (np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4), _quantized_by_column),
+    "arithmetic at two ranks": (np.round(noise(3, 2, 1, 2, 2, 1, 2, 2) * 4).astype(np.float16), _at_two_ranks),
     "two gemms with scalar addends": (noise(5, 4), _two_gemms),
     "channels resampled": (noise(2, 5, 3, 3), _channels_resampled),
     "tiled along several axes": (

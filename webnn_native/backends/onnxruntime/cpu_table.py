@@ -8,14 +8,28 @@ from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.data_types import BYTES, NIBBLES
 from ...ir.graph import Node
+from ...passes.legalize import guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_products
 from .saturation import adds_neighbours, without_saturation
 
+
+def _wrapped_after_the_cast_before(b: Rewriter, node: Node) -> Results | None:
+    """The runtime would merge a cast from float to int64 into this one, and a float does not wrap."""
+    if (node.data_type, node.options["data_type"]) != ("int64", "uint32"):
+        return guards.saturated_nibbles(b, node)
+    return b.cast(b.operand(node.inputs[0]) + 2**32, "uint32")
+
+
 CPU_TARGET = Target(
-    {**CPU_TABLE, **transformer.KERNELS, "_matmul_dynamic": Support(("float32",), min_rank=2)},
+    {
+        **CPU_TABLE,
+        **transformer.KERNELS,
+        "_matmul_dynamic": Support(("float32",), min_rank=2),
+        "cast": replace(CPU_TABLE["cast"], guard=_wrapped_after_the_cast_before),
+    },
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
     limits_pairs=adds_neighbours,
@@ -54,8 +68,7 @@ def _kept_apart_from_bool(b: Rewriter, node: Node) -> Results | None:
     """A condition is cast on to bool. The runtime would merge the two casts, and then 0.5 and 256 are true."""
     if node.options["data_type"] == "uint8" and node.data_type not in (*BYTES, *NIBBLES):
         return b.clamp(b.cast(b.operand(node.inputs[0]), "uint8"), min_value=0, max_value=255)
-    usual_guard = CPU_TABLE["cast"].guard
-    return None if usual_guard is None else usual_guard(b, node)
+    return _wrapped_after_the_cast_before(b, node)
 
 
 def _normalizes_several(node: Node) -> bool:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...cache.folders import HeldFolder, in_temporary_folder
 from ...errors import OperationError
 from ...formats.options import FileOptions
+from ...ir import dims
 from ...ir.data_types import Array
 from ...ir.dims import Dim
-from ...ir.graph import Graph, Value
+from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
@@ -104,12 +105,20 @@ def _disabled_optimizers(graph: Graph) -> list[str]:
     if {node.input("input").shape[2] for node in graph.nodes if node.op == "conv2d"} == {1}:
         # Stock has no blocked layout for a 1-D convolution either. Here it would reorder before and after each one.
         disabled.append("NchwcTransformer")
+    if any(map(_quantizes_activations_by_axis, graph.nodes)):
+        disabled.append("QDQSelectorActionTransformer")  # Its fused kernels take only one scale.
     if _resamples_channels(graph):
         # It would resample before the transpose, on axes that have no kernel.
         disabled.append("TransposeOptimizer_CPUExecutionProvider")
     if is_old_release():
         disabled.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
     return disabled
+
+
+def _quantizes_activations_by_axis(node: Node) -> bool:
+    return (
+        node.op == "quantize_linear" and node.inputs[0].weight is None and dims.product(node.input("scale").shape) != 1
+    )
 
 
 def _resamples_channels(graph: Graph) -> bool:
