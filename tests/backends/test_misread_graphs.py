@@ -22,3 +22,12 @@ def test_with_a_named_batch(backend, case):
     graph = b.build({"y": write(b, b.input("x", ["batch", *x.shape[1:]], x.dtype))})
     expected = run(needs("reference"), write, x)
     np.testing.assert_allclose(context.compute(graph, {"x": x})["y"], expected, 1e-4, 2e-5, strict=True)
+
+
+def test_a_scalar_input_beside_a_named_one(backend):
+    context = needs(backend, threads=1)
+    b = webnn.MLGraphBuilder(context)
+    graph = b.build({"y": b.input("factor", []) * b.input("x", ["rows", 3])})
+    for rows in (2, 5):
+        feeds = {"factor": np.array(2, np.float32), "x": np.ones((rows, 3), np.float32)}
+        np.testing.assert_array_equal(context.compute(graph, feeds)["y"], np.full((rows, 3), 2))

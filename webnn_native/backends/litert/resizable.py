@@ -46,7 +46,8 @@ class Resizing(Interpreted):
         if (shapes := [inputs[name].shape for name in self._inputs]) != self._shapes:
             self._shapes = None  # Until all has gone well.
             for index, shape in zip(self._inputs.values(), shapes):
-                self._interpreter.resize_tensor_input(index, shape)
+                if shape:  # On Arm, resizing a scalar crashes.
+                    self._interpreter.resize_tensor_input(index, shape)
             self._interpreter.allocate_tensors()
             sizes = self._interface.sizes(inputs)
             self._fed_sizes = [
