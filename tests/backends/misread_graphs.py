@@ -65,6 +65,16 @@ def _quantized_by_column(b, x):
     return b.quantize_linear(b.leaky_relu(floats, alpha=3), b.constant(scales), b.constant(zeros))
 
 
+def _gathered_from_a_slice(b, x):
+    indices = b.constant(np.arange(12, dtype=np.int32).reshape(4, 3))
+    return b.gather_elements(b.slice(x, [0, 0], [x.shape[0], 3]), indices, axis=0)
+
+
+def _product_normalized_by_channel(b, x):
+    product = b.clamp(x @ noise(4, 17), min_value=0, max_value=100)
+    return b.batch_normalization(product, b.constant(noise(17)), b.constant(abs(noise(17)) + 1))
+
+
 def _two_gemms(b, x):
     for columns in (2, 3):
         x = b.gemm(x, b.constant(noise(x.shape[1], columns)), c=b.constant(noise(1, 1)))
@@ -79,6 +89,9 @@ def _channels_resampled(b, x):
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "product scaled by channel": (noise(3, 17, 1, 4), lambda b, x: b.relu(x @ noise(4, 17)) * noise(17, 1, 1)),
+    "product normalised by channel": (noise(3, 17, 1, 4), _product_normalized_by_channel),
+    "elements gathered from a slice": (noise(17, 5), _gathered_from_a_slice),
     "floats wrapped into uint32": (
         np.array([-1e9, 3e9, 7e12, -1, 5], np.float32),
         lambda b, x: b.cast(b.cast(x, "int64"), "uint32"),

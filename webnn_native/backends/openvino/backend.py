@@ -10,6 +10,7 @@ import numpy as np
 from ... import _native
 from ...cache.folders import from_cache
 from ...errors import NotSupportedError, OperationError, WebNNError
+from ...ir.dims import NeedsNumber
 from ...ir.graph import Graph, Origin
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
@@ -18,6 +19,7 @@ from .model import write_model
 from .request import Request
 from .table import BFLOAT16_TARGET, TARGET
 
+_MAX_NAMED_RANK = 6  # Above it, kernels for any shape may read the wrong elements. Those for one shape are right.
 _BLOB = "compiled.blob"
 # How many activations share a scale, all in one row. It is OpenVINO's default, and so its best-tested kernel.
 _QUANTIZATION_GROUP = 32
@@ -54,6 +56,8 @@ class OpenVinoBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Executable:
+        if graph.dimension_names() and any(node.rank > _MAX_NAMED_RANK for node in graph.nodes):
+            raise NeedsNumber(f"OpenVINO takes named dimensions only up to rank {_MAX_NAMED_RANK}")
         config = self._config(graph)
 
         def write(folder: Path) -> None:

@@ -26,7 +26,6 @@ ELEMENT_TYPES = {
     "int8": "i8", "uint8": "u8", "int4": "i4", "uint4": "u4",
 }  # fmt: skip
 PRODUCTS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
-MAX_FUSED_RANK = 6  # With named dimensions, element-wise kernels of a higher rank may read the wrong elements.
 # Inside the model. The CPU plug-in computes the first two in these types whatever it is told.
 _HELD_AS = {"float16": "float32", "int64": "int32", "int4": "int8", "uint4": "uint8"}
 

@@ -12,7 +12,7 @@ from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import low_precision, recurrent, transformer
-from .emitter import MAX_FUSED_RANK, PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
+from .emitter import PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
 
 Sizes = Sequence[int]
 
@@ -56,10 +56,8 @@ def _div(e: Emitter, a: Value, b: Value) -> Port:
 
 
 def _cast(e: Emitter, input: Value, data_type: str) -> Port:
-    is_flattened = input.rank > MAX_FUSED_RANK
-    x = e.convert(e.reshape(input, [-1]) if is_flattened else input, held_type(data_type))
-    x = _rounded_to_float16(e, x) if data_type == "float16" and e.rounds_float16 else x
-    return e.reshape(x, input.shape) if is_flattened else x
+    converted = e.convert(input, held_type(data_type))
+    return _rounded_to_float16(e, converted) if data_type == "float16" and e.rounds_float16 else converted
 
 
 def _rounded_to_float16(e: Emitter, x: Port) -> Port:
@@ -311,13 +309,21 @@ def _where(e: Emitter, condition: Value, true_value: Value, false_value: Value) 
     return e.op("Select", e.boolean(condition) if chooses is None else chooses, true_value, false_value)
 
 
+def _gather_elements(e: Emitter, input: Value, indices: Value, axis: int) -> Port:
+    if not e.maker(input, "slice"):
+        return e.op("GatherElements", input, indices, axis=axis)
+    # OpenVINO drops a Slice from 0 that comes right before, whichever axis it cuts, and then finds the shapes wrong.
+    last = [input.rank]
+    return e.squeeze(e.op("GatherElements", e.unsqueeze(input, last), e.unsqueeze(indices, last), axis=axis), last)
+
+
 def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, axis: int) -> Port:
     return e.op("ScatterElementsUpdate", input, indices, updates, axis, reduction="none", use_init_val=True)
 
 
 _DIRECT = {
     "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
-    "exp": "Exp", "floor": "Floor", "gather_elements": "GatherElements", "gather_nd": "GatherND", "greater": "Greater",
+    "exp": "Exp", "floor": "Floor", "gather_nd": "GatherND", "greater": "Greater",
     "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish",
     "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul",
     "neg": "Negative", "not_equal": "NotEqual", "pow": "Power", "relu": "Relu",
@@ -350,6 +356,7 @@ LOWERINGS: dict[str, Lowering] = {
     "div": _div,
     "expand": _expand,
     "gather": lambda e, input, indices, axis: e.op("Gather", input, indices, axis),
+    "gather_elements": _gather_elements,
     "gelu": direct("Gelu", approximation_mode="erf"),
     "gemm": _gemm,
     "identity": lambda e, input: e.port(input),

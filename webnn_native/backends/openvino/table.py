@@ -14,10 +14,8 @@ from ...ir.graph import Node
 from ...ops.transformer import key_heads
 from ...passes.analysis.quantization import quantization_of
 from ...passes.legalize import guards
-from ...passes.legalize.ranks import ELEMENTWISE
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import TRANSFORMER_FUSIONS, Target
-from .emitter import MAX_FUSED_RANK
 from .recurrent import has_sequence_kernel
 
 _FLOAT = ("float32",)
@@ -84,7 +82,7 @@ def _turns_whole_halves(node: Node) -> bool:
     return not node.options["interleaved"] and 2 * node.input("cos").shape[1] == node.inputs[0].shape[3]
 
 
-_KERNELS: Table = {
+TABLE: Table = {
     **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
     **each("ceil clamp floor relu round_even sign", Support(FLOATS)),
@@ -127,7 +125,5 @@ _KERNELS: Table = {
     "tile": Support(_MOVED, min_rank=1, when=_tiles_in_order),
     "transpose": Support(_MOVED, min_rank=1),
 }
-_FUSED = (ELEMENTWISE | {"matmul"}) - {"cast"}  # A cast's lowering sees to its own rank.
-TABLE: Table = {op: replace(s, max_rank=MAX_FUSED_RANK) if op in _FUSED else s for op, s in _KERNELS.items()}
 TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
 BFLOAT16_TARGET = replace(TARGET, kernels={**TABLE, "_round_bfloat16": Support(_FLOAT)})
