@@ -2,6 +2,7 @@
 
 import _thread
 import pickle
+import signal
 import threading
 
 import numpy as np
@@ -134,6 +135,15 @@ def test_a_loop_of_no_iterations(reference, tmp_path):
     assert webnn.load_onnx(path, reference).run({"x": floats(3, 4)})["y"].shape == (0, 3, 4)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and the loop would then never end."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_endless_loop_yields_to_ctrl_c(reference, tmp_path):
     text = """g (float[2] x) => (float[2] y) {
         y = Loop(, , x) <body = l (int64 i, bool c, float[2] v) => (bool c, float[2] u) { u = Neg(v) }> }"""
