@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import webnn_native as webnn
-from webnn_native.backends.onnxruntime import session
+from webnn_native.backends.onnxruntime import optimizers
 from webnn_native.cli import main
 from webnn_native.formats.onnx import lowerings
 from webnn_native.importers.onnx import operators
@@ -110,7 +110,7 @@ def test_a_harmless_overflow_is_not_blamed(reference):
 
 def test_a_fault_that_needs_two_operators_is_found(reference, monkeypatch):
     """The runtime is let merge two quantisations, which it does only while the value between them is no output."""
-    monkeypatch.setattr(session, "_DISABLED_OPTIMIZERS", [])
+    monkeypatch.setattr(optimizers, "ALWAYS_DISABLED", [])
 
     def function(b, x):
         for step in (0.5, 0.002):

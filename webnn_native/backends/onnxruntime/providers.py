@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ...runtime.executable import Executable
 from ..access import Access
 from ..base import Settings, probe_graph
 from ..gpu import has_nvidia_driver, why_no_gpu
-from . import vendors
+from . import optimizers, vendors
 from .memory import ProviderMemory
 from .plug_ins import plug_in, plug_in_package, plugged_devices
 from .session import Prepared, Session, import_runtime, prepare
@@ -84,20 +84,8 @@ def _for_directml(prepared: Prepared) -> Prepared:
             node.domain = _MICROSOFT
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.add(domain=_MICROSOFT, version=1)
-    disabled = [*prepared.disabled_optimizers, *_harmful_on_directml(model.graph.node)]
+    disabled = [*prepared.disabled_optimizers, *optimizers.harmful_on_directml(model.graph.node)]
     return prepared._replace(model=model.SerializeToString(), disabled_optimizers=disabled)
-
-
-def _harmful_on_directml(nodes: Sequence[Any]) -> Iterator[str]:
-    """ONNX Runtime's optimisers that would break these nodes."""
-    quantized = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
-    attributes = {(node.op_type, attribute.name) for node in nodes for attribute in node.attribute}
-    has_activation = any(node.op_type in ("Clip", "Relu") and node.output[0] in quantized for node in nodes)
-    # It would leave that activation behind with no input, and give dilations to a quantised pool, which has none.
-    if has_activation or (quantized and ("AveragePool", "dilations") in attributes):
-        yield "QDQSelectorActionTransformer"
-    if attributes & {("QuantizeLinear", "axis"), ("DequantizeLinear", "axis")}:
-        yield "TransposeOptimizer"  # It would move the scales to another axis, and the kernel reads only the last.
 
 
 def find_provider(device: str, settings: Settings) -> Provider:

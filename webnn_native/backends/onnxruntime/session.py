@@ -9,29 +9,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...cache.folders import HeldFolder, in_temporary_folder
 from ...errors import OperationError
 from ...formats.options import FileOptions
-from ...ir import dims
 from ...ir.data_types import Array
 from ...ir.dims import Dim
-from ...ir.graph import Graph, Node, Value
+from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable
 from ...runtime.forking import abandon, after_fork
 from ..base import Settings
+from . import optimizers
 from .binding import HOST, Binding, run_failure
 
 if TYPE_CHECKING:
     from ...formats.onnx.model import WrittenModel
 
-_DISABLED_OPTIMIZERS = [
-    "SkipLayerNormFusion",  # The fused kernel is slower than the two that it replaces.
-    "DoubleQDQPairsRemover",  # It merges two quantisations into one that rounds differently.
-    "QDQPropagationTransformer",  # It adds quantise nodes that the graph lacks, some of a type that does not compile.
-    "WeightBiasQuantization",  # It quantises float weights and biases that the user left in float.
-    "WhereDummyDq",  # In some releases it crashes on a `where` between a dequantised value and a scalar input.
-    "DivMulFusion",  # In (1 / x) * y it loses the axes that the 1 broadcasts to.
-    "Pad_Fusion",  # In some releases a pool then ignores the zeros that the pad put in.
-]
 # ONNX Runtime folds constants too. It may transpose or widen a weight, but not blow a small constant up.
 _LEAST_FOLDING_LIMIT = 16 << 20
 
@@ -60,7 +51,7 @@ class Prepared(NamedTuple):
     options: Any
     output_names: dict[str, str]
     lent: object  # The session reads this memory or folder, but does not hold it.
-    disabled_optimizers: Sequence[str] = _DISABLED_OPTIMIZERS
+    disabled_optimizers: Sequence[str] = optimizers.ALWAYS_DISABLED
     size_inputs: Mapping[str, tuple[Dim, ...]] = {}  # See `fed_sizes`.
 
 
@@ -91,47 +82,9 @@ def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prep
         options,
         model.output_names,
         lent,
-        _disabled_optimizers(graph),
+        optimizers.harmful_to(graph, is_old_release=is_old_release()),
         model.size_inputs,
     )
-
-
-def _disabled_optimizers(graph: Graph) -> list[str]:
-    disabled = list(_DISABLED_OPTIMIZERS)
-    batched = [node for node in graph.nodes if node.op in ("cast", "transpose") and node.rank > 2]
-    moves_first_axis = any(node.op == "transpose" and node.options["permutation"][0] != 0 for node in batched)
-    if moves_first_axis and any(node.op == "cast" for node in batched):
-        disabled.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
-    if {node.input("input").shape[2] for node in graph.nodes if node.op == "conv2d"} == {1}:
-        # Stock has no blocked layout for a 1-D convolution either. Here it would reorder before and after each one.
-        disabled.append("NchwcTransformer")
-    if any(map(_quantizes_activations_by_axis, graph.nodes)):
-        disabled.append("QDQSelectorActionTransformer")  # Its fused kernels take only one scale.
-    if _resamples_channels(graph):
-        # It would resample before the transpose, on axes that have no kernel.
-        disabled.append("TransposeOptimizer_CPUExecutionProvider")
-    if is_old_release():
-        disabled.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
-    return disabled
-
-
-def _quantizes_activations_by_axis(node: Node) -> bool:
-    return (
-        node.op == "quantize_linear" and node.inputs[0].weight is None and dims.product(node.input("scale").shape) != 1
-    )
-
-
-def _resamples_channels(graph: Graph) -> bool:
-    """Whether a channels-last image reaches a `resample2d`, which works on the last two axes."""
-    channels_last: set[Value] = set()
-    for node in graph.nodes:
-        if node.op == "transpose":
-            channels_last.update(node.outputs if node.options["permutation"] == (0, 2, 3, 1) else ())
-        elif not channels_last.isdisjoint(node.inputs):
-            if node.op == "resample2d":
-                return True
-            channels_last.update(value for value in node.outputs if value.rank == 4)
-    return False
 
 
 def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
