@@ -86,9 +86,10 @@ def _prelu(e: Emitter, input: Value, slope: Value) -> Port:
 
 def _reduce(op: str) -> Lowering:
     def lower(e: Emitter, input: Value, axes: Sizes, keep_dimensions: bool) -> Port:
+        axes = sorted(axes)
         if keep_dimensions and e.maker(input, "reshape"):  # It would move the reshape behind, and misplace the axes.
-            return e.unsqueeze(e.op(op, input, sorted(axes), keep_dims=False), sorted(axes))
-        return e.op(op, input, sorted(axes), keep_dims=keep_dimensions)
+            return e.unsqueeze(e.op(op, input, axes, keep_dims=False), axes)
+        return e.op(op, input, axes, keep_dims=keep_dimensions)
 
     return lower
 
@@ -160,10 +161,10 @@ def _convolution(op: str) -> Lowering:
             padding = [0] * 4
         elif op == "Convolution" and (margin := _margin(e, input)) and margin + max(padding) >= min(reaches):
             x = e.rounded_here(x)  # Otherwise it would merge that pad into such padding, and may crash.
-        if op == "Convolution" and sizes[2:] == [1, 1] and e.maker(input, "transpose") and filter.weight is None:
+        is_strided_pointwise = op == "Convolution" and sizes[2:] == [1, 1] and max(sliding["strides"]) > 1
+        if is_strided_pointwise and e.maker(input, "transpose") and filter.weight is None:
             # With integer weights and channels last it becomes a matrix product, which ignores the strides.
-            if max(sliding["strides"]) > 1:
-                x = e.op("Slice", x, [0, 0], [2**31 - 1] * 2, sliding["strides"], [2, 3])
+            x = e.op("Slice", x, [0, 0], [2**31 - 1] * 2, sliding["strides"], [2, 3])
             sliding["strides"] = (1, 1)
         window = {**sliding, **_pads(padding)}
         # A convolution in one dimension arrives between reshapes. Undoing them keeps a run of those in one layout.
