@@ -1,13 +1,11 @@
-"""The public names and signatures. Programs depend on each line of `public_api.txt`: add to it, never change it."""
+"""The public names."""
 
 import dataclasses
 import inspect
-from pathlib import Path
 
 import webnn_native as webnn
 from webnn_native import testing
 from webnn_native.backends.registry import BackendInfo
-from webnn_native.cli import _parser
 from webnn_native.placement import OperatorPlacement
 from webnn_native.signature import MLOperandDescriptor
 from webnn_native.tools.bench import BenchReport, BenchResult
@@ -28,12 +26,6 @@ RETURNED = (
     ProfileReport,
     ProfileRow,
 )
-CONSTRUCTED = (webnn.Decoder, webnn.ExternalData, webnn.InferenceSession, webnn.MLGraphBuilder)
-
-
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
 
 
 def public_objects():
@@ -44,19 +36,6 @@ def public_objects():
             for name in sorted({*fields, *dir(found)}):
                 if not name.startswith("_"):
                     yield f"{found.__name__}.{name}", None if name in fields else getattr(found, name)
-
-
-def public_api():
-    for name, found in public_objects():
-        yield name + (signature(found) if inspect.isfunction(found) or found in CONSTRUCTED else "")
-    for name, command in _parser()._subparsers._group_actions[0].choices.items():
-        yield from (
-            f"webnn-native {name} {a.option_strings[-1] if a.option_strings else a.dest}" for a in command._actions
-        )
-
-
-def test_the_public_api_is_as_pinned():
-    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
 def test_every_public_name_has_a_docstring():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.backends import registry
 
 from ..importers.onnx.models import floats
 
@@ -158,12 +159,9 @@ def test_none_is_imported_unless_it_is_asked_for(tmp_path):
     assert done.stdout.split() == ["made", "imported"]
 
 
-def test_one_named_openvino_wins_over_the_built_in_backend(tmp_path, monkeypatch):
+def test_none_replaces_a_built_in_backend(tmp_path, monkeypatch):
     (folder := tmp_path / "more").mkdir()
-    install(folder, openvino=f"{__name__}:ReadsOnnx", reference=f"{__name__}:ReadsGguf")
+    install(folder, **dict.fromkeys(registry.BUILT_IN, f"{__name__}:ReadsOnnx"))
     monkeypatch.syspath_prepend(folder)
-    context = webnn.create_context(backend="openvino", threads=5, backend_options={"fault": None})
-    np.testing.assert_allclose(context.compute(build(context), {"x": X})["x"], np.tanh(X @ W + 1), atol=1e-5)
-    assert ReadsOnnx.last_settings["threads"] == 5
-    found = [(info.name, info.available) for info in webnn.available_backends()]
-    assert found.count(("openvino", True)) == found.count(("reference", True)) == 1
+    for name in registry.BUILT_IN:
+        assert registry.named_backend(name) is registry.all_backends()[name] is registry.built_in(name)

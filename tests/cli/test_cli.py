@@ -58,6 +58,7 @@ def test_a_total_length_follows_its_parts(command):
         ("run m.onnx --threads 0", "threads"),
         ("run m.onnx --output nowhere/out.npz", "no folder"),
         ("export m.onnx m.pt", ".tflite"),
+        ("export m.onnx m.tflite --backend tflite", "unrecognized"),
         ("export m.onnx m.mlpackage", "--dim"),
         ("bench m.onnx --runs 0", "runs"),
     ],

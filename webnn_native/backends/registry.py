@@ -15,8 +15,6 @@ BUILT_IN = {
     "openvino": "openvino.backend.OpenVinoBackend",
 }
 FALLBACKS = ("onnxruntime", "tflite", "reference")
-# The first release left this name free, and its example plug-in took it.
-_OPEN_TO_PLUGINS = ("openvino",)
 
 
 def built_in(name: str) -> type[Backend]:
@@ -25,22 +23,17 @@ def built_in(name: str) -> type[Backend]:
 
 
 def named_backend(name: str) -> type[Backend] | None:
-    plugin = _plugins().get(name) if _is_open(name) else None
-    return plugin or (built_in(name) if name in BUILT_IN else None)
+    return built_in(name) if name in BUILT_IN else _plugins().get(name)
 
 
 def all_backends() -> dict[str, type[Backend]]:
     return {name: built_in(name) for name in BUILT_IN} | _plugins()
 
 
-def _is_open(name: str) -> bool:
-    return name not in BUILT_IN or name in _OPEN_TO_PLUGINS
-
-
 def _plugins() -> dict[str, type[Backend]]:
     from .plugin import plugin_backends
 
-    return {name: backend for name, backend in plugin_backends().items() if _is_open(name)}
+    return {name: backend for name, backend in plugin_backends().items() if name not in BUILT_IN}
 
 
 @dataclass(frozen=True)

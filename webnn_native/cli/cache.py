@@ -12,13 +12,12 @@ from . import options
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="show, by default")
-    parser.add_argument("--clear", action="store_true", help="the same as clear")
     options.add_cache_dir(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     store = Store(args.cache_dir)
-    if args.clear or args.action == "clear":
+    if args.action == "clear":
         for entry in store.entries():
             store.remove(entry.folder)
         if left := store.entries():

@@ -5,6 +5,7 @@ The last two need a number for every dimension, from --dim or from the shapes of
 
 import argparse
 
+from ..backends.base import PRECISIONS
 from ..context import create_context
 from ..errors import NotSupportedError, OperationError
 from ..text import printable
@@ -14,7 +15,7 @@ from . import options
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     options.add_output(parser, "out", "OUT", "the file to write; its suffix is the format")
-    options.add_context_options(parser)
+    parser.add_argument("--precision", choices=PRECISIONS, help="exact by default")
 
 
 def run(args: argparse.Namespace) -> int:

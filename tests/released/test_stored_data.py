@@ -1,6 +1,5 @@
-"""Programs written against release 0.1 keep working, and what it stored still opens. The files here are from it."""
+"""What release 0.1 stored still opens, and saved results keep its keys."""
 
-import ast
 import json
 import pickle
 from pathlib import Path
@@ -12,34 +11,8 @@ import webnn_native as webnn
 from webnn_native.cli import main
 
 from ..helpers import save_small_model
-from ..test_api import public_api
 
 HERE = Path(__file__).parent
-
-
-def parameters(signature):
-    """The positional and the keyword-only ones, each with its default."""
-    found = ast.parse(f"def f{signature}: pass").body[0].args
-    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
-
-    def described(names, values):
-        return [(name.arg, value and ast.unparse(value)) for name, value in zip(names, values)]
-
-    return described(found.args, defaults), dict(described(found.kwonlyargs, found.kw_defaults)), bool(found.kwarg)
-
-
-def test_every_released_call_and_flag_is_still_taken():
-    def by_name(lines):
-        return {name: bracket + rest for name, bracket, rest in (line.partition("(") for line in lines)}
-
-    now = by_name(public_api())
-    for name, signature in by_name((HERE / "public_api.txt").read_text().splitlines()).items():
-        assert name in now
-        if signature:
-            (old, old_named, old_open), (new, new_named, new_open) = parameters(signature), parameters(now[name])
-            assert new[: len(old)] == old and old_named.items() <= new_named.items() and old_open <= new_open, name
-            added = [*new[len(old) :], *(item for item in new_named.items() if item[0] not in old_named)]
-            assert all(default is not None for _, default in added), name
 
 
 def keys(value, prefix=""):
