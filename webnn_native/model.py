@@ -20,6 +20,7 @@ from .graph import MLGraph
 from .importers.optimization_record import KEY as RECORD_KEY
 from .importers.optimization_record import recorded_backend
 from .importers.source import Source
+from .importers.state import State, has_state
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
 from .placement import Placement
@@ -50,6 +51,10 @@ class Model:
             compiled.outputs,
             {key: text for key, text in source.metadata.items() if key != RECORD_KEY},
         )
+        self._state = State(self._source) if has_state(source) else None
+        for name, variable in self._state.variables.items() if self._state else ():
+            del self._inputs[name]
+            self._outputs = {key: found for key, found in self._outputs.items() if key != variable.output}
         self._last_placement = Placement(())  # Kept past `destroy`.
         self._token = os.urandom(16).hex()  # Tells a worker that two pickles are of one model.
         context._adopt(self)
@@ -70,6 +75,11 @@ class Model:
         return dict(self._metadata)
 
     @property
+    def state(self) -> dict[str, Array]:
+        """A copy of what the model keeps between runs, by the names that `build` and `save` give it as inputs."""
+        return {} if (state := self._state) is None else {name: kept.copy() for name, kept in state.held[0].items()}
+
+    @property
     def optimization(self) -> Any:
         """What `optimize` tried and found. None on other models."""
         return self._optimization
@@ -82,7 +92,8 @@ class Model:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Build whatever these inputs need, and run it. Inputs are taken as by `MLContext.compute`, and bool too."""
         try:
-            return self._live()[1].run(inputs)
+            run = self._live()[1].run
+            return run(inputs) if (state := self._state) is None else state.run(run, inputs)
         except DeviceLost as error:
             self._context._lose(str(error))
             raise
@@ -90,10 +101,16 @@ class Model:
     def warmup(self, inputs: Mapping[str, ArrayLike]) -> None:
         """Build and choose now what such inputs need, so that no later run of their shapes waits or changes backend."""
         try:
-            self._live()[1].warmup(inputs)
+            self._live()[1].warmup(self._with_state(inputs))
         except DeviceLost as error:
             self._context._lose(str(error))
             raise
+
+    def reset_state(self) -> None:
+        """Start the variables of a `.tflite` model again. Other models keep nothing between runs."""
+        self._live()
+        if (state := self._state) is not None:
+            state.reset()
 
     async def run_async(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """`run`, on a worker thread."""
@@ -136,7 +153,7 @@ class Model:
 
     def destroy(self) -> None:
         """Let go of the model's builds and weights. A run that is under way finishes first."""
-        self._last_placement, self._parts = self.placement, None
+        self._last_placement, self._parts, self._state = self.placement, None, None
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +177,10 @@ class Model:
         return MLGraph(self._context, replace(source, metadata=self._metadata))
 
     def _read_inputs(self, inputs: Any) -> dict[str, Array]:
-        return self._live()[1].read_inputs(inputs)
+        return self._live()[1].read_inputs(self._with_state(inputs))
+
+    def _with_state(self, inputs: Any) -> Any:
+        return inputs if (state := self._state) is None else state.feeds(inputs)
 
     def _live(self) -> tuple[Source, CompiledModel]:
         if (parts := self._parts) is None:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from ..errors import NotSupportedError, OperationError, ValidationError
@@ -34,6 +35,22 @@ class Declared(NamedTuple):
     shape: tuple[int | str | None, ...] | None
 
 
+class Resizable(Declared):
+    """An input that may be given at other sizes than its own, as any of a TFLite model's may."""
+
+
+class StateInput(Resizable):
+    """The input of one of `Source.variables`."""
+
+
+class Variable(NamedTuple):
+    """What a model keeps between runs. Its graphs take it as an input, and give what it becomes as an output."""
+
+    output: str
+    initial: Weight
+    is_transient: bool  # Whether it starts again when the shape of an input changes.
+
+
 class NeedsValues(Exception):
     """A shape follows from the values of the model's `inputs`."""
 
@@ -47,6 +64,8 @@ def inner_type(type: str) -> str:
 
 class Source(ABC):
     """A subclass reads one format. It says what the model declares, and adds its operators to a builder."""
+
+    variables: Mapping[str, Variable] = MappingProxyType({})  # By the names of their inputs.
 
     def __init__(
         self,
@@ -153,9 +172,9 @@ class Source(ABC):
         return Signature(declared, {}).read(given)[0]
 
     def _shapes_with_names(self, inputs: Mapping[str, Array]) -> dict[str, Shape]:
-        """The declared shapes, loosened where these inputs differ in a way that ONNX Runtime allows.
+        """The declared shapes, loosened where these inputs differ in a way that the model's own runtime allows.
 
-        It takes any shape for a scalar, and does not compare the sizes of dimensions that share a name.
+        ONNX Runtime takes any shape for a scalar, and does not compare the sizes of dimensions that share a name.
         """
         shapes, seen = dict(self._shapes), dict[dims.Dim, int]()
         for name, (type, declared) in self.inputs.items():
@@ -167,11 +186,19 @@ class Source(ABC):
             elif not declared:
                 shapes[name] = sizes
             elif len(shape) == len(sizes):
-                shapes[name] = tuple(
-                    dim if isinstance(dim, int) or seen.setdefault(dim, size) == size else dims.named(f"{name}[{axis}]")
+                fits = [
+                    size == dim or not self._may_resize(name, axis)
+                    if isinstance(dim, int)
+                    else seen.setdefault(dim, size) == size
                     for axis, (dim, size) in enumerate(zip(shape, sizes))
-                )
+                ]
+                shapes[name] = tuple(d if fits[axis] else dims.named(f"{name}[{axis}]") for axis, d in enumerate(shape))
         return shapes
+
+    def _may_resize(self, name: str, axis: int) -> bool:
+        """A size that the user has fixed stays fixed."""
+        declared = self._declared_inputs[name]
+        return isinstance(declared, Resizable) and isinstance((declared.shape or ())[axis], int)
 
     def _shapes_for(self, inputs: Mapping[str, Array], keep_names: bool) -> dict[str, Shape]:
         named = self._shapes_with_names(inputs) if keep_names else self._shapes
@@ -192,7 +219,7 @@ class Source(ABC):
         ranked = {name: Value(self._shapes[name], "float32") for name, found in self.inputs.items() if found.shape}
         try:
             Signature(ranked, {}).sizes(inputs)
-        except WrongShape as error:  # One name has two sizes, which is the likely cause.
+        except WrongShape as error:  # One name has two sizes, or an input is resized, which is the likely cause.
             return str(error)
         given = [f"{list(shapes[name])} for input {name!r}" for name in inputs if shapes[name] != self._shapes[name]]
         return f"{self.path.name} cannot take {', '.join([*given, *map(repr, self._deciding)]) or 'these inputs'}"
@@ -228,7 +255,10 @@ class Source(ABC):
             value = call.operand(
                 f"input {name!r}", inputs[name], (inner_type(type),), rank=None if shape is None else len(shape)
             )
-            if any(isinstance(a, int) and call.differ(a, b) for a, b in zip(shape or (), value.shape)):
+            pairs = (
+                pair for axis, pair in enumerate(zip(shape or (), value.shape)) if not self._may_resize(name, axis)
+            )
+            if any(isinstance(a, int) and call.differ(a, b) for a, b in pairs):
                 call.fail(f"input {name!r} must have the shape {list(shape or ())}; got {list(value.shape)}")
             call.record_conditions()
             values[name] = value

@@ -76,7 +76,7 @@ class Writer:
             operator.builtinOptions = make(f"{table}Options", **options)
         self.graph.operators.append(operator)
         self.graph.outputs = outputs
-        return outputs[0]
+        return outputs[0] if outputs else None
 
     def content(self):
         builder = flatbuffers.Builder()
@@ -88,27 +88,34 @@ def on_reference(content, **options):
     return webnn.load(content, webnn.create_context(backend="reference"), **options)
 
 
-def stock(content, feeds):
+def stock_runs(content, runs):
+    """The outputs of each run of one interpreter."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(model_content=content, experimental_op_resolver_type=plain)
-    inputs = {found["index"]: feeds[found["name"]] for found in interpreter.get_input_details()}
-    for index, array in inputs.items():
-        interpreter.resize_tensor_input(index, array.shape)
-    interpreter.allocate_tensors()
-    for index, array in inputs.items():
-        interpreter.set_tensor(index, array)
-    interpreter.invoke()
-    return {found["name"]: interpreter.get_tensor(found["index"]) for found in interpreter.get_output_details()}
+    for feeds in runs:
+        inputs = {found["index"]: feeds[found["name"]] for found in interpreter.get_input_details()}
+        for index, array in inputs.items():
+            interpreter.resize_tensor_input(index, array.shape)
+        interpreter.allocate_tensors()
+        for index, array in inputs.items():
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        yield {found["name"]: interpreter.get_tensor(found["index"]) for found in interpreter.get_output_details()}
+
+
+def stock(content, feeds):
+    return next(stock_runs(content, [feeds]))
 
 
 def assert_as_stock(writer, feeds=None, atol=1e-5, context=None):
-    content, feeds = writer.content(), feeds or writer.feeds
+    """`feeds` may be a list, for one run after another."""
+    content, runs = writer.content(), feeds if isinstance(feeds, list) else [feeds or writer.feeds]
     model = on_reference(content) if context is None else webnn.load(content, context)
-    results, expected = model.run(feeds), stock(content, feeds)
-    assert list(results) == list(expected)
-    for name, array in results.items():
-        assert (array.dtype, array.shape) == (expected[name].dtype, expected[name].shape)
-        np.testing.assert_allclose(array.astype(float), expected[name].astype(float), 1e-4, atol)
+    for results, expected in zip(map(model.run, runs), stock_runs(content, runs)):
+        assert list(results) == list(expected)
+        for name, array in results.items():
+            assert (array.dtype, array.shape) == (expected[name].dtype, expected[name].shape)
+            np.testing.assert_allclose(array.astype(float), expected[name].astype(float), 1e-4, atol)
     return model

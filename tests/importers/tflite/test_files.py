@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.importers.tflite import control_flow
 from webnn_native.importers.tflite import schema as ours
-from webnn_native.importers.tflite import translate
 
 from ...helpers import floats, noise
 from .models import Writer, assert_as_stock, ints, make, on_reference, schema
@@ -100,10 +100,10 @@ def test_a_counted_loop_is_unrolled():
     assert_as_stock(counted_loop())
 
 
-def test_an_endless_loop_is_refused(monkeypatch):
-    monkeypatch.setattr(translate, "MAX_UNROLLED_OPERATORS", 100)
+def test_an_endless_loop_is_not_unrolled(monkeypatch):
+    monkeypatch.setattr(control_flow, "MAX_UNROLLED_OPERATORS", 100)
     with pytest.raises(webnn.NotSupportedError, match="WHILE that unrolls to over 100"):
-        on_reference(counted_loop(step=0).content())
+        on_reference(counted_loop(step=0).content()).build()
 
 
 @pytest.mark.parametrize("condition", [False, True])
@@ -129,8 +129,8 @@ def test_a_composite_is_its_decomposition():
 
 def test_all_that_is_in_the_way_is_named_at_once():
     w = Writer()
-    w.op("UNIQUE", w.op("CUSTOM", w.input(noise(3)), custom="TFLite_Detection_PostProcess"), out=["float32", "int16"])
-    with pytest.raises(webnn.NotSupportedError, match=r"output of int16.*'TFLite_Detection_PostProcess'.*UNIQUE"):
+    w.op("UNIQUE", w.op("CUSTOM", w.input(noise(3)), custom="Mine"), out=["float32", "int16"])
+    with pytest.raises(webnn.NotSupportedError, match=r"output of int16.*'Mine'.*UNIQUE"):
         on_reference(w.content())
 
 
@@ -174,7 +174,7 @@ def damaged_files(count, seed=0):
 
 
 def test_a_damaged_file_loads_or_gets_one_of_our_errors(monkeypatch):
-    monkeypatch.setattr(translate, "MAX_UNROLLED_OPERATORS", 100)
+    monkeypatch.setattr(control_flow, "MAX_UNROLLED_OPERATORS", 100)
     loaded = 0
     for content in damaged_files(1500):
         with contextlib.suppress(webnn.OperationError, webnn.NotSupportedError):

@@ -121,7 +121,7 @@ CASES = [
     case("SHAPE", X, out="int32", table="Shape", outType=2),
     case("RANK", X, out="int32"),
     case("RANGE", np.int32(7), np.int32(-2), np.int32(-3), out="int32"),
-    case("RANGE", floats(0.5), floats(2), floats(0.4)),
+    case("RANGE", floats(0.5), floats(2), floats(0.4), fed=0),
     case("SLICE", X, ints(0, 1, 1), ints(-1, 2, -1)),
     sliced([0, -2, 1], [9, 3, -1], [1, 1, 1]),
     sliced([1, 2, 3], [0, 0, -9], [1, -1, -2], shrinkAxisMask=1),
@@ -159,10 +159,8 @@ def test_every_operator_has_a_case_and_is_in_the_manual():
     assert {case[0] for case in CASES} | elsewhere == set(LOWERINGS)
 
 
-@pytest.mark.parametrize("variant", ["plain", "coupled gates, peepholes and a projection"])
-def test_lstm(variant):
-    w, plain = Writer(), variant == "plain"
-    width = 5 if plain else 2
+def lstm(plain):
+    w, width = Writer(), 5 if plain else 2
 
     def gates(*shape):
         return [noise(*shape, seed=gate) if plain or gate else -1 for gate in range(4)]
@@ -173,4 +171,10 @@ def test_lstm(variant):
     options = {"fusedActivationFunction": 4, "cellClip": 0.8, "projClip": 1.0, "timeMajor": not plain}
     inputs = [x, *gates(5, 4), *gates(5, width), *peepholes, *gates(5), *projection, *states]
     w.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, table="UnidirectionalSequenceLSTM", **options)
-    assert_as_stock(w)
+    return w
+
+
+@pytest.mark.parametrize("variant", ["plain", "coupled gates, peepholes and a projection"])
+def test_lstm(variant):
+    w = lstm(variant == "plain")
+    assert_as_stock(w, [w.feeds] * 2)

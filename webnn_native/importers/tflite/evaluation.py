@@ -11,7 +11,7 @@ from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Node, Value
 from ...ops.ir_builder import IRBuilder
 from ..source import NeedsValues
-from .tensors import Unsupported
+from .tensors import MAX_DENSE_BYTES, Unsupported
 
 # A tensor larger than this is data. A shape that follows from it would cost a build at every run.
 _MAX_DECIDING_ELEMENTS = 64
@@ -36,6 +36,11 @@ _ON_NAMES: dict[str, Callable[..., Any]] = {
 }
 
 
+class DependsOnData(Unsupported):
+    def __init__(self, what: str = "with a shape, an option or a condition that depends on data") -> None:
+        super().__init__(what)
+
+
 class Evaluator:
     """Runs only the nodes that an asked value depends on, and each once."""
 
@@ -51,12 +56,30 @@ class Evaluator:
         nodes, leaves = self._unknown_behind(value)
         counts = [dims.product(v.shape) for v in (*leaves, *(v for node in nodes for v in node.outputs))]
         limit = _MAX_DECIDING_ELEMENTS if leaves else _MAX_COMPUTED_ELEMENTS
-        if any(count > limit for count in counts if isinstance(count, int)):
-            raise Unsupported("with a shape, an option or a condition that depends on data")
+        if any(count > limit for count in counts if isinstance(count, int)) or not leaves <= self._names.keys():
+            raise DependsOnData
         if not all(isinstance(count, int) for count in counts):
             raise dims.NeedsNumber("it needs values that follow from a tensor of a named size")
         if leaves:
             raise NeedsValues(frozenset(self._names[leaf] for leaf in leaves))
+        return self._computed(nodes, value)
+
+    def constant(self, value: Value) -> Array:
+        """A value that follows from weights alone, and may be as large as one."""
+        nodes = self._unknown_behind(value)[0]
+        if any(made.nbytes > MAX_DENSE_BYTES for node in nodes for made in node.outputs):
+            raise Unsupported(f"of over {MAX_DENSE_BYTES >> 30} GiB")
+        return np.require(self._computed(nodes, value), requirements="C")
+
+    def leaves(self, value: Value) -> set[Value]:
+        """The inputs, and the results of steps, that it follows from."""
+        return self._unknown_behind(value)[1]
+
+    def rewind(self, count: int) -> None:
+        """The builder has given up all but its first `count` nodes."""
+        self._indexed = min(self._indexed, count)
+
+    def _computed(self, nodes: list[Node], value: Value) -> Array:
         for node in nodes:
             self._known.update(zip(node.outputs, _run(node, [self._read(v) for v in node.inputs])))
         return self._read(value)

@@ -1,6 +1,7 @@
 """A `.tflite` file: its subgraphs, and the signature that is to be run."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,11 @@ from .tensors import StoredTensor, read_tensor
 _DEFAULT_SIGNATURE = "serving_default"
 _SCHEMA_VERSION = 3
 _MAX_METADATA_BYTES = 16 << 20
+_CALLED = {"IF": ("then", "else"), "STABLEHLO_COMPOSITE": ("decomposition",), "WHILE": ("cond", "body")}
+
+
+def custom_code(name: str) -> str:
+    return f"the custom operator {name!r}"
 
 
 class Operator(NamedTuple):
@@ -25,6 +31,12 @@ class Operator(NamedTuple):
     inputs: tuple[int, ...]  # Tensors of its subgraph. One that is left out is -1.
     outputs: tuple[int, ...]
     options: Mapping[str, Any]  # Those that the file has. The schema's default is 0 for nearly all.
+    assigns: bool = False  # Whether it, or a subgraph that it calls, assigns a variable.
+    reads: bool = False  # The same for reading one.
+
+    def called(self) -> list[int]:
+        """The subgraphs that it runs each time."""
+        return [self.options.get(f"{role}_subgraph_index", 0) for role in _CALLED.get(self.code, ())]
 
 
 class Subgraph(NamedTuple):
@@ -33,14 +45,22 @@ class Subgraph(NamedTuple):
     outputs: tuple[int, ...]
     operators: Sequence[Operator]
 
-    def needed_for(self, outputs: Iterable[int]) -> tuple[list[Operator], set[int]]:
+    def needed_for(self, outputs: Iterable[int], with_assignments: bool = False) -> tuple[list[Operator], set[int]]:
         """The operators and the tensors that `outputs` depend on."""
         needed, live = set(outputs), []
         for operator in reversed(self.operators):
-            if not needed.isdisjoint(operator.outputs):
+            if not needed.isdisjoint(operator.outputs) or (with_assignments and operator.assigns):
                 live.append(operator)
                 needed.update(operator.inputs)
         return live[::-1], needed
+
+    def run_for(self, outputs: Collection[int], is_called: bool) -> list[Operator]:
+        """The operators that have to run. Assignments do, unless no variable bears on a model's outputs."""
+        live = self.needed_for(outputs, is_called)[0]
+        return self.needed_for(outputs, True)[0] if any(operator.reads for operator in live) else live
+
+    def label_of(self, operator: Operator) -> str:
+        return next((self.tensors[index].name for index in (*operator.outputs, *operator.inputs[::-1])), "")
 
 
 class Signature(NamedTuple):
@@ -101,7 +121,7 @@ def _read(path: Path, data: Bytes) -> TfliteFile:
         for found in model.tables(4)
     ]
     codes = [_code(found) for found in model.tables(1)]
-    subgraphs = [_subgraph(found, codes, buffers) for found in model.tables(2)]
+    subgraphs = _with_effects([_subgraph(found, codes, buffers) for found in model.tables(2)])
     if not subgraphs:
         raise Damaged("it has no graph")
     signatures = [_signature(found, subgraphs) for found in model.tables(7)] or [_unsigned(subgraphs[0])]
@@ -119,6 +139,32 @@ def _read(path: Path, data: Bytes) -> TfliteFile:
     return TfliteFile(path, subgraphs, signatures, metadata)
 
 
+def _with_effects(subgraphs: list[Subgraph]) -> list[Subgraph]:
+    """Marks the operators that use variables, themselves or through any depth of calls."""
+    callers = defaultdict[int | str, set[int]](set)  # Of each subgraph, and of each kind of operator.
+    for index, subgraph in enumerate(subgraphs):
+        for operator in subgraph.operators:
+            callers[operator.code].add(index)
+            for called in operator.called():
+                callers[called].add(index)
+
+    def reaching(code: str) -> set[int | str]:
+        found: list[int | str] = [code]
+        unvisited = dict(callers)
+        for called in found:  # The list grows.
+            found += unvisited.pop(called, ())
+        return set(found)
+
+    def marked(operator: Operator) -> Operator:
+        uses = {operator.code, *operator.called()}
+        return operator._replace(assigns=bool(uses & assigning), reads=bool(uses & reading))
+
+    if "ASSIGN_VARIABLE" not in callers:
+        return subgraphs
+    assigning, reading = reaching("ASSIGN_VARIABLE"), reaching("READ_VARIABLE")
+    return [subgraph._replace(operators=list(map(marked, subgraph.operators))) for subgraph in subgraphs]
+
+
 def _within(indices: Iterable[int], items: Collection[object], what: str, lowest: int = 0) -> tuple[int, ...]:
     found = tuple(indices)
     if wrong := [index for index in found if not lowest <= index < len(items)]:
@@ -129,7 +175,7 @@ def _within(indices: Iterable[int], items: Collection[object], what: str, lowest
 def _code(table: Table) -> str:
     number = max(table.number(0, "b"), table.number(3, "i"))  # Old files have only the first field, of one byte.
     name = schema.OPERATORS.get(number, f"operator {number}")
-    return f"the custom operator {table.text(1)!r}" if name == "CUSTOM" else name
+    return custom_code(table.text(1)) if name == "CUSTOM" else name
 
 
 def _subgraph(table: Table, codes: Sequence[str], buffers: Sequence[Array]) -> Subgraph:
@@ -153,10 +199,10 @@ def _options(operator: Table) -> dict[str, Any]:
     if operator.number(11, "B") == schema.COMPOSITE_OPTIONS and (table := operator.table(12)):
         return {"decomposition_subgraph_index": table.number(1, "i")}
     if (table := operator.table(4)) is None:
-        return {}
+        return {"custom": operator.vector(5, "B").tobytes()} if operator.has(5) else {}
     fields = (field.partition(":") for field in schema.OPTIONS.get(operator.number(3, "B"), "").split())
     return {
-        name: table.integers(slot) if form == "[" else table.number(slot, form)
+        name: table.integers(slot) if form == "[" else table.text(slot) if form == "s" else table.number(slot, form)
         for slot, (name, _, form) in enumerate(fields)
         if form and table.has(slot)
     }

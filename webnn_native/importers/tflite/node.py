@@ -1,7 +1,7 @@
 """One TFLite operator as its lowering sees it, and the table of lowerings."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from .file import Operator
 from .flatbuffer import Damaged
 from .quantization import dequantize, symmetric_scales
 from .tensors import StoredTensor, Unsupported, held_type
+from .variables import Key
 
 
 class TfliteNode:
@@ -27,7 +28,9 @@ class TfliteNode:
         inputs: Sequence[Value | None],
         tensors: Sequence[StoredTensor],
         evaluator: Evaluator,
+        variables: dict[Key, Value],
     ) -> None:
+        self.variables = variables
         self.b, self.code = b, operator.code
         self.count = len(inputs)
         self.outputs = [tensors[index] for index in operator.outputs]
@@ -140,6 +143,34 @@ LOWERINGS: dict[str, Lowering] = {}
 def lowers(*codes: str) -> Callable[[_Lowering], _Lowering]:
     def register(lowering: _Lowering) -> _Lowering:
         LOWERINGS.update(dict.fromkeys(codes, lowering))
+        return lowering
+
+    return register
+
+
+class Described(NamedTuple):
+    """A value that a step will make. A size that depends on data is None."""
+
+    shape: tuple[Dim | None, ...]
+    data_type: str
+
+
+class HostProgram(NamedTuple):
+    nodes: str  # In ONNX's textual syntax.
+    inputs: Mapping[str, Value]
+    constants: Mapping[str, Array | np.generic]
+    outputs: Mapping[str, Described]
+
+
+_HostLowering: TypeAlias = Callable[[TfliteNode], HostProgram]
+
+# For an operator that has no lowering, or whose lowering needs a value that depends on data.
+ON_HOST: dict[str, _HostLowering] = {}
+
+
+def runs_on_host(*codes: str) -> Callable[[_HostLowering], _HostLowering]:
+    def register(lowering: _HostLowering) -> _HostLowering:
+        ON_HOST.update(dict.fromkeys(codes, lowering))
         return lowering
 
     return register

@@ -35,7 +35,7 @@ OPERATORS = dict(enumerate(_OPERATORS.split()))
 TYPES = dict(enumerate(_TYPES.split()))
 
 # For each member of the union BuiltinOptions that is read: its fields in order, each with its `struct` format. `[` is
-# a vector of int32, and `-` a field that is skipped.
+# a vector of int32, `s` a string, and `-` a field that is skipped.
 OPTIONS = {
     1: "padding:b stride_w:i stride_h:i activation:b dilation_w:i dilation_h:i",  # Conv2D
     2: "padding:b stride_w:i stride_h:i depth_multiplier:i activation:b dilation_w:i dilation_h:i",  # DepthwiseConv2D
@@ -73,6 +73,8 @@ OPTIONS = {
     94: "block_size:i",  # DepthToSpace
     101: "adj_x:? adj_y:?",  # BatchMatMul
     102: "exclusive:? reverse:?",  # Cumsum
+    103: "init_subgraph_index:i",  # CallOnce
+    111: "container:s shared_name:s",  # VarHandle
     116: "approximate:?",  # Gelu
 }
 COMPOSITE_OPTIONS = 21  # In the union BuiltinOptions2.

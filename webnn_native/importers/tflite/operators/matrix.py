@@ -7,6 +7,7 @@ from ....ops.ir_builder import IRBuilder
 from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
 from ..tensors import Unsupported
+from ..variables import LSTM_STATES, key_of_tensor
 from .elementwise import activate
 
 MAX_LSTM_STEPS = 4096
@@ -69,7 +70,10 @@ def _lstm(n: TfliteNode) -> MLOperand:
     gates = range(0 if n.has(1) else 1, 4)  # Without an input gate, it is the complement of the forget gate.
     weights, recurrent, bias = (b.concat([n.like(first + gate, x) for gate in gates], 0) for first in (1, 5, 12))
     inflow = b.gemm(b.reshape(x, (steps * batch, features)), weights, c=bias, b_transpose=True)
-    hidden, cell = (b.expand(b.constant(0, x.data_type), (batch, *n.shape(state)[-1:])) for state in (18, 19))
+    keys = [key_of_tensor(n.tensor(state)) for state in LSTM_STATES]
+    if not all(key in n.variables for key in keys):
+        raise Damaged("its states must be variables")
+    hidden, cell = (b.expand(b.operand(n.variables[key]), (batch, *n.variables[key].shape[-1:])) for key in keys)
     extra = {index: n.like(index, x) for index in (9, 10, 11, 16, 17) if n.has(index)}
 
     def gate(sums: MLOperand, peephole: int) -> MLOperand:
@@ -88,5 +92,6 @@ def _lstm(n: TfliteNode) -> MLOperand:
         if 16 in extra:
             hidden = clipped(b.gemm(hidden, extra[16], c=extra.get(17), b_transpose=True), n.option("proj_clip"))
         results.append(hidden)
+    n.variables.update(zip(keys, (hidden._value, cell._value)))
     y = b.reshape(b.concat(results, 0), (steps, batch, hidden.shape[1]))
     return y if n.option("time_major") else b.transpose(y, permutation=(1, 0, 2))
