@@ -9,14 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypeVar, cast
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .autotune.candidates import Candidates, find_candidates
 from .backends.base import DEVICES, PRECISIONS, Settings
-from .compile.candidates import Candidates, find_candidates
-from .compile.graphs import CompiledGraph
+from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
 from .graph import MLGraph
 from .ir import arrays, dims
@@ -154,7 +154,7 @@ class MLContext:
         compiled = self._check_graph(graph)
         source = compiled.source.graph
         feeds, results = self._bind(inputs, source.inputs, "input"), self._bind(outputs, source.outputs, "output")
-        sizes = compiled.signature.sizes(cast(Any, feeds))  # It reads only their shapes.
+        sizes = compiled.signature.sizes(feeds)
         for name, value in source.outputs.items():
             shape = [dims.evaluate(dim, sizes) for dim in value.shape]
             if shape != list(results[name].shape):
@@ -163,7 +163,7 @@ class MLContext:
         if len(tensors) < len(inputs) + len(outputs):
             raise TypeError("dispatch: a tensor may be only one of the inputs and outputs")
         with self._using(*tensors):
-            compiled.executable(sizes).dispatch(feeds, results)
+            compiled.dispatch(feeds, results)
 
     def create_tensor(
         self, shape: Sequence[int], data_type: DataTypeLike, *, readable: bool = False, writable: bool = False

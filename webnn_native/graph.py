@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from .compile.graphs import CompiledGraph
-from .compile.warner import Warner
+from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
 from .ir.graph import SourceGraph
 from .placement import Placement
 from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, describe
+from .warner import Warner
 
 if TYPE_CHECKING:
     from .context import MLContext
@@ -54,7 +54,7 @@ class MLGraph:
         bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.
         Replacing a file that the graph was read from, or another model's `.data` file, is an `OperationError`.
         """
-        from .compile.export import export
+        from .export.graph import export
 
         export(self._live().source, Path(path), self._context._candidates.first.settings.precision)
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
+from .autotune.candidates import Candidates, find_candidates
 from .backends.registry import named_backend
 from .cache.sources import RememberedSource
-from .compile.candidates import Candidates, find_candidates
-from .compile.models import CompiledModel
+from .compile.model import CompiledModel
 from .context import MLContext
 from .errors import InvalidStateError, NotSupportedError
 from .graph import MLGraph
@@ -147,7 +147,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary `.onnx` file with the same inputs and outputs. An optimised model's has smaller weights."""
-        from .compile.saving import save  # It imports onnx.
+        from .export.model import save  # It imports onnx.
 
         save(self._source, self._outputs, path)
 

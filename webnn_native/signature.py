@@ -123,7 +123,7 @@ class Signature:
         self._shaped = [name for names in self._names_by_shape.values() for name in names]
         self._last: tuple[list[tuple[int, ...]], dict[str, int]] | None = None
 
-    def read(self, inputs: Any) -> tuple[dict[str, Array], dict[str, int]]:
+    def read(self, inputs: Any) -> tuple[dict[str, Array], Mapping[str, int]]:
         """The arrays as an executable takes them, and the sizes of the named dimensions."""
         if type(inputs) is dict and len(inputs) == len(self._storage):
             for name, dtype in self._storage:
@@ -151,15 +151,13 @@ class Signature:
             kept[name] = np.empty(shape, data_type)
         return kept[name]
 
-    def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
-        """What each named dimension stands for, once every shape and condition has been checked."""
-        if not self._sources:
-            return self._checked_sizes(inputs)
+    def sizes(self, inputs: Mapping[str, Any]) -> Mapping[str, int]:
+        """What each dynamic dimension stands for, once all is checked. It is one object while the shapes stay."""
         # A run usually has the shapes of the one before, and a small model takes no longer than its conditions do.
         shapes = [inputs[name].shape for name in self._shaped]
         if (last := self._last) is None or last[0] != shapes:
             last = self._last = shapes, self._checked_sizes(inputs)
-        return last[1].copy()
+        return last[1]
 
     def _checked_sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
         sizes = {}

@@ -44,7 +44,7 @@ def residual_network(b, x):
 def test_a_channels_first_network_keeps_one_transpose_and_stays_in_xnnpack(tflite):
     graph = assert_as_reference(tflite, residual_network, noise(1, 3, 12, 12))
     assert lowered_ops(graph).count("transpose") == 1
-    assert undelegated(graph._live().builds.general.executable._interpreter) == {}
+    assert undelegated(graph._live()._general.executable._interpreter) == {}
 
 
 def quantized_conv(b, x):

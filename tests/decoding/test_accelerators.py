@@ -19,7 +19,7 @@ def generated(context, path, in_float16=False):
     models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
     decoder.reset(4)
     models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
-    assert len(decoder._engine.step.compiled.builds.by_sizes._builds) <= 2
+    assert len(decoder._engine.step.compiled._by_shape._entries) <= 2
     return decoder
 
 

@@ -68,7 +68,7 @@ def test_a_long_text_needs_few_builds_and_little_room(path, backend):
     decoder, ids = webnn.Decoder(webnn.load(path, needs(backend, threads=1)), max_length=100_000), prompt(250)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=20)))
     assert decoder._engine._room <= 512
-    assert len(decoder._engine.step.compiled.builds.by_sizes._builds) <= 4
+    assert len(decoder._engine.step.compiled._by_shape._entries) <= 4
 
 
 def test_xnnpack_reads_the_cache_where_it_lies(path, monkeypatch):

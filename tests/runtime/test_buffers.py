@@ -5,13 +5,13 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.runtime.buffer import Buffer
-from webnn_native.runtime.executable import Executable
-from webnn_native.runtime.plan import Plan, Step
+from webnn_native.runtime.executable import HostExecutable
+from webnn_native.runtime.plan import Call, Plan
 
 from ..helpers import assert_same, floats, in_new_process, needs, noise, require_installed, save_small_model
 
 
-class Doubling(Executable):
+class Doubling(HostExecutable):
     """Writes into whatever memory it is allowed to, as a runtime does."""
 
     def run(self, inputs):
@@ -26,7 +26,7 @@ class Doubling(Executable):
 
 
 def test_a_plan_overwrites_a_donated_input_only_after_its_last_use():
-    steps = [Step(Doubling(), {"x": "b"}, {"y": "twice b"}), Step(Doubling(), {"x": "a"}, {"y": "twice a"})]
+    steps = [Call(Doubling(), {"x": "b"}, {"y": "twice b"}), Call(Doubling(), {"x": "a"}, {"y": "twice a"})]
     plan = Plan({"a": "a", "b": "b"}, steps, {"p": "twice b", "q": "twice a", "old": "a", "again": "twice b"}, {})
     a, b, old, again = Buffer(floats([1])), Buffer(floats([10])), Buffer(), Buffer()
     plan.dispatch({"a": a, "b": b}, {"p": a, "q": b, "old": old, "again": again})
@@ -35,7 +35,7 @@ def test_a_plan_overwrites_a_donated_input_only_after_its_last_use():
 
 
 def test_a_result_that_is_a_strided_view_is_made_contiguous():
-    class Transposing(Executable):
+    class Transposing(HostExecutable):
         def run(self, inputs):
             return {"y": inputs["x"].copy().T}
 
@@ -50,7 +50,7 @@ def test_donation_is_right_for_an_operator_that_cannot_work_in_place(context):
     graph = builder.build({"y": builder.transpose(operand), "z": operand + 1})
     state, other = Buffer(x.copy()), Buffer(np.zeros_like(x))
     for expected in (x, x.T):
-        graph._live().executable({}).dispatch({"x": state}, {"y": state, "z": other})
+        graph._live().dispatch({"x": state}, {"y": state, "z": other})
         assert_same(state.read(), expected.T)
         assert_same(other.read(), expected + 1)
 

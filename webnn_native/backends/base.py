@@ -26,12 +26,6 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-class PartlyOnTheCpu(Executable):
-    """For a runtime that keeps on its own CPU kernels what the device does not take."""
-
-    left_to_the_cpu: Mapping[Origin, str]  # Each with the cause.
-
-
 class Backend(ABC):
     """One runtime on one device."""
 

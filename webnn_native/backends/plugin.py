@@ -15,7 +15,7 @@ from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph, Node
 from ..passes.support import Support
 from ..passes.target import Target
-from ..runtime.executable import Executable
+from ..runtime.executable import Executable, HostExecutable
 from .base import DEVICES, Backend, Settings
 
 ENTRY_POINT_GROUP = "webnn_native.backends"
@@ -110,7 +110,7 @@ class _PluginBackend(Backend):
             raise OperationError(f"{self.name} could not compile the graph: {error}") from error
 
 
-class _Function(Executable):
+class _Function(HostExecutable):
     """A plug-in's function. It is called by one thread at a time, and its results are checked and copied."""
 
     def __init__(

@@ -1,1 +1,1 @@
-"""From a graph to an executable: the order of passes, placement, builds for each shape, and choosing a backend."""
+"""From a graph or a model to executables, for whatever shapes its inputs have."""

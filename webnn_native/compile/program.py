@@ -1,42 +1,24 @@
 """From a graph to something that runs: the passes, the fallback, and the record of what went where."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from ..backends.base import Backend, PartlyOnTheCpu
+from ..backends.base import Backend
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Origin
 from ..passes.analysis.memory import build_bytes
 from ..passes.support import Support, each
 from ..passes.target import Target
 from ..placement import Kind, Site
-from ..runtime.boundary import Limiting, converting
+from ..runtime.boundary import Boundary
 from ..runtime.executable import Executable
-from ..runtime.plan import Plan, Step
-from .lowered import describe_refusals
-from .lowering_cache import Prepared, prepared
+from ..runtime.plan import Call, Plan
+from ..runtime.program import Program
+from .lowered import Prepared, describe_refusals, prepared
 from .partition import Piece, partition
 from .sites import sites_of_nodes, with_removed_operators
 from .tracing import traced
 
 _EVERY_PRECISION = Target(each("_conv2d_dynamic _matmul_dynamic _round_bfloat16", Support(("float32",))))
-
-
-class Program(NamedTuple):
-    executable: Executable
-    sites: dict[Origin, Site]
-    refused: dict[Origin, str]  # What the first backend could not run.
-    backend: Backend | None = None  # The first.
-    held_bytes: int = 0  # About how much memory it has to itself.
-
-    def with_sites(self, change: Callable[[Site], Site]) -> "Program":
-        return self._replace(sites={origin: change(site) for origin, site in self.sites.items()})
-
-    def noting(self, note: str) -> "Program":
-        return self.with_sites(lambda site: site.noting(note))
-
-    def as_fallback(self, cause: str) -> "Program":
-        return self.with_sites(lambda site: site.as_fallback(cause))
 
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
@@ -63,8 +45,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
             else:
                 sites.update(sites_of_nodes(piece.graph.nodes, backend, executable, lowered.precisions))
                 held.append(executable.held_bytes or build_bytes(piece.graph))
-                if isinstance(executable, PartlyOnTheCpu):
-                    refused.update(_note_what_is_left(executable, backend, sites, bool(fallbacks)))
+                refused.update(_note_what_is_left(executable, backend, sites, fallbacks))
                 return executable
         program = compile_graph(piece.graph, fallbacks)
         for origin, site in program.sites.items():
@@ -74,18 +55,16 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
 
     if finished is None:
         pieces = partition(lowered.graph, lowered.refused)
-        steps = [Step(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
+        steps = [Call(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
         outputs = lowered.graph.outputs
         executable: Executable = Plan(
             lowered.graph.inputs, steps, outputs, {v: v.weight for v in outputs.values() if v.weight}
         )
     else:
         executable = compile_piece(Piece(lowered.graph, refused=False))
-    executable = converting(executable, graph, lowered.graph, lowered.saturating)
-    if lowered.limits:
-        fall_back = (lambda: compile_graph(graph, fallbacks).executable) if fallbacks else None
-        executable = Limiting(executable, lowered.limits, str(backend), fall_back)
-    program = Program(executable, with_removed_operators(sites, graph, lowered), refused, backend, sum(held))
+    boundary = Boundary(executable, graph, lowered.graph, lowered.saturating, lowered.limits, str(backend))
+    executable = boundary if boundary.is_needed else executable
+    program = Program(executable, with_removed_operators(sites, graph, lowered), refused, sum(held))
     if lowered.limits and fallbacks:
         return program.noting(f"but on the CPU in a run whose integers pass the limits {lowered.limits}")
     return program
@@ -106,14 +85,14 @@ def _finish(piece: Graph, target: Target) -> Graph:
 
 
 def _note_what_is_left(
-    executable: PartlyOnTheCpu, backend: Backend, sites: dict[Origin, Site], may_fall_back: bool
+    executable: Executable, backend: Backend, sites: dict[Origin, Site], fallbacks: Sequence[Backend]
 ) -> dict[Origin, str]:
     """Corrects `sites`, and returns what fell back. An integer NPU is expected to leave its ends to the CPU."""
     left = executable.left_to_the_cpu
     fell_back = {
         o: f"left an operator ({left[o]})" for o in left if o.op not in ("dequantize_linear", "quantize_linear")
     }
-    if fell_back and not may_fall_back:
+    if fell_back and not fallbacks:
         raise NotSupportedError(f"{backend} has {describe_refusals(fell_back)}")
     for origin, cause in left.items():
         site = sites[origin]._replace(device="cpu")
@@ -129,9 +108,7 @@ def _simulated(graph: Graph, backend: Backend) -> Program:
     reduced, precisions = reduce_precision(graph, _EVERY_PRECISION, backend.precision)
     executable = backend.compile(traced("reduce_precision", reduced))
     sites = sites_of_nodes(reduced.nodes, backend, executable, precisions)
-    return Program(
-        executable, {node.origin: sites.get(node.origin, Site(Kind.FOLDED)) for node in graph.nodes}, {}, backend
-    )
+    return Program(executable, {node.origin: sites.get(node.origin, Site(Kind.FOLDED)) for node in graph.nodes}, {})
 
 
 def _hands_on_outputs_itself(graph: Graph, backend: Backend, target: Target) -> bool:

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ..autotune.background import stop_if_cancelled
 from ..errors import OperationError
 from ..ir.graph import Graph
 from ..ir.printer import graph_text
-from .background import stop_if_cancelled
 
 DUMP_VARIABLE = "WEBNN_NATIVE_DUMP"
 

@@ -1,5 +1,6 @@
 """Decides how a model's decoders run: on which backend, and whether over a cache in fixed memory."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Hashable, Mapping
@@ -7,8 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..compile.candidates import Candidates
-from ..compile.models import CompiledModel
+from ..autotune.candidates import Candidates
+from ..autotune.select import Autotuner, Trial, by_trust
+from ..autotune.tolerances import precisions_of
+from ..compile.model import CompiledModel
 from ..errors import NotSupportedError, ValidationError
 from ..importers.source import NeedsValues, Source
 from ..ir.data_types import Array
@@ -18,9 +21,11 @@ from ..passes.optimize.dead_code import prune
 from .fixed_cache import FixedCache
 from .growing_cache import GrowingCache
 from .parts import NoFixedCache
-from .racing import race
 from .roles import LENGTHS, NEW, PAST, Roles
 from .step import Steps
+
+_TIMED_LENGTH = 160
+_TOKEN = np.zeros(1, np.int64)
 
 
 class Engines:
@@ -30,7 +35,7 @@ class Engines:
         self.roles, self._why_growing = roles, ""
         self._steps: dict[str, Steps] = {}
         self._lock = threading.Lock()
-        self.note = ""  # How the race went.
+        self.note = ""  # What the autotuner found.
         try:
             self._source = self._translated(source)
         except NeedsValues as needed:
@@ -41,7 +46,9 @@ class Engines:
         candidates = candidates._replace(device_is_demanded=True)
         self._candidates = {str(candidates.first): candidates}
         if candidates.policy == "fastest":
-            self._candidates = {str(c[0]): candidates._replace(policy="named", chains=[c]) for c in candidates.chains}
+            chains = sorted(candidates.chains, key=lambda chain: by_trust(chain[0]))
+            self._candidates = {str(c[0]): candidates._replace(policy="named", chains=[c]) for c in chains}
+        self._threads = candidates.first.settings.threads
 
     def start(self, model: Model, max_length: int, given: Mapping[str, Array]) -> FixedCache | GrowingCache:
         """An engine that holds `given`."""
@@ -53,22 +60,22 @@ class Engines:
             engine.give(given)
             return engine
 
+        def trial(name: str) -> Trial[str]:
+            return _one_more_token(name, started(name), min(_TIMED_LENGTH, max_length - 1))
+
         with self._lock:
             try:
                 self._check_lengths(max_length)
                 if len(self._candidates) > 1:
-                    winner, self.note = race(started, self._raced(), max_length)
+                    tuner = Autotuner({name: functools.partial(trial, name) for name in self._candidates})
+                    winner, note, _ = tuner.fastest(self._threads)
+                    self.note = f"fastest for a token: {note}"
                     self._candidates, self._steps = {winner: self._candidates[winner]}, {winner: self._steps[winner]}
                 return started(next(iter(self._candidates)))
             except NoFixedCache as obstacle:
                 engine = GrowingCache(model, self.roles, str(obstacle))
         engine.give(given)
         return engine
-
-    def _raced(self) -> list[str]:
-        """The others have to agree with the first, so that is a proven backend on the CPU if there is one."""
-        backends = {name: candidates.first for name, candidates in self._candidates.items()}
-        return sorted(backends, key=lambda name: (not backends[name].proven, backends[name].device != "cpu"))
 
     def _translated(self, source: Source) -> SourceGraph:
         roles = self.roles
@@ -98,6 +105,16 @@ class Engines:
         for condition, origin in self._source.conditions.items():
             if condition.names() <= LENGTHS and not all(map(condition.holds, ends)):
                 raise NoFixedCache(f"{origin} needs {condition}")
+
+
+def _one_more_token(name: str, engine: FixedCache, past: int) -> Trial[str]:
+    """The cache before it is zeros."""
+    try:
+        engine.feed(_TOKEN, past)
+    except IndexError:  # The model has fewer positions than the user's `max_length`.
+        past = 1
+    precisions = precisions_of(engine.step.graph, engine.program(1).sites)
+    return Trial(name, lambda: {"logits": engine.feed(_TOKEN, past).copy()}, precisions)
 
 
 _ENGINES: weakref.WeakKeyDictionary[CompiledModel, dict[Hashable, Engines]] = weakref.WeakKeyDictionary()

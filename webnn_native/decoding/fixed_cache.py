@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compile.program import Program
 from ..errors import ValidationError
 from ..ir import arrays, dims
 from ..ir.data_types import Array
 from ..ir.graph import Origin, Value
 from ..placement import Site
 from ..runtime.buffer import Buffer
-from ..runtime.executable import Executable
+from ..runtime.program import Program
 from .given import sizes_of
 from .layers import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Mask, Writer
 from .roles import NEW, PAST, ROOM
@@ -29,7 +28,6 @@ _ROOM_MULTIPLE = 32  # Keeps each layer's part of the cache aligned to 64 bytes.
 class _Call(NamedTuple):
     """A step at one width and one room, with its memory. A runtime binds that once, since it stays the same."""
 
-    executable: Executable
     arrays: dict[str, Array]  # The inputs that the host writes.
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
@@ -99,7 +97,7 @@ class FixedCache:
         elif step.writer is Writer.GRAPH:
             call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._room) < past
             call.arrays[NEW_SLOTS][0, 0] = np.eye(self._room, width, -past)
-        call.executable.dispatch(call.inputs, call.outputs)
+        step.compiled.dispatch(call.inputs, call.outputs)
         if step.writer is Writer.HOST:
             for group, buffer in self._cache.items():
                 buffer.on_host()[:, :, past : past + count] = call.outputs[group].on_host()[:, :, :count]
@@ -145,7 +143,7 @@ class FixedCache:
         self._cache, self._room, self._calls = cache, room, {}
 
     def program(self, width: int) -> Program:
-        return self.step.compiled.builds.program(self._step_sizes(width))
+        return self.step.compiled.program(self._step_sizes(width))
 
     def _step_sizes(self, width: int) -> dict[str, int]:
         sizes = {**self._sizes, str(NEW): width, str(ROOM): self._room}
@@ -153,7 +151,6 @@ class FixedCache:
 
     def _bind(self, width: int) -> _Call:
         step, sizes = self.step, self._step_sizes(width)
-        executable = step.compiled.executable(sizes)
 
         def shape(value: Value) -> tuple[int, ...]:
             return tuple(dims.evaluate(size, sizes) for size in value.shape)
@@ -172,7 +169,7 @@ class FixedCache:
         held = self._given | donated
         written |= {name: zeros(v) for name, v in step.graph.inputs.items() if name not in held and name not in written}
         outputs = {name: donated.get(name) or Buffer(zeros(value)) for name, value in step.graph.outputs.items()}
-        return _Call(executable, written, held | {name: Buffer() for name in written}, outputs)
+        return _Call(written, held | {name: Buffer() for name in written}, outputs)
 
 
 def _rounded_up(number: int, multiple: int) -> int:

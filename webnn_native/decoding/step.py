@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..autotune.candidates import Candidates
 from ..backends.base import Backend
-from ..compile.candidates import Candidates
-from ..compile.graphs import CompiledGraph
-from ..compile.warner import Warner
+from ..compile.graph import CompiledGraph
 from ..errors import ValidationError
 from ..ir.graph import Graph, Origin, SourceGraph, Value
 from ..passes.target import Target
 from ..placement import Kind, Site
+from ..warner import Warner
 from .host import HostGraph
 from .last_token import for_last_token
 from .layers import LayerRewriter, Rewritten, Writer, find_layers, with_whole_attention
@@ -99,7 +99,7 @@ class Step:
         computed = {name: value for name, value in given.outputs.items() if name not in self.passed_on}
         self.from_given = compiled(between(given.nodes, given.inputs, computed), candidates) if computed else None
         if self.writer is not Writer.KERNEL:
-            candidates = candidates._replace(chains=[list(map(_at_fixed_shapes, c)) for c in candidates.chains])
+            candidates = candidates.with_each(_at_fixed_shapes)
         self.compiled = compiled(self.graph, candidates)
 
     def sites(self) -> list[tuple[Origin, Site]]:

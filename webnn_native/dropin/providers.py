@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..compile.warner import Warner
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError
+from ..warner import Warner
 
 CPU = "CPUExecutionProvider"
 

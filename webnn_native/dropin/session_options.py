@@ -9,9 +9,9 @@ import numpy as np
 
 from ..backends.base import Settings
 from ..backends.onnxruntime.session import import_runtime, session_options, stock_session_class
-from ..compile.warner import Warner
 from ..context import MAX_THREADS
 from ..errors import NotSupportedError
+from ..warner import Warner
 from .providers import CPU
 
 # Options that make ONNX Runtime write a file, each with what to use instead.

@@ -52,7 +52,7 @@ def optimize(
     # These import onnx, which is slow to.
     from tqdm import tqdm
 
-    from ..compile.saving import as_onnx
+    from ..export.model import as_onnx
     from .report import Optimization
     from .search import Search
     from .trials import Trials

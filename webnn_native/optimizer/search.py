@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..compile.timing import LEAST_LEAD
+from ..autotune.timing import LEAST_LEAD
 from ..context import MLContext
 from ..errors import NotSupportedError, OperationError
 from ..importers.onnx.editable import EditableModel

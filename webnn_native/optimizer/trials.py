@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..autotune.timing import rank
 from ..backends.base import Backend
-from ..compile.timing import rank
 from ..context import MLContext, create_context
 from ..errors import OperationError, ValidationError
 from ..importers.onnx.editable import EditableModel, EditedSource

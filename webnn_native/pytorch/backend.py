@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..compile.kept import KeptBuilds
+from ..compile.shape_cache import ShapeCache
 from ..context import MLContext, create_context
 from ..errors import NotSupportedError
 from .arguments import Arguments, FrozenWeight
@@ -76,7 +76,7 @@ class CompiledFxGraph:
 class _ForWeights:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.weights = [FrozenWeight(weight) for weight in weights]
-        self.builds: KeptBuilds[_Export] = KeptBuilds()
+        self.builds: ShapeCache[_Export] = ShapeCache()
 
 
 class _Export:

@@ -1,7 +1,7 @@
-"""What a backend makes of a graph."""
+"""The one interface of everything that runs: a backend's compiled graph, a plan, and whatever wraps them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from types import MappingProxyType
 
 import numpy as np
@@ -11,38 +11,39 @@ from ..ir.data_types import Array
 from ..ir.graph import Origin
 from .buffer import Buffer
 
+Buffers = Mapping[str, Buffer]
+
 
 class DeviceLost(OperationError):
     """The device is gone for good. The context that meets this becomes lost."""
 
 
 class Executable(ABC):
-    """A compiled graph. It may be run from several threads at once, on checked, contiguous arrays."""
+    """It may be run from several threads at once, on checked, contiguous arrays."""
 
-    # About how much memory it holds that other builds of its graph do not share. None if that is not known.
-    held_bytes: int | None = None
+    output_names: Collection[str]  # Needed unless `run` is overridden.
+    # About how much memory it holds that other executables of its graph do not share. 0 if that is not known.
+    held_bytes = 0
     # From each output that the runtime can make in an input's memory, to that input.
     in_place: Mapping[str, str] = MappingProxyType({})
+    # What a runtime keeps on its own CPU kernels because the device does not take it, each with the cause.
+    left_to_the_cpu: Mapping[Origin, str] = MappingProxyType({})
 
     @abstractmethod
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        """The outputs, in memory that nothing else holds."""
-
-    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+    def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
         """Run on buffers, and leave each result in its own, on the device that made it.
 
         An output's buffer is blank, or has the result's type and shape. It may be an input's, which donates its memory
         as a KV cache does: the result is as if all inputs were read first, and is made in place if the runtime can.
-
-        This one goes through the host. A runner that can bind memory overrides it, and a wrapper forwards it.
         """
-        results = self.run({name: buffer.on_host() for name, buffer in inputs.items()})
-        for name, buffer in outputs.items():
-            result = results[name]
-            # The next runner may bind it by its address, and `Buffer.write` writes into it.
-            buffer.hold(result.copy() if isinstance(result, np.ndarray) and not result.flags.carray else result)
 
-    def writable(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """The outputs, in memory that nothing else holds. A runner overrides this if it has a shorter way."""
+        outputs = {name: Buffer() for name in self.output_names}
+        self.dispatch({name: Buffer(array) for name, array in inputs.items()}, outputs)
+        return {name: buffer.on_host() for name, buffer in outputs.items()}
+
+    def writable(self, inputs: Buffers, outputs: Buffers) -> dict[str, Buffer]:
         """The outputs whose present memory a run may write into. Any other donated one needs new memory."""
         readers: dict[Buffer, list[str]] = {}
         for name, buffer in inputs.items():
@@ -50,7 +51,21 @@ class Executable(ABC):
         return {name: b for name, b in outputs.items() if b not in readers or readers[b] == [self.in_place.get(name)]}
 
 
-class SelfPlacing(Executable):
+class HostExecutable(Executable):
+    """For a runtime that takes and gives arrays on the host."""
+
+    @abstractmethod
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]: ...
+
+    def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
+        results = self.run({name: buffer.on_host() for name, buffer in inputs.items()})
+        for name, buffer in outputs.items():
+            result = results[name]
+            # The next runner may bind it by its address, and `Buffer.write` writes into it.
+            buffer.hold(result.copy() if isinstance(result, np.ndarray) and not result.flags.carray else result)
+
+
+class SelfPlacing(HostExecutable):
     """For a runtime that chooses a device for each operator by itself."""
 
     devices: Mapping[Origin, str]  # Those that it tells.

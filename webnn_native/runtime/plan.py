@@ -3,15 +3,14 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.data_types import Array
 from ..ir.weights import Weight
 from .buffer import Buffer
-from .executable import Executable
+from .executable import Buffers, Executable
 
 Slot = Hashable  # Stands for one value of a plan.
 
 
-class Step(NamedTuple):
+class Call(NamedTuple):
     """`inputs` and `outputs` map the executable's own names to slots."""
 
     executable: Executable
@@ -28,11 +27,12 @@ class Plan(Executable):
     def __init__(
         self,
         inputs: Mapping[str, Slot],
-        steps: Sequence[Step],
+        steps: Sequence[Call],
         outputs: Mapping[str, Slot],
         constants: Mapping[Slot, Weight],
     ) -> None:
         self._inputs, self.steps, self._outputs, self._constants = inputs, steps, outputs, constants
+        self.output_names = outputs.keys()
         self._made_by = {slot: index for index, step in enumerate(steps) for slot in step.outputs.values()}
         self._last_use = {
             s: index for index, step in enumerate(steps) for s in (*step.inputs.values(), *step.outputs.values())
@@ -42,12 +42,7 @@ class Plan(Executable):
             if index < len(steps):
                 self._freed_after[index].append(slot)
 
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        outputs = {name: Buffer() for name in self._outputs}
-        self.dispatch({name: Buffer(array) for name, array in inputs.items()}, outputs)
-        return {name: buffer.on_host() for name, buffer in outputs.items()}
-
-    def dispatch(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+    def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
         held = {slot: Buffer(weight.array()) for slot, weight in self._constants.items()}
         held.update((slot, inputs[name]) for name, slot in self._inputs.items())
         needed_until: dict[Buffer, int] = {}

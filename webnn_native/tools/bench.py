@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..compile.measuring import relative_error, take_turns
+from ..autotune.timing import take_turns
+from ..autotune.tolerances import relative_error
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
 from ..ir.data_types import Array
@@ -231,7 +232,7 @@ def _finished(started: _Started, times: Sequence[float], peer: Sequence[float] |
     differences = reference.differences(outputs, started.tolerances.with_steps)
     error = np.inf
     if not any(found.problem for found in differences.values()):
-        error = relative_error(outputs, {name: a for name, a in reference.outputs.items() if a.dtype.kind in "biuf"})
+        error = relative_error(outputs, reference.outputs)
     # Runs of one round met the same load on the machine, so their ratio is steadier than that of the medians.
     speed = None if peer is None else float(np.median([theirs / ours for ours, theirs in zip(times, peer)]))
     result = replace(started.result, median=median, p95=p95, runs=len(times), error=error)

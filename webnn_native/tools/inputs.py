@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..compile.measuring import made_up
+from ..autotune.inputs import made_up
 from ..errors import ValidationError
 from ..ir.data_types import STORAGE, Array
 from ..signature import MLOperandDescriptor

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ..backends.base import Settings
 from ..backends.onnxruntime.directml_table import DIRECTML_TARGET
+from ..backends.onnxruntime.host import Host
 from ..backends.registry import all_backends, describe_backend, missing_devices
-from ..compile.host import Host
 from ..compile.lowered import describe_refusals
 from ..compile.pipeline import lower
 from ..context import create_context

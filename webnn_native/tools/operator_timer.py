@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..autotune.inputs import made_up
+from ..autotune.timing import take_turns
 from ..backends.base import Backend, probe_graph
-from ..compile.measuring import made_up, take_turns
 from ..compile.pipeline import finish, lower
 from ..compile.program import compile_graph
 from ..errors import NotSupportedError

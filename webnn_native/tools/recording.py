@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..autotune.tolerances import Difference, Tolerance, incomparable
 from ..backends.base import Settings
 from ..backends.reference import ReferenceBackend
 from ..context import create_context
@@ -17,9 +18,9 @@ from ..errors import FallbackWarning
 from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Origin, Value
 from ..ir.weights import Weight
-from ..runtime.executable import Executable
+from ..runtime.executable import Executable, HostExecutable
 from .targets import Target, again_on, as_arrays
-from .tolerances import Difference, Tolerance, Tolerances, incomparable, sums
+from .tolerances import Tolerances, sums
 
 HOST = "host"
 # About how far two correct float32 kernels part on a long sum, as a share of the result.
@@ -89,7 +90,7 @@ class _Recorder(ReferenceBackend):
         return _Recorded(graph, super().compile(_with_noise(graph) if self._disturbed else graph), self.pieces)
 
 
-class _Recorded(Executable):
+class _Recorded(HostExecutable):
     def __init__(self, graph: Graph, executable: Executable, pieces: list[Piece]) -> None:
         self._graph, self._executable, self._pieces = graph, executable, pieces
         self._piece: Piece | None = None

@@ -16,7 +16,7 @@ from ...formats.tflite.emitter import SIGNATURE
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
 from ...runtime.buffer import Buffer, Device
-from ...runtime.executable import Executable
+from ...runtime.executable import HostExecutable
 from ..access import Access
 from .logs import for_good, prime
 
@@ -49,7 +49,7 @@ class _Environment:
         self.environment, self.memory = for_good(environment), _Memory(self.access)
 
 
-class Accelerated(Executable):
+class Accelerated(HostExecutable):
     """`CompiledModel`, which reaches the GPU and the NPU, and holds the GIL."""
 
     def __init__(self, path: Path, graph: Graph, device: str, half: bool, given: Mapping[str, Any]) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 from ...errors import NotSupportedError, OperationError
 from ...formats.tflite.subgraph import Subgraph
 from ...runtime.executable import Executable
-from ..base import PartlyOnTheCpu
 from .interpreter import Interpreted, open_interpreter, undelegated
 
 # An operator ran where its arithmetic did, even if the CPU put its operands in order first.
 _REARRANGING = ("PAD", "PADV2", "RESHAPE", "TRANSPOSE")
 
 
-class Delegated(Interpreted, PartlyOnTheCpu):
+class Delegated(Interpreted):
     pass
 
 

@@ -11,7 +11,7 @@ from ...errors import InvalidStateError, OperationError
 from ...ir.data_types import Array
 from ...runtime import forking
 from ...runtime.buffer import Buffer
-from ...runtime.executable import Executable
+from ...runtime.executable import HostExecutable
 from .logs import without_chatter
 
 
@@ -32,7 +32,7 @@ class Orphaned:
         raise InvalidStateError("this graph was built before the process forked; build or load it again in the child")
 
 
-class Interpreted(Executable):
+class Interpreted(HostExecutable):
     """`inputs` and `outputs` name the file's own, in their order."""
 
     def __init__(self, interpreter: Any, threads: int, inputs: Collection[str], outputs: Collection[str]) -> None:

@@ -30,7 +30,7 @@ from ...ir.weights import Weight, content_key
 from ...passes.analysis.memory import scratch_bytes
 from ...runtime import forking
 from ...runtime.buffer import Buffer
-from ...runtime.executable import Executable
+from ...runtime.executable import Executable, HostExecutable
 from ..base import Settings
 from .host_buffers import wrap
 from .interpreter import Orphaned
@@ -121,7 +121,7 @@ def _check_room(folder: Path, size: int) -> None:
         raise OSError(f"the packed weights need {size >> 20} MB, and the disk has {free >> 20} MB free")
 
 
-class _Compiled(Executable):
+class _Compiled(HostExecutable):
     """`CompiledModel` on the CPU, the only runner that takes a file of packed weights."""
 
     folder: _Folder | None = None

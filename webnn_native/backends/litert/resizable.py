@@ -16,7 +16,7 @@ from ...ir import dims
 from ...ir.data_types import Array
 from ...ir.dims import Shape
 from ...runtime.buffer import Buffer
-from ...runtime.executable import Executable
+from ...runtime.executable import Executable, HostExecutable
 from .interpreter import Interpreted
 
 
@@ -59,7 +59,7 @@ class Resizing(Interpreted):
             self._interpreter.set_tensor(index, array)
 
 
-class LoadedAtFirstRun(Executable):
+class LoadedAtFirstRun(HostExecutable):
     """The file needs sizes at which the graph is valid, and only a run's inputs are sure to be such."""
 
     def __init__(self, interface: Interface, load: Callable[[Mapping[str, int]], Executable]) -> None:

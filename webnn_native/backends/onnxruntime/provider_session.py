@@ -7,7 +7,7 @@ from ...errors import NotSupportedError, OperationError
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph
 from ...runtime.buffer import Buffer
-from ...runtime.executable import DeviceLost, Executable
+from ...runtime.executable import DeviceLost, HostExecutable
 from ..access import Access, driver_message
 from .fed_sizes import FedSizes
 from .memory import DeviceValue, ProviderMemory
@@ -18,7 +18,7 @@ _LEFT_ON_THE_CPU = "fallback to CPU EP has been explicitly disabled"
 _DRIVER_REFUSED = re.compile(r"\b(80004005|80070057|887A0004)\b")
 
 
-class ProviderSession(Executable):
+class ProviderSession(HostExecutable):
     """`memory` is None for a provider that works on the host's."""
 
     def __init__(

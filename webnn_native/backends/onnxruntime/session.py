@@ -14,7 +14,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
-from ...runtime.executable import Executable
+from ...runtime.executable import HostExecutable
 from ...runtime.forking import abandon, after_fork
 from ..base import Settings
 from . import optimizers
@@ -121,7 +121,7 @@ def _with_weights_on_disk(graph: Graph, options: Any, form: FileOptions) -> tupl
     return written[0], folder
 
 
-class Session(Executable):
+class Session(HostExecutable):
     """`providers` is as `InferenceSession` takes it, or None if they have been added to the options."""
 
     def __init__(self, prepared: Prepared, providers: list[Any] | None) -> None:

@@ -13,11 +13,11 @@ from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Graph, Origin
 from ...passes.analysis.ranges import LARGEST_SIZE
 from ...runtime.buffer import Buffer
-from ...runtime.executable import Executable
+from ...runtime.executable import HostExecutable
 from .library import tensor_over
 
 
-class Request(Executable):
+class Request(HostExecutable):
     """One run at a time, which is all that a model compiled for one stream does. A run releases the GIL."""
 
     def __init__(self, compiled: Any, graph: Graph, lent: object, narrow_types: Mapping[Origin, str]) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from ... import kernels
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Value
-from ...runtime.executable import Executable
+from ...runtime.executable import Executable, HostExecutable
 from ..base import Backend, Settings
 
 
@@ -22,7 +22,7 @@ class ReferenceBackend(Backend):
         return _Interpreter(graph, rounds_to_half=self.in_float16)
 
 
-class _Interpreter(Executable):
+class _Interpreter(HostExecutable):
     def __init__(self, graph: Graph, rounds_to_half: bool) -> None:
         self._graph = graph
         self._rounds_to_half = rounds_to_half

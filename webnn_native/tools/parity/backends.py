@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...autotune.tolerances import Difference, incomparable, typical_size
 from ...context import MLContext, create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array
@@ -14,7 +15,7 @@ from ...ir.graph import Node
 from ..recording import HOST
 from ..stock import stock_for
 from ..targets import again_on, as_arrays, files_of
-from ..tolerances import Difference, Tolerances, incomparable, typical_size
+from ..tolerances import Tolerances
 from .baseline import Baseline
 from .locate import Finding, Locator
 from .report import Comparison, Mismatch, describe_input, unavailable

@@ -4,13 +4,14 @@ import functools
 
 import numpy as np
 
+from ...autotune.tolerances import errors, root_mean_square, typical_size
 from ...context import create_context
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
 from ...passes.optimize.dead_code import prune
 from ..recording import Recording, record
 from ..targets import Target
-from ..tolerances import Tolerances, errors, root_mean_square, typical_size
+from ..tolerances import Tolerances
 from .replay import run_nodes
 from .ties import near_tie
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import kernels
+from ...autotune.tolerances import Difference
 from ...context import MLContext
 from ...errors import WebNNError
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
-from ..tolerances import Difference, Tolerances
+from ..tolerances import Tolerances
 from .replay import run_nodes
 
 # A model's inner values can be far larger than memory, so they are traced in stretches of about this size.

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...autotune.tolerances import Tolerance
 from ...context import create_context
 from ...errors import NotSupportedError, OperationError, ValidationError, WebNNError
 from ...ir import arrays
@@ -12,7 +13,7 @@ from ...ir.data_types import Array
 from ...loading import load
 from ..stock import FileNode, Stock
 from ..targets import as_arrays
-from ..tolerances import Tolerance, Tolerances
+from ..tolerances import Tolerances
 from .baseline import Baseline
 from .report import Comparison, Mismatch
 

@@ -5,9 +5,9 @@ judged by its few best times, and a verdict waits until those agree and were tak
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from time import perf_counter, process_time
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 LEAST_LEAD = 0.03  # Over the default, however quiet the machine is.
 
@@ -15,10 +15,11 @@ _BEST_TIMES, _LEAST_QUIET_TIMES = 5, 3
 _CLEAR_LOSS = 1.5
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
 _SETTLING_SECONDS, _SETTLING_ROUNDS = 1.0, 40  # A verdict waits for either.
-_MOST_SECONDS = 10.0
 _LONG_RUN_SECONDS = 0.1
 _WINDOW_SECONDS = 0.05  # The system counts the processors' time in ticks of 10 ms.
 _TOLERATED_LOAD = 0.15  # Of the cores that a run uses.
+
+_Name = TypeVar("_Name", bound=Hashable)
 
 
 class Ranking(NamedTuple):
@@ -84,6 +85,7 @@ def rank(
     drop: Callable[[str], object] = lambda _: None,
     handicaps: Mapping[str, float] | None = None,
     threads: int | None = None,
+    most_seconds: float = 10.0,
 ) -> Ranking:
     """The default wins unless another leads it by more than the noise. Clear losers leave `runs`, and go to `drop`.
 
@@ -91,9 +93,8 @@ def rank(
     """
     times, load = {name: _Times() for name in runs}, _LoadWatcher(threads)
     start, is_certain = perf_counter(), False
-    for rounds in range(1, _MOST_ROUNDS + 1):
-        names = list(runs)
-        for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
+    for rounds, names in enumerate(_turns(runs, _MOST_ROUNDS), 1):
+        for name in names:
             # The first run after another runtime finds the processor's caches cold.
             for _ in range(2 if min(times[name].all, default=0) < _LONG_RUN_SECONDS else 1):
                 load.add(times[name], time_of(runs[name]) + (handicaps or {}).get(name, 0))
@@ -106,7 +107,7 @@ def rank(
         has_settled = elapsed >= _SETTLING_SECONDS or rounds >= _SETTLING_ROUNDS
         others = [times[name] for name in runs if name != leader]
         is_certain = not others or (has_settled and all(_is_decided(times[leader], other) for other in others))
-        if is_certain or elapsed >= _MOST_SECONDS:
+        if is_certain or elapsed >= most_seconds:
             break
     first, usual = times[leader], times[default]
     leads = default not in runs or usual.best / first.best - 1 > max(LEAST_LEAD, first.noise, usual.noise)
@@ -118,6 +119,29 @@ def time_of(run: Callable[[], object]) -> float:
     start = perf_counter()
     run()
     return perf_counter() - start
+
+
+def take_turns(
+    runs: Mapping[_Name, Callable[[], object]],
+    rounds: int,
+    seconds_each: float,
+    least_rounds: int = _LEAST_ROUNDS,
+    after_round: Callable[[], object] = lambda: None,
+) -> dict[_Name, list[float]]:
+    """The seconds of each call, for reports. A contender that has had its time sits out."""
+    times: dict[_Name, list[float]] = {name: [] for name in runs}
+    for turn, names in enumerate(_turns(runs, rounds)):
+        for name in (name for name in names if turn < least_rounds or sum(times[name]) < seconds_each):
+            times[name].append(time_of(runs[name]))
+        after_round()
+    return times
+
+
+def _turns(contenders: Collection[_Name], rounds: int) -> Iterator[list[_Name]]:
+    """The order of each round, among those that are left. Changing who starts spreads the machine's drift."""
+    for turn in range(rounds):
+        names = list(contenders)
+        yield names and names[turn % len(names) :] + names[: turn % len(names)]
 
 
 def _has_lost(contender: _Times, leader: _Times) -> bool:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..autotune.candidates import Candidates
+from ..autotune.takeover import is_warming_up
+from ..backends.onnxruntime.host import Host
 from ..errors import OperationError, ValidationError
 from ..importers.plan import Translation, WrongGuess
 from ..importers.source import Source
@@ -14,30 +17,22 @@ from ..ir import arrays
 from ..ir.data_types import Array
 from ..ir.graph import Origin
 from ..placement import Site
-from ..signature import NOTHING, MLOperandDescriptor, UnmetCondition, WrongShape, check_names
-from .candidates import Candidates
-from .graphs import CompiledGraph
-from .host import Host
-from .kept import KeptBuilds
-from .plans import CheckedGraph, CompiledPlan, checked
-from .warner import Warner
+from ..signature import MLOperandDescriptor, UnmetCondition, WrongShape, check_names
+from ..warner import Warner
+from .graph import CompiledGraph
+from .plan import CompiledPlan
+from .shape_cache import ShapeCache
 
 MAX_WRONG_GUESSES = 64  # In one run. Each costs a translation.
 
 
-class _Build(NamedTuple):
+class _Compiled(NamedTuple):
     translation: Translation
-    compiled: CompiledGraph | CheckedGraph | CompiledPlan
+    executable: CompiledGraph | CompiledPlan
 
     @property
     def held_bytes(self) -> int:
-        return self.compiled.held_bytes
-
-    def act(self, inputs: Any, warms: bool) -> dict[str, Array]:
-        if not warms:
-            return self.compiled.run(inputs)
-        self.compiled.warmup(inputs)
-        return {}
+        return self.executable.held_bytes
 
 
 class CompiledModel:
@@ -45,11 +40,11 @@ class CompiledModel:
         self._source, self.candidates, self._warn = source, candidates, warn or Warner()
         self._host = Host(candidates.first.settings) if candidates.fallback else None
         self._lock = threading.Lock()
-        self._last: _Build | None = None
-        self._recent: tuple[Hashable, _Build] | None = None  # With the values of the inputs that decide shapes.
-        self._general: _Build | None = None
-        self._specific: KeptBuilds[_Build] = KeptBuilds()
-        self._with_defaults_fed: KeptBuilds[CompiledModel] = KeptBuilds()
+        self._last: _Compiled | None = None
+        self._recent: tuple[Hashable, _Compiled] | None = None  # With the values of the inputs that decide shapes.
+        self._general: _Compiled | None = None
+        self._by_shape: ShapeCache[_Compiled] = ShapeCache()
+        self._with_defaults_fed: ShapeCache[CompiledModel] = ShapeCache()
         self._distrusted: frozenset[Hashable] = frozenset()
         # One translation that keeps the named dimensions serves every run, unless it could not be made.
         self._translation, self._why_specific = source.try_in_general(self._host)
@@ -59,31 +54,28 @@ class CompiledModel:
         }
         self._boolean_inputs = [name for name, declared in source.inputs.items() if declared.type == "bool"]
         self._optional_inputs = {name: None for name, declared in source.inputs.items() if declared.type == "optional"}
-        self._converted_outputs = {
-            name: found.data_type
-            for name, found in self.outputs.items()
-            if found.data_type in ("bool", "optional", "untyped")
-        }
+        self._boolean_outputs = [name for name, found in self.outputs.items() if found.data_type == "bool"]
 
     @property
     def held_bytes(self) -> int:
-        return self._specific.held_bytes + (0 if self._general is None else self._general.held_bytes)
+        return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        results: dict[str, Any] = self._act(inputs, warms=False)
-        for name in self._converted_outputs:
-            if results[name] is NOTHING:
-                results[name] = None
-            elif self._converted_outputs[name] == "bool":
-                results[name] = results[name].view(bool)
+        results = self._run(inputs)
+        for name in self._boolean_outputs:
+            results[name] = results[name].view(bool)
         return results
 
     def warmup(self, inputs: Mapping[str, ArrayLike]) -> None:
-        self._act(inputs, warms=True)
+        token = is_warming_up.set(True)
+        try:
+            self.run(inputs)
+        finally:
+            is_warming_up.reset(token)
 
     def sites(self) -> list[tuple[Origin, Site]]:
         """Those of the last run."""
-        return [] if self._last is None else self._last.compiled.sites()
+        return [] if self._last is None else self._last.executable.sites()
 
     def read_inputs(self, inputs: Any) -> dict[str, Array]:
         """A user's inputs, checked, in the types that the model's graphs take."""
@@ -96,16 +88,16 @@ class CompiledModel:
         assert self._last is not None
         return self._last.translation
 
-    def _act(self, inputs: Any, warms: bool) -> dict[str, Array]:
+    def _run(self, inputs: Any) -> dict[str, Array]:
         if self._source.defaults and (model := self._for_names_of(inputs)) is not self:
-            results = model._act(inputs, warms)
+            results = model._run(inputs)
             self._last = model._last
             return results
         given = self._feeds(inputs)
-        # Most runs are like the one before. Each build checks that for itself, but for the values that are built in.
+        # Most runs are like the one before. An executable checks that itself, but for the values that are built in.
         if (recent := self._recent) is not None and recent[0] == self._source.deciding_values(given):
             try:
-                results = recent[1].act(given, warms)
+                results = recent[1].executable.run(given)
             except (WrongShape, UnmetCondition, WrongGuess):
                 pass
             else:
@@ -114,13 +106,13 @@ class CompiledModel:
         checked_inputs, distrusted = self._source.read_inputs(given), self._distrusted
         for _ in range(MAX_WRONG_GUESSES):
             try:
-                build, results = self._attempt(checked_inputs, distrusted, warms)
+                compiled, results = self._attempt(checked_inputs, distrusted)
             except WrongGuess as wrong:
                 distrusted |= {wrong.guess}
             else:
                 # Only now, so that inputs on which the model fails leave it as it was.
-                self._distrusted, self._last = distrusted, build
-                self._recent = self._source.deciding_values(given), build
+                self._distrusted, self._last = distrusted, compiled
+                self._recent = self._source.deciding_values(given), compiled
                 return results
         raise OperationError(f"{self._source.path}: the sizes that depend on its data cannot be followed")
 
@@ -152,52 +144,52 @@ class CompiledModel:
         return given
 
     def _attempt(
-        self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable], warms: bool
-    ) -> tuple[_Build, dict[str, Array]]:
+        self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable]
+    ) -> tuple[_Compiled, dict[str, Array]]:
         unmet = None
-        if (build := self._build_with_names(inputs, distrusted)) is not None:
+        if (compiled := self._for_all_shapes(inputs, distrusted)) is not None:
             try:
-                return build, build.act(inputs, warms)
+                return compiled, compiled.executable.run(inputs)
             except UnmetCondition as error:
                 # The translation assumed something of the sizes. The model may still define a result for these.
                 unmet = error
         why = self._why_specific if unmet is None else unmet.problem
         try:
-            build = self._kept_build(inputs, False, distrusted, why)
+            compiled = self._cached(inputs, False, distrusted, why)
         except ValidationError as error:
             raise ValidationError(f"{unmet or self._source.describe_shapes(inputs)}; {error}") from None
-        if self._specific.keeps_rebuilding:
+        if self._by_shape.keeps_missing:
             self._warn.of_rebuilding(why)
-        return build, build.act(inputs, warms)
+        return compiled, compiled.executable.run(inputs)
 
-    def _build_with_names(self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable]) -> _Build | None:
+    def _for_all_shapes(self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable]) -> _Compiled | None:
         if self._translation is not None and not distrusted and self._source.is_as_declared(inputs):
             with self._lock:
-                self._general = self._general or self._build(self._translation)
+                self._general = self._general or self._compile(self._translation)
             return self._general
         if self._keeps_names:
             try:
                 # So a decoder that is an `If` on "is there a cache" is built twice, and not for each token.
-                build = self._kept_build(inputs, True, distrusted)
+                compiled = self._cached(inputs, True, distrusted)
             except ValidationError:
                 self._keeps_names = self._translation is not None
             else:
-                if self._specific.keeps_rebuilding:
+                if self._by_shape.keeps_missing:
                     self._warn.of_rebuilding(self._why_specific)
-                return build
+                return compiled
         return None
 
-    def _kept_build(
+    def _cached(
         self, inputs: Mapping[str, Array], keep_names: bool, distrusted: frozenset[Hashable], why: str = ""
-    ) -> _Build:
-        return self._specific.get(
+    ) -> _Compiled:
+        return self._by_shape.get(
             lambda: (self._source.key(inputs, keep_names), distrusted),
-            lambda: self._build(self._source.translate_for(inputs, keep_names, self._host, distrusted), why),
+            lambda: self._compile(self._source.translate_for(inputs, keep_names, self._host, distrusted), why),
         )
 
-    def _build(self, translation: Translation, why: str = "") -> _Build:
+    def _compile(self, translation: Translation, why: str = "") -> _Compiled:
         if translation.body is None:
-            graph = CompiledGraph(translation.source, self.candidates, self._warn, why)
-            return _Build(translation, checked(graph, translation.index_checks))
+            graph = CompiledGraph(translation.source, self.candidates, self._warn, why, translation.index_checks)
+            return _Compiled(translation, graph)
         assert self._host is not None
-        return _Build(translation, CompiledPlan(translation, self.candidates, self._host, self._warn, why))
+        return _Compiled(translation, CompiledPlan(translation, self.candidates, self._host, self._warn, why))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from webnn_native.compile.lazy_list import LazyList
+from webnn_native.autotune.lazy_list import LazyList
 
 from ..helpers import RUNTIME_MODULES, in_new_process, require_installed
 

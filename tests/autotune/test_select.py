@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.autotune import select
+from webnn_native.autotune.timing import Ranking
 from webnn_native.backends.onnxruntime.backend import OnnxRuntimeBackend
-from webnn_native.compile import race
-from webnn_native.compile.timing import Ranking
 from webnn_native.formats.onnx import lowerings
 
 from ..helpers import assert_same, build, needs, noise
@@ -21,16 +21,16 @@ def two_runtimes():
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Sets the time that each candidate takes, and counts the races."""
-    seconds, races = {}, []
+    """Sets the time that each candidate takes, and counts the rankings."""
+    seconds, rankings = {}, []
 
     def rank(runs, default, drop, handicaps, threads):
-        races.append(handicaps)
+        rankings.append(handicaps)
         times = dict(sorted(((name, seconds.get(name, 9.0)) for name in runs), key=lambda item: item[1]))
         return Ranking(next(iter(times)), times, seconds.get("certain", True))
 
-    monkeypatch.setattr(race, "rank", rank)
-    return seconds, races
+    monkeypatch.setattr(select, "rank", rank)
+    return seconds, rankings
 
 
 def relu_on(context):
@@ -46,13 +46,13 @@ def test_the_placement_shows_real_times():
 
 @pytest.mark.parametrize(("winner", "name"), [(ORT, "onnxruntime"), (TFLITE, "tflite")])
 def test_the_faster_one_wins_and_is_remembered(clock, tmp_path, winner, name):
-    seconds, races = clock
+    seconds, rankings = clock
     seconds[winner] = 0.002
     first, second = (relu_on(needs("fastest", cache_dir=tmp_path)) for _ in range(2))
-    assert (first.backend, second.backend, len(races)) == (name, name, 1)
+    assert (first.backend, second.backend, len(rankings)) == (name, name, 1)
     assert f"{winner} 2 ms" in second.reason and "remembered" in second.reason
     relu_on(needs("fastest", cache_dir=tmp_path, threads=1))
-    assert len(races) == 2
+    assert len(rankings) == 2
 
 
 def test_one_that_disagrees_cannot_win(clock, monkeypatch):
@@ -86,16 +86,16 @@ def test_a_doubtful_choice_is_not_remembered(clock, tmp_path):
     assert len(clock[1]) == 2
 
 
-def test_named_dimensions_are_raced_at_the_first_run_with_the_cost_of_new_shapes(clock):
-    seconds, races = clock
+def test_named_dimensions_are_autotuned_at_the_first_run_with_the_cost_of_new_shapes(clock):
+    seconds, rankings = clock
     seconds[TFLITE], context = 0.001, needs("fastest")
     builder = webnn.MLGraphBuilder(context)
     graph = builder.build({"y": builder.relu(builder.input("x", ["n"]))})
-    assert context.compute(graph, {"x": noise(0)})["y"].shape == (0,) and not races
+    assert context.compute(graph, {"x": noise(0)})["y"].shape == (0,) and not rankings
     for length in (64, 3, 64):
         assert_same(context.compute(graph, {"x": noise(length)})["y"], np.maximum(noise(length), 0))
         assert graph.placement[0].backend == "tflite"
-    assert len(races) == 1 and races[0][TFLITE] > 0
+    assert len(rankings) == 1 and rankings[0][TFLITE] > 0
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -9,6 +9,8 @@ import onnx
 from onnx import helper
 
 from ..cache.sources import RememberedSource
+from ..compile.lowered import describe_refusals
+from ..compile.pipeline import finish, lower
 from ..errors import NotSupportedError
 from ..formats.onnx.model import write_model
 from ..formats.onnx.table import ONNX_TARGET
@@ -18,8 +20,6 @@ from ..importers.onnx.tensors import type_name
 from ..importers.source import Source
 from ..ir.weights import Weight
 from ..signature import MLOperandDescriptor
-from .lowered import describe_refusals
-from .pipeline import finish, lower
 
 
 def save(source: Source, outputs: Mapping[str, MLOperandDescriptor], path: str | os.PathLike[str]) -> None:

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.autotune import takeover
+from webnn_native.autotune.candidates import Candidates
+from webnn_native.autotune.timing import Ranking
 from webnn_native.backends.base import Settings
 from webnn_native.backends.onnxruntime.backend import OnnxRuntimeBackend
-from webnn_native.compile import challenge, kept
-from webnn_native.compile.candidates import Candidates
 
 from ..helpers import in_new_process, needs, noise, save_small_model
 
@@ -100,10 +101,11 @@ def test_a_bug_in_a_background_build_surfaces(load):
     ("slowdown", "is_software", "device"), [(1.1, False, "gpu"), (3, False, "cpu"), (3, True, "gpu")]
 )
 def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_names, slowdown, is_software, device):
-    def best_times(programs, inputs):
-        return [slowdown if program.backend.device == "gpu" else 1 for program in programs]
+    def rank(runs, default, most_seconds):
+        on_gpu = default if takes_names else "onnxruntime on the GPU"
+        return Ranking(default, {name: slowdown if name == on_gpu else 1 for name in runs}, True)
 
-    monkeypatch.setattr(challenge, "_best_times", best_times)
+    monkeypatch.setattr(takeover, "rank", rank)
     accelerator = Accelerator("gpu", takes_names)
     accelerator.is_software = is_software
     model, device_for = load(accelerator)
@@ -111,22 +113,10 @@ def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_name
     assert device_for(1) == device
 
 
-def test_builds_are_kept_by_the_memory_that_they_hold():
-    class Build:
-        def __init__(self, held_bytes):
-            self.held_bytes = held_bytes
-
-    for size, count in ((1, 20), (kept.MAX_BYTES_KEPT // 5, 5), (kept.MAX_BYTES_KEPT, 3)):
-        builds = kept.KeptBuilds()
-        for key in range(20):
-            builds.keep(key, Build(size))
-        assert [key for key in range(20) if builds.find(key)] == list(range(20 - count, 20))
-
-
 def test_a_process_exits_during_a_background_build():
     code = """
         import threading
-        from webnn_native.compile.background import Background
+        from webnn_native.autotune.background import Background
         build = Background(threading.Event().wait)
         print("done")
     """

@@ -1,8 +1,6 @@
-"""Trying compiled graphs out: inputs to run them on, how far apart their answers are, and how long they take."""
+"""Inputs to try executables on, when the user has given none or too few."""
 
-import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,8 +8,6 @@ from ..ir import dims
 from ..ir.conditions import Condition
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph
-
-_Name = TypeVar("_Name", bound=Hashable)
 
 
 def made_up(name: str, shape: Sequence[int], data_type: str, random: "np.random.Generator") -> Array:
@@ -48,36 +44,3 @@ def smaller_inputs(
                 found.append({name: np.array(feeds[name][cut], order="C") for name, cut in cuts.items()})
                 break
     return found
-
-
-def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
-    """The largest difference in any output, over that output's largest finite magnitude."""
-    worst = 0.0
-    for name, wanted in expected.items():
-        differ = (actual[name] != wanted) & ~(np.isnan(actual[name]) & np.isnan(wanted))
-        if differ.any():
-            with np.errstate(all="ignore"):
-                distance = np.abs(actual[name][differ].astype(np.float64) - wanted[differ]).max()
-                error = distance / np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0)
-            worst = max(worst, np.inf if np.isnan(error) else float(error))
-    return worst
-
-
-def take_turns(
-    contenders: Mapping[_Name, Callable[[], object]],
-    rounds: int,
-    seconds_each: float = np.inf,
-    least_rounds: int = 3,
-    after_round: Callable[[], object] = lambda: None,
-) -> dict[_Name, list[float]]:
-    """Seconds for each call. Changing who starts spreads the machine's drift; one that has had its time sits out."""
-    times: dict[_Name, list[float]] = {name: [] for name in contenders}
-    for turn in range(rounds):
-        names = [name for name in contenders if turn < least_rounds or sum(times[name]) < seconds_each]
-        for index in range(turn, turn + len(names)):
-            name = names[index % len(names)]
-            start = time.perf_counter()
-            contenders[name]()
-            times[name].append(time.perf_counter() - start)
-        after_round()
-    return times

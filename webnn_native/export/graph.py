@@ -4,6 +4,8 @@ from pathlib import Path
 
 from ..backends.base import Settings
 from ..backends.litert.backend import TfliteBackend
+from ..compile.lowered import Lowered, describe_refusals
+from ..compile.pipeline import finish, lower, unheld_outputs
 from ..errors import NotSupportedError
 from ..files import protect_inputs, staged, staged_folder
 from ..formats.mil import package
@@ -14,9 +16,7 @@ from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_TARGET
 from ..ir.graph import Graph, SourceGraph
 from ..passes.target import Target
-from .lowered import Lowered, describe_refusals
-from .pipeline import finish, lower, unheld_outputs
-from .warner import Warner
+from ..warner import Warner
 
 
 def export(source: SourceGraph, path: Path, precision: str | None) -> None:

@@ -1,10 +1,10 @@
-"""The race, on a simulated clock."""
+"""The timer, on a simulated clock."""
 
 import random
 
 import pytest
 
-from webnn_native.compile import timing
+from webnn_native.autotune import timing
 
 
 class Machine:
@@ -28,7 +28,7 @@ class Machine:
 
         return run
 
-    def race(self, **contenders):
+    def rank(self, **contenders):
         dropped = []
         runs = {name: self.contender(name, *figures) for name, figures in contenders.items()}
         return timing.rank(runs, "default", dropped.append), dropped
@@ -38,24 +38,24 @@ class Machine:
 @pytest.mark.parametrize(("other", "winner"), [((0.070, 1.1), "default"), ((0.052, 2.5), "other")])
 def test_bursts_do_not_turn_the_ranking_round(monkeypatch, burst, quiet, other, winner):
     for seed in range(20):
-        ranking, _ = Machine(monkeypatch, seed, burst, quiet).race(default=(0.06, 2.0), other=other)
+        ranking, _ = Machine(monkeypatch, seed, burst, quiet).rank(default=(0.06, 2.0), other=other)
         assert ranking.winner == winner, seed
 
 
 def test_a_small_lead_does_not_unseat_the_default(monkeypatch):
-    ranking, _ = Machine(monkeypatch).race(default=(0.01,), other=(0.0099,))
+    ranking, _ = Machine(monkeypatch).rank(default=(0.01,), other=(0.0099,))
     assert (ranking.winner, ranking.is_certain) == ("default", True)
 
 
-def test_a_close_race_is_timed_for_longer_and_may_stay_doubtful(monkeypatch):
+def test_a_close_contest_is_timed_for_longer_and_may_stay_doubtful(monkeypatch):
     clear = Machine(monkeypatch, jitter=0.5)
-    assert clear.race(default=(0.2,), other=(0.02,))[0].is_certain
+    assert clear.rank(default=(0.2,), other=(0.02,))[0].is_certain
     close = Machine(monkeypatch, jitter=0.5)
-    assert not close.race(default=(0.2,), other=(0.2,))[0].is_certain and close.now > 3 * clear.now
+    assert not close.rank(default=(0.2,), other=(0.2,))[0].is_certain and close.now > 3 * clear.now
 
 
 def test_a_clear_loser_is_dropped_early(monkeypatch):
     machine = Machine(monkeypatch)
-    ranking, dropped = machine.race(default=(0.01,), other=(0.009,), slow=(0.05,))
+    ranking, dropped = machine.rank(default=(0.01,), other=(0.009,), slow=(0.05,))
     assert (ranking.winner, dropped) == ("other", ["slow"])
     assert machine.calls.count("slow") < machine.calls.count("other") / 3

@@ -3,7 +3,7 @@
 import itertools
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -29,9 +29,19 @@ class Candidates(NamedTuple):
     def first(self) -> Backend:
         return self.chains[0][0]
 
-    def for_many_shapes(self) -> "Candidates":
-        chains = (LazyList(backend.for_many_shapes() for backend in chain) for chain in self.chains)
-        return self._replace(chains=LazyList(chains))
+    def with_each(self, change: Callable[[Backend], Backend]) -> "Candidates":
+        return self._replace(chains=LazyList(LazyList(map(change, chain)) for chain in self.chains))
+
+    def taking_dynamic_dimensions(self) -> Sequence[Sequence[Backend]]:
+        """Without fallbacks, since a piece of a graph may lack the input that tells a dimension's size."""
+        return LazyList(
+            chain[:1]
+            for chain in self.chains
+            if chain[0].takes_named_dimensions and (chain[0].device == self.first.device or not self.device_is_demanded)
+        )
+
+    def proven_on_the_cpu(self) -> Sequence[Backend] | None:
+        return next((chain for chain in self.chains if chain[0].device == "cpu" and chain[0].proven), None)
 
 
 def find_candidates(

@@ -1,0 +1,1 @@
+"""Which backend runs a graph: the candidates, and the checking and timing of them."""

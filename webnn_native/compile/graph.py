@@ -1,0 +1,239 @@
+"""A graph that is ready to run at any size of its dynamic dimensions.
+
+A general executable serves all sizes, where a backend takes dynamic dimensions. Otherwise each shape gets its own. With
+`"auto"` and `"fastest"`, a second backend may then take over the shapes that keep coming.
+"""
+
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from ..autotune.candidates import Candidates
+from ..autotune.inputs import made_up_inputs, smaller_inputs
+from ..autotune.select import CheckedOnce, Feeds, fastest
+from ..autotune.takeover import CLEARLY_SLOWER, Alternative, Takeover
+from ..autotune.timing import LEAST_LEAD
+from ..backends.base import Backend
+from ..cache.folders import building_for
+from ..errors import FallbackWarning, NotSupportedError, OperationError
+from ..importers.index_checks import IndexChecks
+from ..ir import dims
+from ..ir.graph import Graph, Origin, SourceGraph
+from ..placement import Kind, Site
+from ..runtime.boundary import PastLimit
+from ..runtime.executable import Buffers, DeviceLost, Executable
+from ..runtime.program import Program
+from ..signature import Signature
+from ..warner import Warner
+from .empty import for_sizes, never_empty
+from .lowered import describe_refusals
+from .program import compile_graph
+from .shape_cache import ShapeCache
+
+
+class CompiledGraph(Executable):
+    """Checks the inputs, finds or compiles the executable for their shapes, and tells where each operator ran."""
+
+    def __init__(
+        self,
+        source: SourceGraph,
+        candidates: Candidates,
+        warn: Warner,
+        why_one_shape: str = "",
+        index_checks: IndexChecks | None = None,
+    ) -> None:
+        """`why_one_shape` is for a graph that was translated for one set of shapes alone."""
+        self.source, graph = source, source.graph
+        self.signature, self.output_names = Signature(graph.inputs, source.conditions), graph.outputs.keys()
+        self._is_dynamic = bool(graph.dimension_names())
+        self._candidates = candidates.with_each(lambda b: b.for_many_shapes()) if self._is_dynamic else candidates
+        self._autotunes = candidates.policy == "fastest" and len(candidates.chains) > 1
+        self._warn, self._warn_of_fallback = warn, functools.partial(warn, FallbackWarning)
+        self._why_one_shape, self._index_checks = why_one_shape, index_checks
+        self._why_not_general = f"{candidates.first.name} needs numbers for dimensions"
+        self._model = next((file.name for file in source.files if file.suffix in (".onnx", ".tflite")), None)
+        self._general: Program | None = None  # Serves every shape, or the only one.
+        self._never_empty: set[dims.Dim] = set()  # The sizes that it cannot take to be 0.
+        self._takeover: Takeover | None = None
+        self._by_shape: ShapeCache[Program] = ShapeCache()
+        self._recent: tuple[Mapping[str, int] | None, Any] = None, None  # Sizes, and the program that they settled on.
+        self._sites: Mapping[Origin, Site] | None = None  # Those of the last run.
+        self._lock = threading.Lock()
+        for weight in graph.weights():
+            if weight.location is not None:  # Maps its file, so that a missing or short one fails now and not at a run.
+                weight.stored_bytes()
+        ends = graph.outputs.values() if self._is_dynamic else (*graph.inputs.values(), *graph.outputs.values())
+        has_empty_ends = any(0 in value.shape for value in ends)
+        # With dynamic dimensions the autotuner waits for the first run, so that it has the user's own inputs.
+        self._awaits_inputs = self._is_dynamic and self._autotunes and not has_empty_ends
+        with building_for(self._model):
+            if not (has_empty_ends or self._awaits_inputs):
+                self._compile_general({}, None)
+            if not self._is_dynamic or self._general is not None:
+                self._report(self._general or self.program({}))
+
+    @property
+    def held_bytes(self) -> int:  # type: ignore[override]
+        return self._by_shape.held_bytes + (self._general.held_bytes if self._general else 0)
+
+    def run(self, inputs: Any) -> Feeds:
+        """Takes inputs as a user gives them."""
+        feeds, sizes = self.signature.read(inputs)
+        if self._index_checks is not None:
+            self._index_checks.verify(feeds, sizes)
+        recent_sizes, program = self._recent
+        if recent_sizes is not sizes or program.sites is not self._sites:
+            program = self.program(sizes, feeds)
+        try:
+            return program.executable.run(feeds)
+        except OverflowError as error:
+            return self._after_overflow(error, program, sizes).run(feeds)
+
+    def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
+        sizes = self.signature.sizes(inputs)
+        if (checks := self._index_checks) is not None:
+            checks.verify({name: inputs[name].on_host() for name in checks.inputs}, sizes)
+        is_on_host = self._awaits_inputs and all(buffer.device is None for buffer in inputs.values())
+        program = self.program(sizes, {name: b.on_host() for name, b in inputs.items()} if is_on_host else None)
+        try:
+            program.executable.dispatch(inputs, outputs)
+        except OverflowError as error:
+            self._after_overflow(error, program, sizes).dispatch(inputs, outputs)
+
+    def program(self, sizes: Mapping[str, int], feeds: Feeds | None = None) -> Program:
+        """The one for these sizes. `feeds` are the inputs of the run, if they are on the host."""
+        recent_sizes, program = self._recent
+        if recent_sizes != sizes:
+            with building_for(self._model):
+                program = self._find(sizes, feeds)
+        if self._takeover is None or program is not self._takeover.meanwhile:
+            self._recent = sizes, program
+        if program.sites is not self._sites:
+            self._report(program)
+        return program
+
+    def sites(self) -> list[tuple[Origin, Site]]:
+        """Of every operator as it was written, in the last run."""
+        live = {node.origin for node in self.source.graph.nodes}
+        return [(origin, self._site(origin) if origin in live else Site(Kind.UNUSED)) for origin in self.source.origins]
+
+    def _find(self, sizes: Mapping[str, int], feeds: Feeds | None) -> Program:
+        graph = self.source.graph
+        if self._awaits_inputs:
+            with self._lock:
+                # An empty input says nothing about speed, so the default backend serves until another comes.
+                if self._awaits_inputs and (all(sizes.values()) or self._general is None):
+                    self._compile_general(sizes, feeds)
+                    self._awaits_inputs = not all(sizes.values())
+        if self._general is None or not all(dims.evaluate(dim, sizes) for dim in self._never_empty):
+            return self._by_shape.get(
+                lambda: tuple(sorted(sizes.items())),
+                lambda: for_sizes(graph, sizes, lambda fixed: self._choose(fixed, {}, None)[1]),
+            )
+        if (takeover := self._takeover) is None:
+            return self._general
+        if (found := self._by_shape.find(key := takeover.key(sizes))) is None:
+            verdict = takeover.verdict(sizes, lambda: feeds or made_up_inputs(graph, sizes))
+            found = verdict and self._by_shape.keep(key, verdict)
+        return found or takeover.meanwhile
+
+    def _compile_general(self, sizes: Mapping[str, int], feeds: Feeds | None) -> None:
+        graph = self.source.graph
+        if self._is_dynamic and not self._candidates.taking_dynamic_dimensions():
+            return
+        try:
+            backend, general = self._choose(graph, sizes, feeds)
+        except (NotSupportedError, dims.NeedsNumber, OperationError) as error:
+            is_failure = isinstance(error, OperationError) and self._candidates.policy != "auto"
+            if not self._is_dynamic or is_failure or isinstance(error, DeviceLost):
+                raise
+            self._why_not_general = f"with dynamic dimensions, {error}"
+        else:
+            alternative = self._alternative_to(backend)
+            self._takeover = alternative and Takeover(graph, general, alternative, self._warn_of_fallback)
+            self._never_empty, self._general, self._recent = never_empty(graph, backend), general, (None, None)
+
+    def _choose(self, graph: Graph, sizes: Mapping[str, int], feeds: Feeds | None) -> tuple[Backend, Program]:
+        """The backend that the context's policy picks for a graph, and what it compiles."""
+        candidates, is_dynamic = self._candidates, bool(graph.dimension_names())
+        chains = candidates.taking_dynamic_dimensions() if is_dynamic else candidates.chains
+        compile = functools.partial(compile_graph, graph)
+        if self._autotunes and all(sizes.values()):
+            feeds = feeds or made_up_inputs(graph, sizes)
+            return fastest(graph, chains, compile, feeds, smaller_inputs(graph, self.source.conditions, sizes, feeds))
+        failures: list[str] = []
+        for chain in chains:
+            try:
+                program = compile(chain)
+                break
+            except (OperationError, NotSupportedError, dims.NeedsNumber) as error:
+                may_go_on = is_dynamic or isinstance(error, OperationError)
+                if isinstance(error, DeviceLost) or not may_go_on or chain is chains[-1]:
+                    raise
+                failures.append(f"{chain[0]} failed to compile: {error}")
+        if failures and not is_dynamic:
+            self._warn_of_fallback(f"using {chain[0]}, because {'; '.join(failures)}")
+            program = program.as_fallback("; ".join(failures))
+        if not chain[0].proven and candidates.policy == "auto" and (on_cpu := candidates.proven_on_the_cpu()):
+            checked = CheckedOnce(graph, program, str(chain[0]), lambda: compile(on_cpu), self._warn_of_fallback)
+            program = program._replace(executable=checked)
+        return chain[0], program
+
+    def _alternative_to(self, serving: Backend) -> Alternative | None:
+        graph, candidates = self.source.graph, self._candidates
+        chain = candidates.chains[0]
+        first = chain[0]
+
+        def for_each_shape(sizes: Mapping[str, int]) -> Program:
+            return for_sizes(graph, sizes, lambda fixed: compile_graph(fixed, chain))
+
+        if self._is_dynamic and self._autotunes:  # The best accelerator, if the autotuner could not include it.
+            is_untried = first.device != "cpu" and not first.takes_named_dimensions
+            return Alternative(first, for_each_shape, True, 1 - LEAST_LEAD) if is_untried else None
+        is_exempt = first.is_software or candidates.device_is_demanded or candidates.policy != "auto"
+        if self._is_dynamic and serving is not first:
+            return Alternative(
+                first, for_each_shape, True, None if is_exempt or first.device != "gpu" else CLEARLY_SLOWER
+            )
+        if serving.device != "gpu" or is_exempt or (on_cpu := candidates.proven_on_the_cpu()) is None:
+            return None
+        return Alternative(on_cpu[0], lambda _: compile_graph(graph, on_cpu[:1]), False, 1 / CLEARLY_SLOWER)
+
+    def _after_overflow(self, error: OverflowError, program: Program, sizes: Mapping[str, int]) -> Executable:
+        """Inputs are checked before anything runs, so the first try has changed nothing.
+
+        An int64 that does not fit int32 is an error on Core ML and the GPUs. OpenVINO stands in for CPUs that take it.
+        """
+        backends = {site.backend for site in program.sites.values()}
+        if not self._candidates.fallback or not (isinstance(error, PastLimit) or "openvino" in backends):
+            raise error
+        cause = str(error) if isinstance(error, PastLimit) else "openvino has no int64, and an input does not fit int32"
+        program = self._on_the_cpu.program(sizes).as_fallback(cause)
+        self._sites = program.sites
+        self._warn_of_fallback(f"falling back to the CPU in runs like this one: {cause}")
+        return program.executable
+
+    @functools.cached_property
+    def _on_the_cpu(self) -> "CompiledGraph":
+        chain = [b for b in self._candidates.chains[0] if b.device == "cpu" and b.name not in ("coreml", "openvino")]
+        return CompiledGraph(self.source, Candidates("named", [chain], False, None), self._warn)
+
+    def _site(self, origin: Origin) -> Site:
+        if self._sites is None:
+            return Site(Kind.PENDING)
+        site = self._sites.get(origin, Site(Kind.EMPTY))
+        if missing_device := self._candidates.missing_device:
+            site = site.as_fallback(missing_device)
+        why = self._why_one_shape or (self._is_dynamic and self._general is None and self._why_not_general)
+        return site.noting(f"built for each shape: {why}") if why else site
+
+    def _report(self, program: Program) -> None:
+        self._sites = program.sites
+        causes = [self._candidates.missing_device] if self._candidates.missing_device else []
+        if program.refused:
+            causes.append(f"{self._candidates.first.name} has {describe_refusals(program.refused)}")
+        if causes:
+            self._warn_of_fallback(f"falling back to the CPU: {'; '.join(causes)}")
+        if self._by_shape.keeps_missing:
+            self._warn.of_rebuilding(self._why_not_general)

@@ -1,0 +1,1 @@
+"""Writes graphs and models as files for other runtimes."""

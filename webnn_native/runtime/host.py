@@ -1,0 +1,82 @@
+"""Runs ONNX nodes that WebNN cannot express: on ONNX Runtime where it can, and else on `onnx.reference`."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotSupportedError, OperationError, ValidationError
+from ..ir.data_types import Array
+from ..signature import NOTHING
+from .executable import HostExecutable
+
+# Some of ONNX Runtime's kernels find only when they run that they lack a case.
+_LACKING = re.compile(r"ONNXRuntimeError.*(unsupported|not supported|not.implemented|only supports?)", re.I | re.S)
+_BAD_INDEX = re.compile(r"indices element out of data bounds|invalid indice|Out of range value in index|out of bounds")
+
+Runner = Callable[[list[str], dict[str, Any]], Sequence[Any]]
+
+
+class Appended:
+    """A sequence that shares its list with the one that it was appended to, so that a loop which fills it is linear."""
+
+    def __init__(self, before: Any, item: Array) -> None:
+        is_last = isinstance(before, Appended) and before._length == len(before._items)
+        self._items: list[Array] = before._items if is_last else list(before)
+        self._items.append(item)
+        self._length: int = len(self._items)
+
+    def __iter__(self) -> Iterator[Array]:
+        return itertools.islice(self._items, self._length)
+
+    def copy(self) -> "Appended":
+        return self
+
+
+def as_in_onnx(value: Any, type: str = "") -> Any:
+    """A value of a plan, in the form that users and ONNX's runtimes have."""
+    if value is NOTHING:
+        return None
+    return list(value) if isinstance(value, Appended) else value.view(bool) if type == "bool" else value
+
+
+class OnHost(HostExecutable):
+    def __init__(
+        self, model: bytes, outputs: Collection[str], types: Mapping[str, str], runner: Runner | None, reads: list[str]
+    ) -> None:
+        """`runner` is ONNX Runtime's, if it has one for the `model`. `reads` names the user's inputs among its own."""
+        self._model, self._outputs, self._types, self._reads = model, list(outputs), types, reads
+        self._run = runner or self._on_reference()
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        try:
+            results = self._results({name: as_in_onnx(value, self._types[name]) for name, value in inputs.items()})
+        except (MemoryError, NotSupportedError):
+            raise
+        except Exception as error:  # Neither runtime's exceptions have a common base.
+            given = f", which reads the inputs {self._reads}," if self._reads else ""
+            kind = ValidationError if type(error).__name__ == "InvalidArgument" else OperationError
+            raise (IndexError if _BAD_INDEX.search(str(error)) else kind)(
+                f"a step on the host{given} failed: {error}"
+            ) from error
+        return {
+            name: NOTHING if value is None else value.view(np.uint8) if self._types[name] == "bool" else value
+            for name, value in zip(self._outputs, results)
+        }
+
+    def _results(self, feeds: dict[str, Any]) -> Sequence[Any]:
+        try:
+            return self._run(self._outputs, feeds)
+        except Exception as error:
+            if _LACKING.search(str(error)):
+                with contextlib.suppress(NotSupportedError):
+                    return self._on_reference()(self._outputs, feeds)
+            raise
+
+    def _on_reference(self) -> Runner:
+        from .host_reference import reference_runner  # It imports onnx.
+
+        return reference_runner(self._model, self._types)
