@@ -1,6 +1,6 @@
 """Write a BERT sentence encoder with the builder, on weights from a .safetensors file, and compare some texts.
 
-Needs: pip install huggingface-hub "tokenizers>=1"
+Needs: pip install tokenizers
 """
 
 import argparse
@@ -63,7 +63,9 @@ def main() -> None:
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     folder = Path(args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=files))
     config = json.loads((folder / "config.json").read_bytes())
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     context = webnn.create_context(backend=args.backend)
     graph = build_encoder(context, folder / "model.safetensors", config)
 

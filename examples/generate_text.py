@@ -63,7 +63,9 @@ def main() -> None:
 
     is_local = Path(args.source).is_file()
     file = args.source if is_local else hf_hub_download(args.source, "tokenizer.json")
-    tokenizer = Tokenizer.from_file(file).compile()
+    tokenizer = Tokenizer.from_file(file)
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     prompt = tokenizer.encode(args.prompt).ids
     if not len(prompt) or args.tokens < 1:
         parser.error("give a prompt, and ask for a token or more")
@@ -73,9 +75,12 @@ def main() -> None:
     decoder = webnn.Decoder(model, max_length=len(prompt) + args.tokens)
 
     print(args.prompt, end="")
-    stream = tokenizer.decode_stream(prompt)
+    tokens, shown = list(prompt), len(tokenizer.decode(prompt))
     for token in decoder.generate(prompt, max_new_tokens=args.tokens):
-        print(stream.step(token) or "", end="", flush=True)
+        tokens.append(token)
+        text = tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may take several tokens.
+        print(text[shown:], end="", flush=True)
+        shown = max(shown, len(text))
 
     # The prompt is still in the cache, so another continuation of it starts at once.
     decoder.reset(len(prompt))

@@ -100,7 +100,9 @@ def main() -> None:
         parser.error(f"cannot read {args.sound} as a WAV file of integer samples: {error}")
     if not (args.folder / ENCODER).exists():
         export(args.source, args.folder)
-    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     names = ("endoftext", "startoftranscript", args.language, "transcribe", "notimestamps")
     end, *prompt = (tokenizer.token_to_id(f"<|{name}|>") for name in names)
     if None in prompt:

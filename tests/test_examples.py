@@ -34,7 +34,7 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    pytest.importorskip("tokenizers", "1")
+    pytest.importorskip("tokenizers")
     pytest.importorskip("huggingface_hub")
     model = {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(WORDS)}, "unk_token": "zero"}
     content = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}

@@ -10,7 +10,7 @@ from ..helpers import save_sentence_encoder
 
 @pytest.fixture
 def ranked(command, monkeypatch):
-    pytest.importorskip("tokenizers", "1")
+    pytest.importorskip("tokenizers")
     words = {"type": "WordLevel", "vocab": {"tax": 0, "cat": 1, "dog": 2}, "unk_token": "tax"}
     content = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": words}
     Path("tokenizer.json").write_text(json.dumps(content))

@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 
-from ..errors import NotSupportedError
 from ..importers.hub import HubName, download
 from ..ir.data_types import Array
 from ..loading import load_onnx
@@ -14,9 +13,9 @@ from ..optimizer import optimize
 from ..text import printable, table
 from . import options
 from .run import where_it_ran
+from .tokenizer import Tokenizer
 
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-_FILES = ("onnx/model.onnx", "tokenizer.json")
 _MAX_TOKENS = 256  # The length that the model was trained for.
 _SEARCH_SECONDS = 30
 _QUESTION = "How do I make my bread rise?"
@@ -37,18 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with options.chosen_context(args) as context:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError as error:
-            raise NotSupportedError(f"the demo needs more: pip install tokenizers ({error})") from error
-        model_path, tokenizer_path = (download(HubName(_REPOSITORY, None, file)) for file in _FILES)
-        tokenizer = Tokenizer.from_file(str(tokenizer_path)).compile()
-        # An argument that was not valid in the terminal's encoding has surrogates, which the tokenizer refuses.
-        texts = [text.encode(errors="replace").decode() for text in (args.question, *args.sentences)]
-        tokens = [
-            [i for i, real in zip(found.ids, found.attention_mask) if real][:_MAX_TOKENS]
-            for found in map(tokenizer.encode, texts)
-        ]
+        tokenizer = Tokenizer(download(HubName(_REPOSITORY, None, "tokenizer.json")))
+        model_path = download(HubName(_REPOSITORY, None, "onnx/model.onnx"))
+        tokens = [tokenizer.encode(text)[:_MAX_TOKENS] for text in (args.question, *args.sentences)]
         mask = np.arange(max(map(len, tokens))) < np.array([[len(row)] for row in tokens])
         ids = np.zeros(mask.shape, np.int64)
         ids[mask] = np.concatenate(tokens)

@@ -10,13 +10,12 @@ import re
 import statistics
 import time
 from pathlib import Path
-from typing import Any
 
 from ..decoding.decoder import Decoder
-from ..errors import NotSupportedError
 from ..importers import hub
 from ..text import printable
 from . import options
+from .tokenizer import Tokenizer, without_surrogates
 
 _TOKENIZER = "tokenizer.json"
 _CONFIGURATIONS = ("generation_config.json", "genai_config.json", "config.json")
@@ -46,26 +45,24 @@ def run(args: argparse.Namespace) -> int:
         model = options.load_model(args, context)
         try:
             file = _find_tokenizer(args)
-            tokenizer = _read_tokenizer(file)
-            # An argument that was not valid in the terminal's encoding has surrogates, which the tokenizer refuses.
-            prompt = args.prompt.encode(errors="replace").decode()
-            ids = [int(token) for token in tokenizer.encode(prompt, padding=None, truncation=None).ids]
+            tokenizer = Tokenizer(file)
+            ids = tokenizer.encode(args.prompt)
             if not ids:
                 raise options.UsageError("the prompt is empty")
             decoder, moments = Decoder(model, max_length=len(ids) + args.max_new_tokens), [time.perf_counter()]
             tokens = decoder.generate(
                 ids,
                 max_new_tokens=args.max_new_tokens,
-                stop=_end_tokens([*_folders_of(args.model), file.parent]) or _special_tokens(tokenizer),
+                stop=_end_tokens([*_folders_of(args.model), file.parent]) or tokenizer.special_tokens(),
                 **{name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")},
             )
         except ValueError as error:
             raise options.UsageError(error) from error
-        _show(prompt)
-        stream = tokenizer.decode_stream(ids, skip_special_tokens=True)
+        _show(without_surrogates(args.prompt))
+        text_of = tokenizer.stream(ids)
         for token in tokens:
             moments.append(time.perf_counter())
-            _show(stream.step(token) or "")
+            _show(text_of(token) or "")
     # The median leaves out reading the prompt, and the builds.
     gaps = [later - earlier for earlier, later in itertools.pairwise(moments)]
     rate = 1 / statistics.median(gaps) if gaps else 0
@@ -99,17 +96,6 @@ def _find_tokenizer(args: argparse.Namespace) -> Path:
         return hub.download(name if named and name.file else name._replace(file=_TOKENIZER))
 
 
-def _read_tokenizer(path: Path) -> Any:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise NotSupportedError(f'generate needs more: pip install "webnn-native[generate]" ({error})') from error
-    try:
-        return Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
-    except Exception as error:  # The library raises a plain Exception.
-        raise options.UsageError(f"cannot read the tokenizer {path}: {error}") from error
-
-
 def _end_tokens(folders: list[Path]) -> list[int]:
     """Those that the model's configuration names, if there is one at hand."""
     for path in filter(Path.is_file, (folder / name for folder in folders for name in _CONFIGURATIONS)):
@@ -121,7 +107,3 @@ def _end_tokens(folders: list[Path]) -> list[int]:
             case {"eos_token_id": int() | list() as found} | {"model": {"eos_token_id": int() | list() as found}}:
                 return found if isinstance(found, list) else [found]
     return []
-
-
-def _special_tokens(tokenizer: Any) -> list[int]:
-    return [token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special]

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, named `hf://OWNER/REPO[@REVISION][/FILE]`."""
+"""Models on the Hugging Face Hub, named as its own tools name them: `hf://[TYPE/]OWNER/REPO[@REVISION][/FILE]`."""
 
 import contextlib
 import os
@@ -15,7 +15,10 @@ from .onnx import wire
 SCHEME = "hf://"
 
 # A revision has a slash only if it is one of the hub's own refs; any other is written %2F, as in the hub's URLs.
-_NAME = re.compile(SCHEME + r"([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(.*))?")
+_NAME = re.compile(
+    SCHEME + r"(?:(model|dataset|space)s/)?+(?!buckets/)([\w.-]+/[\w.-]+)"
+    r"(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(.*))?"
+)
 _SUFFIXES = (".onnx", ".tflite")
 _USUAL_FILE = "onnx/model.onnx"
 
@@ -24,18 +27,20 @@ class HubName(NamedTuple):
     repository: str
     revision: str | None
     file: str | None
+    type: str = "model"
 
     @classmethod
     def parse(cls, text: str) -> "HubName":
         found = _NAME.fullmatch(text)
         if found is None or ".." in re.split(r"[/\\]", urllib.parse.unquote(text)):
             raise ValidationError(f"a model on the hub is named {SCHEME}OWNER/REPO[@REVISION][/FILE]; got {text!r}")
-        repository, revision, file = found.groups()
-        return cls(repository, revision and urllib.parse.unquote(revision), file or None)
+        type, repository, revision, file = found.groups()
+        return cls(repository, revision and urllib.parse.unquote(revision), file or None, type or "model")
 
     def __str__(self) -> str:
         revision = f"@{urllib.parse.quote(self.revision, safe='')}" if self.revision else ""
-        return f"{SCHEME}{self.repository}{revision}{f'/{self.file}' if self.file else ''}"
+        type = "" if self.type == "model" else f"{self.type}s/"
+        return f"{SCHEME}{type}{self.repository}{revision}{f'/{self.file}' if self.file else ''}"
 
 
 def download_model(name: HubName) -> Path:
@@ -45,7 +50,7 @@ def download_model(name: HubName) -> Path:
     snapshot = path.parents[len(Path(file).parts) - 1]  # It is named after the commit, which the data must be from.
     for data in sorted(Path(os.path.normpath(found)) for found in _external_data(path)):
         if data.is_relative_to(path.parent):  # The importer refuses any other.
-            download(HubName(name.repository, snapshot.name, data.relative_to(snapshot).as_posix()))
+            download(name._replace(revision=snapshot.name, file=data.relative_to(snapshot).as_posix()))
     return path
 
 
@@ -55,7 +60,7 @@ def download(name: HubName) -> Path:
 
     assert name.file is not None
     with _reaching(name):
-        return Path(hf_hub_download(name.repository, name.file, revision=name.revision))
+        return Path(hf_hub_download(name.repository, name.file, repo_type=name.type, revision=name.revision))
 
 
 def _choose_model(name: HubName) -> str:
@@ -78,11 +83,11 @@ def _list_files(name: HubName) -> tuple[list[str], bool]:
 
     try:
         with _reaching(name):
-            return list_repo_files(name.repository, revision=name.revision), True
+            return list_repo_files(name.repository, repo_type=name.type, revision=name.revision), True
     except OperationError as error:
         try:
             cached = snapshot_download(
-                name.repository, revision=name.revision, local_files_only=True, ignore_patterns="*"
+                name.repository, repo_type=name.type, revision=name.revision, local_files_only=True, ignore_patterns="*"
             )
         except (OSError, ValueError):
             raise error from error.__cause__

@@ -1,5 +1,6 @@
-"""Which external data files an `.onnx` file refers to."""
+"""Which external data files an `.onnx` file refers to, and where they may lie."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
@@ -10,16 +11,49 @@ from ... import _native
 from ...files import protect_inputs, protect_side_file
 from . import wire
 
+# Marks the folder in which a Hugging Face cache keeps the large files of all its repositories.
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+
 
 def data_path(tensor: onnx.TensorProto, model_path: Path) -> Path:
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    return model_path.parent.joinpath(*PureWindowsPath(location).parts)  # Which reads either kind of slash.
+    return model_path.parent.joinpath(*_location(tensor).parts)
+
+
+def check_inside(tensor: onnx.TensorProto, model_path: Path) -> None:
+    """Raises `ValueError` if the tensor's location leads out of the model's folder, other than by the hub's links."""
+    location, real = _location(tensor), Path(os.path.realpath(data_path(tensor, model_path)))
+    # Only a link may lead into the hub's store, or a model could read the files of other repositories.
+    climbs = Path(os.path.normpath(Path(*location.parts))).parts[:1] == ("..",)
+    if location.anchor or climbs or not any(real.is_relative_to(home) for home in _homes(model_path)):
+        raise ValueError(f"the data of {tensor.name!r} is at {location.as_posix()!r}, outside the model's folder")
+
+
+def _location(tensor: onnx.TensorProto) -> PureWindowsPath:
+    """That class reads either kind of slash."""
+    return PureWindowsPath(next((entry.value for entry in tensor.external_data if entry.key == "location"), ""))
+
+
+def _homes(model_path: Path) -> Iterator[Path]:
+    """The folders that a model's data may lie in, once links are followed."""
+    yield (folder := model_path.parent.resolve())
+    yield (real_folder := model_path.resolve().parent)
+    # In a Hugging Face cache, the files of a repository's `snapshots` are links into its `blobs`. Those may be links
+    # again, into subfolders of the `blobs` that all repositories share.
+    own = [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+    yield from own
+    stores = (real_folder.parent, *(blobs.parent.parent / "blobs" for blobs in (*own, real_folder)))
+    yield from (store for store in stores if (store / _SHARED_STORE_MARKER).is_file())
 
 
 def data_files(model: onnx.ModelProto, path: Path) -> frozenset[Path]:
     """Those of every tensor, whether or not an output needs it."""
+    return frozenset(data_path(tensor, path) for tensor in external_tensors(model))
+
+
+def external_tensors(model: onnx.ModelProto) -> Collection[onnx.TensorProto]:
+    """One for each location."""
     tensors = [*_tensors_of(model.graph), *(t for function in model.functions for t in tensors_in(function.node))]
-    return frozenset(data_path(tensor, path) for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
+    return {str(_location(tensor)): tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL}.values()
 
 
 def protect_data_file(path: Path, read: Collection[Path]) -> None:

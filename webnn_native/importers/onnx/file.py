@@ -12,7 +12,7 @@ from ...errors import NotSupportedError, OperationError
 from ..formats import why_unreadable
 from ..source import Declared
 from . import wire
-from .data_files import data_files
+from .data_files import check_inside, data_files, external_tensors
 from .structure import Functions, check_inlined_size, domain_of, live_nodes, opsets_of
 from .tensors import Tensor, kind_of, read_sparse, read_tensor
 
@@ -39,7 +39,7 @@ class OnnxFile:
 
 
 def read_file(path: Path, outputs: Sequence[str] | None, content: bytes | None = None) -> OnnxFile:
-    """With `content`, there is no file, and `path` only names the model in messages."""
+    """With `content`, there is no file: `path` names the model in messages and, if absolute, its data's folder."""
     try:
         return _read(path, outputs, content)
     except OSError as error:
@@ -60,6 +60,12 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
     graph, opsets = model.graph, opsets_of(model)
     if not graph.output or not opsets:
         raise ValueError("it is cut short, or is not an ONNX model")
+    external = data_files(model, path)
+    if external and given is not None and not path.is_absolute():
+        names = sorted(file.name for file in external)
+        raise ValueError(f"its weights are in the external files {names}, so load it by its path")
+    for tensor in external_tensors(model):  # Also those that no output needs: the cache reads every file.
+        check_inside(tensor, path)
     # Converters of classical models declare any opset for the domain that they hardly use.
     if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET and any(
         not domain_of(node.domain) and node.op_type != "Identity" for node in graph.node
@@ -67,11 +73,6 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
         raise NotSupportedError(
             f"{path} has opset {opsets['']}; upgrade it to {OLDEST_OPSET} or later with onnx.version_converter"
         )
-
-    external = data_files(model, path)
-    if external and given is not None:
-        names = sorted(file.name for file in external)
-        raise ValueError(f"its weights are in the external files {names}, so load it by its path")
 
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
     stored = {tensor.name for tensor in graph.initializer} | sparse.keys()
@@ -97,7 +98,7 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
     cut = frozenset() if chosen is None else frozenset(inputs) - needed
     return OnnxFile(
         path,
-        external | {path} if given is None else frozenset(),
+        external | {path} if given is None else external,
         {entry.key: entry.value for entry in model.metadata_props},
         model,
         opsets,
