@@ -113,7 +113,7 @@ def test_the_hubs_usual_model_with_its_data_and_then_offline(hub, path, monkeypa
     hub["main"]["onnx/model_q4.onnx"] = b"another"
     np.testing.assert_allclose(answer("hf://owner/repo"), Y, atol=1e-5)
     go_offline(monkeypatch)
-    for name in ("hf://owner/repo", "hf://owner/repo@main/onnx/model.onnx"):
+    for name in ("hf://owner/repo", "hf://owner/repo@main/onnx/model.onnx", "hf://models/owner/repo"):
         np.testing.assert_allclose(answer(name), Y, atol=1e-5)
     with pytest.raises(webnn.OperationError, match=r"cannot download hf://owner/repo/onnx/model_q4\.onnx"):
         answer("hf://owner/repo/onnx/model_q4.onnx")

@@ -168,6 +168,37 @@ def test_the_links_of_a_hugging_face_cache(context, tmp_path, model_is_a_link):
     assert_runs(webnn.load_onnx(path, context))
 
 
+def in_the_shared_store(cache, location="model.onnx.data"):
+    """As a Xet download leaves a model: each file links to a blob, which links into a store for all repositories."""
+    repository, store = cache / "models--some--model", cache / "blobs"
+    path, data = with_external_data(repository / "snapshots" / "abc", location)
+    for file, name, content in ((path, "1111", path.read_bytes()), (path.with_name("model.onnx.data"), "2222", data)):
+        stored, blob = store / name[:2] / name, repository / "blobs" / name
+        for folder in (stored.parent, blob.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        stored.write_bytes(content)
+        file.unlink(missing_ok=True)
+        link(blob, os.path.relpath(stored, blob.parent))
+        link(file, os.path.relpath(blob, file.parent))
+    (store / ".huggingface-shared-blobs").write_text("1\n")
+    return path
+
+
+def test_the_hubs_shared_store(context, tmp_path):
+    assert_runs(webnn.load_onnx(in_the_shared_store(tmp_path), context))
+
+
+@pytest.mark.parametrize("way", ["climbing", "unmarked", "link out"])
+def test_the_shared_store_is_no_way_to_other_files(reference, tmp_path, way):
+    path = in_the_shared_store(tmp_path, "../../../blobs/22/2222" if way == "climbing" else "model.onnx.data")
+    if way == "unmarked":
+        (tmp_path / "blobs" / ".huggingface-shared-blobs").unlink()
+    elif way == "link out":
+        link(stored := tmp_path / "blobs" / "22" / "2222", stored.rename(tmp_path / "token"))
+    with pytest.raises(webnn.OperationError, match="outside the model's folder"):
+        webnn.load_onnx(path, reference)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a mapped file")
 def test_a_loaded_model_outlives_its_files(context, tmp_path):
     path, data = with_external_data(tmp_path)

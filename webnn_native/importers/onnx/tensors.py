@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -24,7 +22,7 @@ from ...ops.call import MAX_RANK
 from ...ops.ir_builder import IRBuilder
 from ..formats import why_unreadable
 from ..source import inner_type
-from .data_files import data_path, tensors_in
+from .data_files import check_inside, data_path, tensors_in
 
 # Arrays up to this size are worked on at import. Shape arithmetic never needs more.
 MAX_EVALUATED_ELEMENTS = 4096
@@ -205,11 +203,8 @@ def read_sparse(proto: onnx.SparseTensorProto, model_path: Path) -> Tensor:
 
 def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> ExternalData:
     fields = {entry.key: entry.value for entry in proto.external_data}
-    location = fields.get("location", "")
+    check_inside(proto, model_path)
     path = data_path(proto, model_path)
-    real = Path(os.path.realpath(path))
-    if PureWindowsPath(location).anchor or not any(real.is_relative_to(home) for home in _homes(model_path)):
-        raise ValueError(f"the data of {proto.name!r} is at {location!r}, outside the model's folder")
     if not path.is_file():
         raise ValueError(f"its data file {path} is missing")
     data = ExternalData(path, tuple(proto.dims), data_type, int(fields.get("offset", 0)))
@@ -218,11 +213,3 @@ def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> Extern
             cause = why_unreadable(stream.read(64), "weights") or f"it ends before the tensor {proto.name!r} does"
         raise ValueError(f"its data file {path} is too short: {cause}")
     return data
-
-
-def _homes(model_path: Path) -> Iterator[Path]:
-    """The folders that a model's data may lie in."""
-    yield (folder := model_path.parent.resolve())
-    # In a Hugging Face cache, the files of `snapshots` are links into the `blobs` beside it.
-    yield from (parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots")
-    yield model_path.resolve().parent
