@@ -1,6 +1,8 @@
 import onnx
 import pytest
 
+from webnn_native import InferenceSession
+
 _MODEL = """
 <ir_version: 9, opset_import: ["": 18], producer_name: "maker", domain: "org", model_version: 300, doc_string: "é",
  metadata_props: ["alphabet": "a b c"]>
@@ -18,3 +20,8 @@ def path(tmp_path):
 @pytest.fixture
 def ort():
     return pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture
+def both(ort, path):
+    return [kind(path, providers=["CPUExecutionProvider"]) for kind in (InferenceSession, ort.InferenceSession)]

@@ -1,4 +1,5 @@
 import importlib
+import pickle
 import sys
 
 import numpy as np
@@ -67,3 +68,32 @@ def test_a_mistake_in_the_options_patches_nothing(ort):
     with pytest.raises(TypeError, match="backend"):
         patch_onnxruntime(backend="cuda")
     assert ort.InferenceSession is stock
+
+
+def test_a_subclass_from_before_the_patch_is_ours_only_inside_it(ort, path, tmp_path, monkeypatch):
+    (tmp_path / "pickling_client.py").write_text(
+        "import onnxruntime\n"
+        "class Session(onnxruntime.InferenceSession):\n"
+        "    def __init__(self, path):\n"
+        "        super().__init__(path, providers=['CPUExecutionProvider'])\n"
+        "        self.path = path\n"
+        "    def __getstate__(self): return self.path\n"
+        "    def __setstate__(self, path): self.__init__(path)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    kind = importlib.import_module("pickling_client").Session
+    with patch_onnxruntime(backend="reference"):
+        inside = [session := kind(path), pickle.loads(pickle.dumps(session))]
+    for session in (*inside, after := kind(path)):
+        np.testing.assert_array_equal(session.run(["y"], FEED)[0], Y)
+        assert isinstance(session, kind)
+    assert [session.model.placement[0].backend for session in inside] == ["reference"] * 2
+    assert not isinstance(after, InferenceSession)
+
+
+def test_a_subclass_from_inside_the_patch_is_stock_afterwards(ort, path):
+    with patch_onnxruntime():
+        kind = type("Subclass", (ort.InferenceSession,), {})
+    session = kind(path, providers=CPU)
+    np.testing.assert_array_equal(session.run(["y"], FEED)[0], Y)
+    assert isinstance(session, kind) and session.model is None

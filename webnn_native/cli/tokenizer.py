@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..errors import NotSupportedError
 from .options import UsageError
@@ -16,7 +17,7 @@ class Tokenizer:
         except ImportError as error:
             raise NotSupportedError(f'this command needs: pip install "webnn-native[generate]" ({error})') from error
         try:
-            found = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            found: Any = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
             if hasattr(found, "compile"):
                 found.padding = found.truncation = None
                 found = found.compile()
@@ -36,7 +37,7 @@ class Tokenizer:
             return self._tokenizer.decode_stream(prompt, skip_special_tokens=True).step
         from tokenizers.decoders import DecodeStream
 
-        stream = DecodeStream(prompt, skip_special_tokens=True)
+        stream: Any = DecodeStream(prompt, skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token)
 
     def special_tokens(self) -> list[int]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..importers.onnx.header import Header
+from ..importers.onnx.header import Header, declared_shape
 from ..signature import MLOperandDescriptor
 
 if TYPE_CHECKING:
@@ -15,13 +15,21 @@ if TYPE_CHECKING:
 _NO_VERSION = 2**63 - 1  # What ONNX Runtime reports for a model that has none.
 
 
-@dataclass
+@dataclass(frozen=True, repr=False)
 class NodeArg:
     """An input or an output. Its `type` is a string such as `"tensor(float)"`."""
 
     name: str
     type: str
-    shape: list[int | str | None]
+    _shape: tuple[int | str | None, ...]
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list, since clients write their own sizes into it."""
+        return list(self._shape)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass
@@ -35,7 +43,19 @@ class ModelMetadata:
     version: int
 
 
-def node_args(descriptors: Mapping[str, MLOperandDescriptor], header: Header) -> list[NodeArg]:
+def node_args(
+    descriptors: Iterable[tuple[str, MLOperandDescriptor]], header: Header, names: Collection[object]
+) -> list[NodeArg]:
+    """`names` has the dimensions of the model's inputs. Any other name is one that the file gives, or is left out."""
+
+    def shape_of(name: str, found: MLOperandDescriptor) -> list[int | str | None]:
+        ours = [size if isinstance(size, int) or size in names else None for size in found.shape]
+        written = declared_shape(header.types.get(name, b""))
+        if written is None or (ours and len(ours) != len(written)):
+            return ours
+        # Clients take a written name, even "?", for a dynamic dimension, and size their buffers by a written number.
+        return [a if isinstance(a, int) or b is None else b for a, b in zip(ours or [None] * len(written), written)]
+
     def type_of(name: str, data_type: str) -> str:
         if data_type not in ("sequence", "map", "optional", "sparse_tensor"):
             return tensor_type(data_type)
@@ -43,7 +63,7 @@ def node_args(descriptors: Mapping[str, MLOperandDescriptor], header: Header) ->
 
         return _type_string(onnx.TypeProto.FromString(header.types[name]))
 
-    return [NodeArg(name, type_of(name, found.data_type), list(found.shape)) for name, found in descriptors.items()]
+    return [NodeArg(name, type_of(name, found.data_type), (*shape_of(name, found),)) for name, found in descriptors]
 
 
 def model_metadata(metadata: dict[str, str], header: Header) -> ModelMetadata:

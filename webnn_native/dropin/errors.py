@@ -11,11 +11,15 @@ def like_stock(stock_name: str, kind: type, message: str) -> Exception:
     return _both(stock_name, kind)(message)
 
 
+def invalid_argument(message: str) -> Exception:
+    return like_stock("InvalidArgument", TypeError, message)
+
+
 @functools.cache
 def _both(stock_name: str, kind: type) -> type[Exception]:
     try:
         stock = getattr(import_runtime().capi.onnxruntime_pybind11_state, stock_name)
-    except ImportError:
+    except (ImportError, AttributeError):
         return kind
 
     def reduce(error: Exception) -> tuple[Any, ...]:  # A process pool pickles what its workers raise.

@@ -11,6 +11,8 @@ from typing import Any, Self
 from ..backends.onnxruntime.session import stock_session_class
 from ..context import create_context
 from ..errors import NotSupportedError
+from .binding import accept_our_sessions
+from .grafts import divert, grafted
 from .session import InferenceSession
 
 _NAME = "InferenceSession"
@@ -33,11 +35,13 @@ class PatchedSession(InferenceSession, metaclass=_EitherSession):
     """What `onnxruntime.InferenceSession` is under a patch."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # A reference may outlive the patch where it cannot be found and put back, as in a local variable.
-        # `copy` and `pickle` pass no arguments, and need one of ours.
-        if cls is PatchedSession and not _active and (args or kwargs):
+        # A reference may outlive the patch where it cannot be found and put back, as in a local variable or as
+        # a base class. `copy` and `pickle` pass no arguments, and need one of ours.
+        if _active or not (args or kwargs) or issubclass(cls, stock_session_class()):
+            return object.__new__(cls)
+        if cls is PatchedSession:
             return stock_session_class()(*args, **kwargs)
-        return super().__new__(cls)
+        return object.__new__(grafted(cls, stock_session_class(), InferenceSession))
 
     def _overrides(self) -> dict[str, Any]:
         return next((patch._options for patch in reversed(_active)), {})
@@ -61,7 +65,7 @@ class Patch:
 
 
 def patch_onnxruntime(**context_options: Any) -> Patch:
-    """Put `InferenceSession` in the place of ONNX Runtime's, at once, also in modules that have imported the name.
+    """Put `InferenceSession` in the place of ONNX Runtime's, at once, also in subclasses and imported names.
 
     The options are those of `create_context`, and win over a client's providers and threads. Used in a `with`, it is
     undone at the end, and the sessions that were made inside stay ours.
@@ -75,7 +79,16 @@ def patch_onnxruntime(**context_options: Any) -> Patch:
     with _changing:
         _active.append(patch)
         _replace(stock, PatchedSession, _was_imported)
+        divert(stock, _class_to_make)
+        accept_our_sessions()
     return patch
+
+
+def _class_to_make(cls: type, /, *args: Any, **kwargs: Any) -> type:
+    """A subclass that was defined before the patch, as insightface's is on import, has the stock class for its base."""
+    stock = stock_session_class()
+    is_theirs = cls is not stock and not issubclass(cls, InferenceSession)
+    return grafted(cls, PatchedSession, stock) if _active and is_theirs else cls
 
 
 def _replace(old: type, new: type, is_wanted: Callable[[ModuleType, str], bool]) -> None:

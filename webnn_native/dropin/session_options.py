@@ -1,24 +1,38 @@
 """What ONNX Runtime's `SessionOptions` and `RunOptions` mean here. Most only tune its own engine."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..backends.base import Settings
-from ..backends.onnxruntime.session import import_runtime, session_options, stock_session_class
+from ..backends.onnxruntime.session import import_runtime
 from ..context import MAX_THREADS
 from ..errors import NotSupportedError
-from ..warner import Warner
-from .providers import CPU
+from ..importers.onnx.header import Header
+from ..importers.source import Declared
+from . import probes
 
-# Options that make ONNX Runtime write a file, each with what to use instead.
-_FILES_NOT_WRITTEN = {"optimized_model_filepath": "cache_dir", "enable_profiling": "webnn_native.profile"}
-# A serialised ONNX model, of IR version 8 and opset 17, whose graph gives back its one input.
-_FLOAT_X = b"\x0a\x01x\x12\x06\x0a\x04\x08\x01\x12\x00"
-_SMALLEST_MODEL = b"\x08\x08\x3a\x1d\x12\x01g\x5a\x0b" + _FLOAT_X + b"\x62\x0b" + _FLOAT_X + b"\x42\x02\x10\x11"
+# Entries that change the answer, or are about ONNX Runtime's own graph, with the values at which they do neither.
+_OFF = ("0",)
+_STOCK_ONLY = {
+    "ep.cpu.qmoe_deferred_scale": _OFF,
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": _OFF,
+    "mlas.qnbit.force_fp32": _OFF,
+    "mlas.use_lut_gemm": _OFF,
+    "optimization.enable_cast_chain_elimination": _OFF,
+    "optimization.enable_gelu_approximation": _OFF,
+    "session.compile_only": _OFF,
+    "session.disable_quant_qdq": _OFF,
+    "session.enable_dq_matmulnbits_fusion": _OFF,
+    "session.enable_quant_qdq_cleanup": _OFF,
+    "session.gqa_value_layout": ("BNSH",),
+    "session.load_model_format": ("ONNX",),
+    "session.moe.offload.mode": ("off",),
+    "session.qdq_matmulnbits_accuracy_level": ("0", "1"),
+    "session.record_ep_graph_assignment_info": _OFF,
+    "session.set_denormal_as_zero": _OFF,
+}
 
 
 def context_options(options: Any) -> dict[str, Any]:
@@ -27,15 +41,11 @@ def context_options(options: Any) -> dict[str, Any]:
         return {}
     if not hasattr(options, "intra_op_num_threads"):
         raise TypeError(f"sess_options must be an onnxruntime.SessionOptions; got {type(options).__name__}")
-    for name, instead in _FILES_NOT_WRITTEN.items():
-        if getattr(options, name, None):
-            Warner()(UserWarning, f"SessionOptions.{name} is ignored, and no file is written; see {instead}")
     found: dict[str, Any] = {}
     if options.intra_op_num_threads > 0:
         found["threads"] = min(options.intra_op_num_threads, MAX_THREADS)
-    if _is_stock(options):
-        with contextlib.suppress(RuntimeError):  # It is not set.
-            found["fallback"] = options.get_session_config_entry("session.disable_cpu_ep_fallback") != "1"
+    if _entry(options, "session.disable_cpu_ep_fallback") == "1":
+        found["fallback"] = False
     return found
 
 
@@ -46,43 +56,78 @@ def default_options() -> Any:
         return None
 
 
-def refuse_replaced_weights(options: Any, initializers: Sequence[str]) -> None:
-    """`add_initializer` and `add_external_initializers` change the answer, and their values cannot be read back."""
-    if not initializers or not _is_stock(options):
+def data_folder(options: Any) -> Path | None:
+    """Where a model that is given as bytes has its external data."""
+    folder = _entry(options, "session.model_external_initializers_file_folder_path")
+    return Path(folder).absolute() if folder else None
+
+
+def writes_a_model(options: Any) -> bool:
+    return bool(getattr(options, "optimized_model_filepath", "")) or _entry(options, "ep.context_enable") == "1"
+
+
+def holds_providers(options: Any) -> bool:
+    """From `add_provider`, `add_provider_for_devices` or a selection policy."""
+    return hasattr(options, "has_providers") and options.has_providers()
+
+
+def check_supported(options: Any, header: Header) -> None:
+    """Raises `NotSupportedError` for what only ONNX Runtime's own engine can honour."""
+    if not _is_stock(options):
         return
-    runtime = import_runtime()
-    # Nor can their names. But adding a name twice fails, and a session that is loaded and never started holds a copy
-    # of the options on which to try that.
-    with _without_profiling(options):
-        holder = runtime.capi._pybind_state.InferenceSession(options, _SMALLEST_MODEL, False, False)
-    copy, value = holder.session_options, runtime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
-
-    def is_replaced(name: str) -> bool:
-        try:
-            copy.add_initializer(name, value)
-            copy.add_external_initializers([name], [value])
-        except Exception:  # Its exceptions have no common base.
-            return True
-        return False
-
-    if replaced := list(filter(is_replaced, dict.fromkeys(initializers))):
-        raise NotSupportedError(
-            f"the SessionOptions replace the initializers {replaced}, and their values cannot be read; "
-            "put them in the model instead"
-        )
+    for key, neutral in _STOCK_ONLY.items():
+        if (value := _entry(options, key)) and value not in neutral:
+            raise NotSupportedError(f"the SessionOptions set {key}={value}")
+    if not (header.weights or header.data_files):
+        return
+    # Weights that the options supply cannot be read back, and nor can their names. But adding a name twice fails.
+    copy = probes.copy_of(options)
+    zero = import_runtime().OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+    replaced = [
+        *_taken(header.weights, lambda name: copy.add_initializer(name, zero)),
+        *_taken(header.weights, lambda name: copy.add_external_initializers([name], [zero])),
+    ]
+    if header.data_files and hasattr(options, "add_external_initializers_from_files_in_memory"):
+        replaced += _files_in_memory(options, header.data_files)
+    if replaced:
+        raise NotSupportedError(f"the SessionOptions replace the weights in {replaced}, and cannot be read")
 
 
-def refuse_adapters(run_options: Any) -> None:
-    """An active LoRA adapter cannot be read back either. It feeds inputs, so a model without them fails to run."""
+def fixed_dimensions(options: Any, inputs: Mapping[str, Declared], header: Header) -> dict[str, int]:
+    """The free-dimension overrides, by name or by denotation, as `dims` for `load`."""
+    free = {
+        name: shape
+        for name, (_, shape) in inputs.items()
+        if name in header.types and shape and not all(isinstance(size, int) for size in shape)
+    }
+    if not free or not _is_stock(options):
+        return {}
+    copy = probes.copy_of(options)
+    if _entry(copy, "ep.context_enable") == "1":
+        copy.add_session_config_entry("ep.context_enable", "0")
     try:
-        _smallest_session().run(None, {"x": np.zeros((), np.float32)}, run_options)
+        overridden = probes.passing_session({name: header.types[name] for name in free}, copy).get_inputs()
+    except Exception as error:  # Its exceptions have no common base.
+        raise NotSupportedError(f"the SessionOptions do not fit the model: {error}") from error
+    found: dict[str, int | None] = {}
+    for arg in overridden:
+        for axis, (declared, given) in enumerate(zip(free[arg.name], arg.shape)):
+            if not isinstance(declared, int):
+                name, size = declared or f"{arg.name}[{axis}]", given if isinstance(given, int) else None
+                if size == 0 or found.setdefault(name, size) != size:
+                    raise NotSupportedError(f"the SessionOptions give the dimension {name!r} two sizes, or 0")
+    return {name: size for name, size in found.items() if size is not None and size > 0}  # -1 leaves it free.
+
+
+def has_adapters(run_options: Any) -> bool:
+    """An active LoRA adapter cannot be read back either. It feeds inputs, so a model without them fails to run."""
+    if not hasattr(run_options, "add_active_adapter"):
+        return False
+    try:
+        probes.smallest_session().run(None, {"x": np.zeros((), np.float32)}, run_options)
     except Exception as error:
-        raise NotSupportedError(f"a LoRA adapter cannot be applied; merge it into the model ({error})") from error
-
-
-@functools.cache
-def _smallest_session() -> Any:
-    return stock_session_class()(_SMALLEST_MODEL, session_options(Settings(threads=1)), [CPU])
+        return "input name" in str(error).lower()  # Other options fail there too, as one that shrinks a GPU's arena.
+    return False
 
 
 def _is_stock(options: Any) -> bool:
@@ -90,11 +135,30 @@ def _is_stock(options: Any) -> bool:
     return hasattr(options, "get_session_config_entry")
 
 
-@contextlib.contextmanager
-def _without_profiling(options: Any) -> Iterator[None]:
-    """Otherwise loading a model starts a profile's file."""
-    was, options.enable_profiling = options.enable_profiling, False
+def _entry(options: Any, key: str) -> str | None:
     try:
-        yield
-    finally:
-        options.enable_profiling = was
+        return options.get_session_config_entry(key) if _is_stock(options) else None
+    except RuntimeError:  # It is not set.
+        return None
+
+
+def _files_in_memory(options: Any, locations: Iterable[str]) -> list[str]:
+    bare, content = [name.removeprefix("./").removeprefix(".\\") for name in locations], bytes(4)
+
+    def taken_with(prefix: str) -> list[str]:
+        """Each spelling is tried on a new copy, since some releases take them all for one name."""
+        add = probes.copy_of(options).add_external_initializers_from_files_in_memory
+        return _taken(bare, lambda name: add([prefix + name], [content], [len(content)]))
+
+    return taken_with("") or taken_with("./") or taken_with(".\\")
+
+
+def _taken(names: Iterable[str], add: Callable[[str], object]) -> list[str]:
+    def is_taken(name: str) -> bool:
+        try:
+            add(name)
+        except Exception:  # Its exceptions have no common base.
+            return True
+        return False
+
+    return list(filter(is_taken, dict.fromkeys(names)))
