@@ -103,6 +103,15 @@ def test_free_dimension_overrides(ort, options, way):
     assert isinstance(ours, type(theirs)) and sessions[0].model is not None
 
 
+def test_an_exporter_sees_which_sizes_stock_cannot_infer(ort, options):
+    text = """(float[N, 4] x) => (float[N, "lost"] y, float[N, "found"] z) <int64[1] one = {1}> {
+        s = Shape(x) t = Div(s, one) y = Reshape(x, t) z = Neg(x) }"""
+    content, options.graph_optimization_level = parse(text).SerializeToString(), ort.GraphOptimizationLevel(0)
+    for kind in (InferenceSession, ort.InferenceSession):
+        assert [arg.shape for arg in kind(content, options, CPU).get_outputs()] == [["N", "lost"], ["N", 4]]
+    assert InferenceSession(content, providers=CPU).get_outputs()[0].shape == ["N", 4]
+
+
 def test_the_optimised_model_is_written_and_may_be_in_stocks_own_format(options, tmp_path):
     options.optimized_model_filepath = str(tmp_path / "m.ort")
     assert InferenceSession(saved(tmp_path), options, CPU).model is not None

@@ -66,6 +66,12 @@ def node_args(
     return [NodeArg(name, type_of(name, found.data_type), (*shape_of(name, found),)) for name, found in descriptors]
 
 
+def fills_in_names(args: Iterable[NodeArg], header: Header) -> bool:
+    """Whether any has a number for a dimension that the file gives a name."""
+    pairs = (pair for arg in args for pair in zip(arg.shape, declared_shape(header.types.get(arg.name, b"")) or ()))
+    return any(isinstance(ours, int) and isinstance(written, str) for ours, written in pairs)
+
+
 def model_metadata(metadata: dict[str, str], header: Header) -> ModelMetadata:
     return ModelMetadata(
         metadata,

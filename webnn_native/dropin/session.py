@@ -1,5 +1,6 @@
 """`InferenceSession`: ONNX Runtime's interface to a `Model`."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -21,7 +22,7 @@ from ..signature import MLOperandDescriptor
 from ..warner import Warner
 from . import probes, session_options
 from .binding import IOBinding, accept_our_sessions, check_fits
-from .description import ModelMetadata, NodeArg, model_metadata, node_args
+from .description import ModelMetadata, NodeArg, fills_in_names, model_metadata, node_args
 from .errors import invalid_argument, like_stock
 from .feeds import FeedReader
 from .grafts import grafted, ungrafted
@@ -345,6 +346,11 @@ class InferenceSession:
         self._inputs_meta, self._outputs_meta, self._overridable_initializers = (
             node_args(described, header, names) for described in (model.inputs.items(), outputs, defaults.items())
         )
+        if session_options.is_unoptimized(self._sess_options_initial) and fills_in_names(self._outputs_meta, header):
+            # This is how Optimum's exporter asks which sizes ONNX Runtime cannot infer, to write them into the file.
+            with contextlib.suppress(Exception):  # It cannot load the model. Its exceptions have no common base.
+                stock = self._new_stock_session()
+                self._outputs_meta = [NodeArg(arg.name, arg.type, tuple(arg.shape)) for arg in stock.get_outputs()]
         self._model_meta = model_metadata(model.metadata, header)
         self._webnn_feeds = FeedReader(self._inputs_meta, model.inputs | defaults, header.types)
 

@@ -66,6 +66,10 @@ def writes_a_model(options: Any) -> bool:
     return bool(getattr(options, "optimized_model_filepath", "")) or _entry(options, "ep.context_enable") == "1"
 
 
+def is_unoptimized(options: Any) -> bool:
+    return _is_stock(options) and int(options.graph_optimization_level) == 0
+
+
 def holds_providers(options: Any) -> bool:
     """From `add_provider`, `add_provider_for_devices` or a selection policy."""
     return hasattr(options, "has_providers") and options.has_providers()
