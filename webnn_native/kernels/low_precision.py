@@ -57,9 +57,9 @@ def _conv2d_dynamic(input: Array, filter: Array, scales: Array, **options: Any) 
 
 
 def _round_bfloat16(input: Array) -> Array:
-    bits = input.view(np.uint32)
-    rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)  # Ties go to even.
-    return np.where(np.isnan(input), input, np.asarray(rounded).view(np.float32))
+    import ml_dtypes  # Its import is slow.
+
+    return input.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 KERNELS = KernelTable()
