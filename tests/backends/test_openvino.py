@@ -149,6 +149,16 @@ def test_bfloat16_only_where_the_processor_has_it(core):
     assert {record.data_type for record in graph.placement} == {shown}
 
 
+def test_a_report_of_bfloat16_is_not_enough(monkeypatch):
+    needs("openvino")
+    real = library.core()
+    if np._core._multiarray_umath.__cpu_features__["AVX512F"]:
+        pytest.skip("this processor has AVX-512")
+    boasting = SimpleNamespace(get_property=lambda *_: ["FP32", "BF16"], compile_model=real.compile_model)
+    monkeypatch.setattr(library, "core", lambda: boasting)
+    assert not precision.has_bfloat16.__wrapped__()
+
+
 def test_a_processor_with_bfloat16_is_asked_for_it_only_with_permission(core, monkeypatch):
     monkeypatch.setattr(precision, "has_bfloat16", lambda: True)
     for name, hint in (("bfloat16", "bf16"), ("exact", "f32"), ("int8", "f32")):

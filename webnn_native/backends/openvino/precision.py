@@ -19,8 +19,20 @@ _NAMES = {"bf16": "bfloat16", "f16": "float16"}
 
 @functools.cache
 def has_bfloat16() -> bool:
-    """AMX or AVX-512 BF16. With plain AVX-512, OpenVINO would emulate it, slowly."""
-    return "BF16" in library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """Whether a product gets a kernel for AMX or AVX-512 BF16.
+
+    OpenVINO also reports bfloat16 with AVX2 VNNI 2, which can only convert it. That is slow, or fails to compile.
+    """
+    if "BF16" not in library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return False
+    b = IRBuilder()
+    written = write_model(b.finish({"y": b.input("x", [16, 64]) @ b.constant(np.ones((64, 64), np.float32))}))
+    try:
+        compiled = library.core().compile_model(written.model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+    except RuntimeError:
+        return False
+    kernels = (kernel.get_rt_info()["primitiveType"].astype(str) for kernel in compiled.get_runtime_model().get_ops())
+    return any("avx512" in name for name in kernels)
 
 
 def wants_bfloat16(graph: Graph) -> bool:
