@@ -9,7 +9,7 @@ import webnn_native as webnn
 from webnn_native.ir.weights import Weight
 from webnn_native.passes.optimize.precision.integers import to_integers
 
-from ..formats.test_export import stock
+from ..export.test_graph import stock
 from ..helpers import build, lowered_ops, needs, noise, require_installed, run, save_model
 
 

@@ -26,6 +26,7 @@ def _attention(
     k, v = (np.repeat(x, heads // x.shape[1], axis=1) for x in (k, v))
     scores = q @ k.swapaxes(2, 3) * scale
     scores = (np.tanh(scores / softcap) * softcap if softcap else scores) + mask
+    scores = scores.astype(np.float32).astype(np.float64)  # A mask of -1e9 swamps a score, as on every runtime.
     length, positions = scores.shape[2:]
     if causal:
         scores = np.where(np.tri(length, positions, positions - length, bool), scores, -np.inf)

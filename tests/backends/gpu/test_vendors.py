@@ -1,6 +1,7 @@
 """Providers whose hardware is absent. A stand-in for the session keeps their makers' rules, and runs on the CPU."""
 
 import concurrent.futures
+import os
 import sys
 import threading
 import types
@@ -25,7 +26,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.providers, self.started, self.has_cuda_libraries, self.is_preloaded = [], [], True, False
-        self.on_run = lambda: None
+        self.on_run, self.rounds_inputs = lambda: None, False
         monkeypatch.setattr(runtime, "get_available_providers", lambda: [*self.providers, vendors.CPU])
         monkeypatch.setattr(runtime, "preload_dlls", self._preload)
         monkeypatch.setattr(session, "stock_session_class", lambda: self._start)
@@ -48,7 +49,14 @@ class Machine:
         self.started.append((name, given))
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
         real = runtime.InferenceSession(model, options, providers=[vendors.CPU], **rest)
-        return types.SimpleNamespace(run=lambda *arguments: (self.on_run(), real.run(*arguments))[1])
+
+        def run(names, feeds, *rest):
+            self.on_run()
+            if self.rounds_inputs:  # TF32 has as many digits as float16.
+                feeds = {key: x.astype(np.float16).astype(x.dtype) for key, x in feeds.items()}
+            return real.run(names, feeds, *rest)
+
+        return types.SimpleNamespace(run=run)
 
 
 @pytest.fixture
@@ -74,6 +82,26 @@ def test_auto_finds_cuda_and_loads_its_libraries(machine):
     graph = assert_as_reference(webnn.create_context(), small_network, x=noise(1, 3, 8, 8))
     assert {record.device for record in graph.placement} == {"gpu"}
     assert machine.started[-1] == (vendors.CUDA, {"use_tf32": "0"})
+
+
+@pytest.fixture
+def tensorrt(machine, monkeypatch):
+    machine.providers = [vendors.TENSORRT]
+    monkeypatch.setattr(os, "environ", {key: value for key, value in os.environ.items() if key != vendors.TF32_SWITCH})
+    return machine
+
+
+@pytest.mark.parametrize(("precision", "switch"), [(None, "0"), ("float16", None)])
+def test_tensorrt_has_tf32_only_with_permission(tensorrt, precision, switch):
+    _context("TensorRT", "gpu", precision)
+    assert os.environ.get(vendors.TF32_SWITCH) == switch
+
+
+def test_tensorrt_is_refused_if_it_rounds_all_the_same(tensorrt):
+    tensorrt.rounds_inputs = True
+    with pytest.raises(webnn.NotSupportedError, match="NVIDIA_TF32_OVERRIDE=0"):
+        _context("TensorRT", "gpu")
+    _context("TensorRT", "gpu", "float16")
 
 
 def test_cuda_serves_named_dimensions_from_one_session(machine):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ...formats.tflite.table import CPU_TABLE
 from ...ir.graph import Node, Value
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy
 from ...passes.optimize.deferred import fold_when_read
 from ...passes.rewriter import Rewrite
 from ...passes.support import Support, Table, having
@@ -53,10 +53,11 @@ def _convolves_exactly(node: Node) -> bool:
 
 GPU_TABLE: Table = {
     **_on_gpu("abs ceil floor gelu hard_swish neg relu sigmoid tanh"),
-    **_on_gpu("cos sin", guard=guards.reduced_angle),
+    **_on_gpu("cos sin", guard=accuracy.reduced_angle),
     **_on_gpu("div exp log sqrt", guard=gpu_guards.with_clean_spare_channels),
     **_on_gpu("add sub mul max min", guard=gpu_guards.broadcast_at_rank_4),
-    **_on_gpu("average_pool2d max_pool2d resample2d"),
+    **_on_gpu("average_pool2d resample2d"),
+    **_on_gpu("max_pool2d", guard=accuracy.below_ten_thousand),
     **_on_gpu("identity reshape slice tile transpose"),
     **_on_gpu("reduce_max reduce_mean reduce_min reduce_product reduce_sum"),
     **_on_gpu("conv_transpose2d gemm", _constant_weights),

@@ -8,12 +8,14 @@ from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.data_types import BYTES, NIBBLES
 from ...ir.graph import Node
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy, guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_products
 from .saturation import adds_neighbours, without_saturation
+
+_SUMS_OF_FUNCTIONS = ("reduce_l1", "reduce_l2", "reduce_log_sum", "reduce_sum_square")
 
 
 def _wrapped_after_the_cast_before(b: Rewriter, node: Node) -> Results | None:
@@ -27,6 +29,11 @@ CPU_TARGET = Target(
     {
         **CPU_TABLE,
         **transformer.KERNELS,
+        **{op: replace(CPU_TABLE[op], guard=accuracy.summed_in_stages) for op in ("reduce_mean", "reduce_sum")},
+        **{op: replace(CPU_TABLE[op], when=accuracy.is_short_sum) for op in _SUMS_OF_FUNCTIONS},
+        **{op: replace(CPU_TABLE[op], guard=accuracy.decomposed_outside_layers) for op in ("elu", "_swish")},
+        "batch_normalization": replace(CPU_TABLE["batch_normalization"], guard=accuracy.mean_subtracted_first),
+        "max_pool2d": replace(CPU_TABLE["max_pool2d"], guard=accuracy.keeping_infinity),
         "_matmul_dynamic": Support(("float32",), min_rank=2),
         "cast": replace(CPU_TABLE["cast"], guard=_wrapped_after_the_cast_before),
     },
@@ -46,7 +53,9 @@ def target_for_old_releases() -> Target:
     for op, faulty in faults.items():
         table[op] = replace(table[op], types=tuple(name for name in table[op].types if name != faulty))
     table["_matmul_packed"] = replace(table["_matmul_packed"], when=lambda node: node.options["bits"] > 2)
-    table["layer_normalization"] = replace(table["layer_normalization"], when=_normalizes_several)
+    table["layer_normalization"] = replace(
+        table["layer_normalization"], when=_normalizes_several, guard=accuracy.centered_first
+    )
     table["_rms_norm"] = replace(table["_rms_norm"], when=lambda node: dims.number(node.inputs[0].shape[-1]) > 1)
     for op in ("reduce_max", "reduce_min"):
         table[op] = replace(table[op], guard=_int64_by_position)

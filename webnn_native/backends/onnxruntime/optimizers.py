@@ -15,6 +15,8 @@ ALWAYS_DISABLED = [
     "DivMulFusion",  # In (1 / x) * y it loses the axes that the 1 broadcasts to.
     "Pad_Fusion",  # In some releases a pool then ignores the zeros that the pad put in.
 ]
+# On WebGPU and in old releases, the kernel that these make cancels far from 0.
+LAYER_NORM_FUSIONS = ["LayerNormFusionL1", "LayerNormFusionL2"]
 
 
 def harmful_to(graph: Graph, *, is_old_release: bool) -> list[str]:
@@ -31,9 +33,21 @@ def harmful_to(graph: Graph, *, is_old_release: bool) -> list[str]:
     if _resamples_channels(graph):
         # It would resample before the transpose, on axes that have no kernel.
         disabled.append("TransposeOptimizer_CPUExecutionProvider")
+    # These take any power for the square in a variance.
+    if is_old_release or _averages_another_power(graph):
+        disabled += [*LAYER_NORM_FUSIONS, "SimplifiedLayerNormFusion"]
     if is_old_release:
         disabled.append("ClipQuantRewrite")  # It fails on a clip of an input, or of a value that has other readers.
     return disabled
+
+
+def _averages_another_power(graph: Graph) -> bool:
+    powers = {
+        node.outputs[0]
+        for node in graph.nodes
+        if node.op == "pow" and ((weight := node.inputs[1].weight) is None or (weight.array() != 2).any())
+    }
+    return any(node.op in ("cast", "reduce_mean") and node.inputs[0] in powers for node in graph.nodes)
 
 
 def _quantizes_activations_by_axis(node: Node) -> bool:

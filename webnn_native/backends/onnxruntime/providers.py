@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...errors import NotSupportedError, WebNNError
 from ...ir.graph import Graph
+from ...ops.ir_builder import IRBuilder
 from ...runtime.executable import Executable
 from ..access import Access
 from ..base import Settings, probe_graph
@@ -45,6 +48,9 @@ class Provider:
         prepared = prepare(counted.graph, settings, feeds_sizes=True)
         if self.name == DIRECTML:
             prepared = _for_directml(prepared)
+        elif self.name == WEBGPU:
+            disabled = [*prepared.disabled_optimizers, *optimizers.LAYER_NORM_FUSIONS]
+            prepared = prepared._replace(disabled_optimizers=disabled)
         sizes = FedSizes(graph, prepared.size_inputs, counted.nodes)
         return ProviderSession(graph, lambda: self._start(prepared), self._access, self._memory, sizes)
 
@@ -52,6 +58,11 @@ class Provider:
         """The runtime goes on without a provider that fails to start, so only a trial tells."""
         try:
             self.compile(probe_graph(), settings)
+            if vendors.must_avoid_tf32(self.name, self.options, settings) and self._rounds_factors(settings):
+                return (
+                    f"{self.name} computes float32 products in TF32 here; start Python with "
+                    f'{vendors.TF32_SWITCH}=0 in the environment, or allow that with precision="float16"'
+                )
         except WebNNError as error:
             if self.traits.memory == "cuda" and not has_nvidia_driver():
                 return f"{self.name} did not start, because NVIDIA's driver is not installed"
@@ -60,6 +71,13 @@ class Provider:
             cause = "it took not even a relu" if isinstance(error, NotSupportedError) else error
             return f"{self.name} did not start: {cause}"
         return None
+
+    def _rounds_factors(self, settings: Settings) -> bool:
+        """NVIDIA's libraries read the switch for TF32 only once, perhaps before it was set."""
+        size = 256  # Large enough for the tensor cores to be chosen.
+        b, x = IRBuilder(), np.full((size, size), 1 + 2**-12, np.float32)
+        product = b.finish({"y": b.input("x", x.shape) @ b.constant(np.ones_like(x))})
+        return bool((self.compile(product, settings).run({"x": x})["y"] != size * x).any())
 
 
 def _start(name: str, options: Mapping[str, str], record: Any, prepared: Prepared) -> Session:
@@ -136,6 +154,8 @@ def _named(
         raise NotSupportedError(f"{chosen} runs on the {' and '.join(map(str.upper, devices))} here{hint}")
     if chosen == WEBGPU and (reason := why_no_gpu()):
         raise NotSupportedError(reason)
+    if vendors.must_avoid_tf32(chosen, options, settings):
+        vendors.switch_tf32_off()
     record = devices[device]
     return Provider(chosen, vendors.completed_options(chosen, device, settings, options, record is not None), record)
 

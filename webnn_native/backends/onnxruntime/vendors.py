@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ CPU, CUDA, DIRECTML, OPENVINO, QNN, TENSORRT, WEBGPU = (
 )
 CUDA_PACKAGE = '"onnxruntime-gpu[cuda,cudnn]"'  # The extras bring NVIDIA's libraries.
 INSTALL_CUDA = f"pip uninstall -y onnxruntime; pip install {CUDA_PACKAGE}"
+TF32_SWITCH = "NVIDIA_TF32_OVERRIDE"
 
 
 class Traits(NamedTuple):
@@ -26,6 +28,7 @@ class Traits(NamedTuple):
     # keeps the runs of one session apart.
     one_at_a_time: bool = False
     takes_named_dimensions: bool = False  # False for those that would compile again for each shape anyway.
+    has_tf32_on: bool = False  # Whether it rounds the factors of float32 products to 10 bits, with no option to stop.
     spells_booleans: bool = False  # Whether an option is "true" or "false", where others have "1" or "0".
     package: str | None = None  # The module of its plug-in.
     install: str | None = None
@@ -33,11 +36,12 @@ class Traits(NamedTuple):
 
 _TRAITS = {
     **{name + SUFFIX: Traits("cpu") for name in ("CPU", "ACL", "Dnnl", "Xnnpack")},
-    **{name + SUFFIX: Traits("gpu") for name in ("NvTensorRTRTX", "ROCM")},
     **{name + SUFFIX: Traits("npu") for name in ("CANN", "VitisAI")},
     "MIGraphX" + SUFFIX: Traits("gpu", spells_booleans=True),
+    "NvTensorRTRTX" + SUFFIX: Traits("gpu", has_tf32_on=True),
+    "ROCM" + SUFFIX: Traits("gpu"),
     CUDA: Traits("gpu", "cuda", takes_named_dimensions=True, install=INSTALL_CUDA),
-    TENSORRT: Traits("gpu", "cuda", spells_booleans=True, install=INSTALL_CUDA),
+    TENSORRT: Traits("gpu", "cuda", has_tf32_on=True, spells_booleans=True, install=INSTALL_CUDA),
     # From Python, unlike C, all of an adapter's sessions record into one execution context. With named dimensions it
     # fuses nothing, and compiles each operator during the run, when a refusal can no longer fall back.
     DIRECTML: Traits("gpu", "dml", one_at_a_time=True, spells_booleans=True),
@@ -113,6 +117,17 @@ def _openvino_options(device: str, settings: Settings, is_plugged: bool) -> dict
 def asks_for_float16(options: Mapping[str, str]) -> bool:
     """Whether a provider's own options, which the user may set, halve float32."""
     return options.get("precision") == "FP16" or options.get("trt_fp16_enable", "").lower() in ("1", "true")
+
+
+def must_avoid_tf32(provider: str, options: Mapping[str, str], settings: Settings) -> bool:
+    allows_bfloat16 = options.get("trt_bf16_enable", "").lower() in ("1", "true")
+    allows_fewer_bits = settings.precision == "float16" or asks_for_float16(options) or allows_bfloat16
+    return traits_of(provider).has_tf32_on and not allows_fewer_bits
+
+
+def switch_tf32_off() -> None:
+    """For the whole process, since TensorRT has no other switch. It has to stay off for as long as an engine runs."""
+    os.environ.setdefault(TF32_SWITCH, "0")
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.data_types import Types
 from ...ir.graph import Node
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy, guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, each
 from ...passes.target import Target
@@ -69,6 +69,15 @@ def _addend_as_matrix(b: Rewriter, node: Node) -> Results | None:
     return b.call(node.op, **arguments | {"c": b.reshape(arguments["c"], [1, 1])})
 
 
+def _infinite_at_the_pole(b: Rewriter, node: Node) -> Results | None:
+    """The shader takes 0 to a negative power for 0."""
+    if (weight := node.inputs[1].weight) is not None and (weight.array() >= 0).all():
+        return None
+    base, exponent = map(b.operand, node.inputs)
+    zero = b.constant(0.0)
+    return b.where(b.logical_and(b.equal(base, zero), b.lesser(exponent, zero)), 1 / base, b.pow(base, exponent))
+
+
 @functools.cache
 def webgpu_target(has_float16: bool) -> Target:
     """Shaders have float16 only on some devices."""
@@ -80,10 +89,10 @@ def webgpu_target(has_float16: bool) -> Target:
         return target in cast or (node.data_type, target) == ("int32", "int64")
 
     kernels = {
-        **_as_on_cpu("abs ceil elu erf exp floor gelu hard_sigmoid leaky_relu log neg pow prelu", _FLOAT),
+        **_as_on_cpu("abs ceil elu erf exp floor gelu hard_sigmoid leaky_relu log neg prelu", _FLOAT),
         **_as_on_cpu("reciprocal relu sqrt tanh _swish", _FLOAT),
-        **_as_on_cpu("average_pool2d max_pool2d matmul softmax resample2d", _FLOAT),
-        **_as_on_cpu("batch_normalization layer_normalization", _FLOAT),
+        **_as_on_cpu("average_pool2d matmul softmax resample2d", _FLOAT),
+        **_as_on_cpu("batch_normalization", _FLOAT),
         **_as_on_cpu("reduce_l1 reduce_l2 reduce_log_sum reduce_mean reduce_sum_square", _FLOAT),
         **_as_on_cpu("arg_max arg_min reduce_max reduce_min reduce_product reduce_sum", _FLOAT),
         **_as_on_cpu("add sub mul div max min clamp cumulative_sum", _WORDS),
@@ -92,7 +101,7 @@ def webgpu_target(has_float16: bool) -> Target:
         **_as_on_cpu("concat expand identity pad tile transpose triangular where", moved),
         **_as_on_cpu("reshape", cast),
         **_as_on_cpu("reverse slice", (*_FLOAT, *half)),
-        **each("cos sin tan", Support(_FLOAT, guard=guards.reduced_angle)),
+        **each("cos sin tan", Support(_FLOAT, guard=accuracy.reduced_angle)),
         **each("gather scatter_elements", _indexing(moved, "int32")),
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
@@ -101,6 +110,9 @@ def webgpu_target(has_float16: bool) -> Target:
         "conv2d": replace(CPU_TABLE["conv2d"], guard=_channels_not_in_threes),
         "conv_transpose2d": Support(_FLOAT, when=_transposes_exactly),
         "gemm": Support(_FLOAT, guard=_addend_as_matrix),
+        "layer_normalization": replace(CPU_TABLE["layer_normalization"], guard=accuracy.centered_first),
+        "max_pool2d": replace(CPU_TABLE["max_pool2d"], guard=accuracy.keeping_infinity),
+        "pow": Support(_FLOAT, guard=_infinite_at_the_pole),
         "split": Support(moved, when=lambda node: len(node.outputs) < _BUFFERS_OF_A_SHADER),
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),

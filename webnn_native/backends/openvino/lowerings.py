@@ -24,7 +24,8 @@ def _logic(op: str) -> Lowering:
 def _arithmetic(op: str) -> Lowering:
     def lower(e: Emitter, a: Value, b: Value) -> Port:
         def operand(x: Value, other: Value) -> Operand:
-            port = e.rounded_here(x) if other not in e.varying and _is_shifted(e, x) else e.port(x)
+            is_apart = other not in e.varying and (_is_shifted(e, x) or (op == "Multiply" and _misreads(e, x, other)))
+            port = e.rounded_here(x) if is_apart else e.port(x)
             # Where only a constant has the leading axes, OpenVINO may fuse it away and lose them.
             return e.unsqueeze(port, range(other.rank - x.rank)) if x in e.varying and x.rank < other.rank else port
 
@@ -39,6 +40,19 @@ def _is_shifted(e: Emitter, x: Value) -> bool:
     terms = [] if total is None or x.data_type not in FLOATS else [term for term in total.inputs if term in e.varying]
     products = (*PRODUCTS, "_matmul_dynamic", "_matmul_packed", "_round_bfloat16")
     return len(terms) == 1 and e.maker(terms[0], *products) is None
+
+
+def _misreads(e: Emitter, x: Value, factor: Value) -> bool:
+    """Whether OpenVINO would change the constant that `x` is multiplied by.
+
+    It merges two factors in a row, even if that overflows, and takes anything near 1 / 6 for a hard sigmoid's.
+    """
+    if x.data_type not in FLOATS or x not in e.varying:
+        return False
+    if (product := e.maker(x, "mul")) and not e.varying.issuperset(product.inputs):
+        return True
+    is_scalar = dims.product(factor.shape) == 1
+    return is_scalar and factor.weight is not None and 1e-6 < abs(factor.weight.array().item() - 1 / 6) < 1e-3
 
 
 def _div(e: Emitter, a: Value, b: Value) -> Port:
@@ -87,6 +101,8 @@ def _prelu(e: Emitter, input: Value, slope: Value) -> Port:
 def _reduce(op: str) -> Lowering:
     def lower(e: Emitter, input: Value, axes: Sizes, keep_dimensions: bool) -> Port:
         axes = sorted(axes)
+        if e.maker(input, "reduce_mean", "reduce_sum"):  # It would merge the stages of a long sum again.
+            return e.op(op, e.rounded_here(input), axes, keep_dims=keep_dimensions)
         if keep_dimensions and e.maker(input, "reshape"):  # It would move the reshape behind, and misplace the axes.
             return e.unsqueeze(e.op(op, input, axes, keep_dims=False), axes)
         return e.op(op, input, axes, keep_dims=keep_dimensions)
@@ -323,7 +339,7 @@ def _scatter_elements(e: Emitter, input: Value, indices: Value, updates: Value, 
 
 
 _DIRECT = {
-    "ceil": "Ceiling", "cos": "Cos", "elu": "Elu", "equal": "Equal", "erf": "Erf",
+    "ceil": "Ceiling", "cos": "Cos", "equal": "Equal",
     "exp": "Exp", "floor": "Floor", "gather_nd": "GatherND", "greater": "Greater",
     "greater_or_equal": "GreaterEqual", "hard_swish": "HSwish",
     "lesser": "Less", "lesser_or_equal": "LessEqual", "matmul": "MatMul",
@@ -364,7 +380,7 @@ LOWERINGS: dict[str, Lowering] = {
     "instance_normalization": _instance_normalization,
     "layer_normalization": _layer_normalization,
     "leaky_relu": lambda e, input, alpha: e.op("PRelu", input, e.reshape(float(alpha), [1])),
-    # Otherwise the decomposition of softplus is fused into SoftPlus again.
+    # Otherwise log(exp(x) + 1) is fused into SoftPlus.
     "log": lambda e, input: e.op("Log", e.rounded_here(input) if e.maker(input, "add") else input),
     "logical_and": _logic("LogicalAnd"),
     "logical_not": _logic("LogicalNot"),

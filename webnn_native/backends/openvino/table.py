@@ -2,8 +2,9 @@
 
 It computes int64 in 32 bits and wraps with no error, so int64 is left out, which turns on narrowing. It computes
 float16 in float32, so that is listed only where nothing is rounded. Integer reductions, powers, `relu` and `sign` pass
-through a float, and are left out. So is SoftPlus, which is negative at -20, and so are IsInf and IsNaN: in one
-compilation out of ten, IsInf overwrites an operand that a fused kernel still needs.
+through a float, and are left out. So are SoftPlus, which is negative at -20, and Elu and Erf, which have no correct
+digit near 0. So are IsInf and IsNaN: in one compilation out of ten, IsInf overwrites an operand that a fused kernel
+still needs.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ...ir.data_types import BYTES, FLOATS, NIBBLES
 from ...ir.graph import Node
 from ...ops.transformer import key_heads
 from ...passes.analysis.quantization import quantization_of
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy, guards
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .recurrent import has_sequence_kernel
@@ -83,7 +84,7 @@ def _turns_whole_halves(node: Node) -> bool:
 
 
 TABLE: Table = {
-    **each("cos elu erf gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
+    **each("cos gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
     **each("ceil clamp floor relu round_even sign", Support(FLOATS)),
     **each("add cumulative_sum mul sub", Support(_WORDS)),
@@ -96,9 +97,9 @@ TABLE: Table = {
         "gather gather_elements gather_nd scatter_elements scatter_nd",
         Support(_MOVED, guard=guards.clamped_in_int32("int32")),
     ),
-    **each("reduce_l1 reduce_l2 reduce_mean reduce_product reduce_sum", Support(_FLOAT, when=has_axes)),
-    **each("reduce_max reduce_min", Support(FLOATS, when=has_axes)),
-    **each("average_pool2d max_pool2d", Support(_FLOAT, when=_pools_plainly)),
+    **each("reduce_l1 reduce_l2", Support(_FLOAT, when=accuracy.is_short_sum)),
+    **each("reduce_mean reduce_sum", Support(_FLOAT, when=has_axes, guard=accuracy.summed_in_stages)),
+    **each("reduce_max reduce_min", Support(FLOATS, when=has_axes, guard=accuracy.keeping_infinity)),
     **each("gru lstm", Support(_FLOAT, when=has_sequence_kernel)),
     **each("_arange _dimensions", Support(("int32",))),
     "_attention": Support(_FLOAT, when=_is_plain_attention),
@@ -108,18 +109,21 @@ TABLE: Table = {
     "_matmul_integer": Support(("int8",), when=_without_zero_points),
     "_matmul_packed": Support(_FLOAT, min_rank=2, when=_has_whole_blocks),
     "_rotary": Support(_FLOAT, when=_turns_whole_halves),
-    "batch_normalization": Support(_FLOAT, min_rank=3, when=having(axis=1)),
+    "average_pool2d": Support(_FLOAT, when=_pools_plainly),
+    "batch_normalization": Support(_FLOAT, min_rank=3, when=having(axis=1), guard=accuracy.mean_subtracted_first),
     "cast": Support(_CAST, when=lambda node: node.outputs[0].data_type in _CAST, guard=guards.saturated_nibbles),
     "conv2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="oihw")),
     "conv_transpose2d": Support(_FLOAT, when=having(input_layout="nchw", filter_layout="iohw")),
     "dequantize_linear": Support((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
     "div": Support(_WORDS, guard=guards.safe_divisor),
-    "exp": Support(_FLOAT, guard=guards.away_from_overflow),
+    "exp": Support(_FLOAT, guard=accuracy.away_from_overflow),
     "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
     "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
+    "max_pool2d": Support(_FLOAT, when=_pools_plainly, guard=accuracy.keeping_infinity),
     "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
     "prelu": Support(_FLOAT, min_rank=1, when=_has_constant_slope),
     "quantize_linear": Support(_FLOAT, when=_quantizes),
+    "reduce_product": Support(_FLOAT, when=has_axes),
     "resample2d": Support(_FLOAT, when=resamples_without_ties([2, 3])),
     "reverse": Support(_MOVED, when=has_axes),
     "tile": Support(_MOVED, min_rank=1, when=_tiles_in_order),

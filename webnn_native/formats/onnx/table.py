@@ -35,7 +35,6 @@ CPU_TABLE: Table = {
     **each("l2_pool2d max_pool2d", Support(_FLOAT, when=conditions.pools_channels_first)),
     **each("pad tile", Support((*_NUMERIC, *BYTES), min_rank=1)),
     "average_pool2d": Support(_FLOAT, when=conditions.averages_without_dilation),
-    # It multiplies before it subtracts the mean, which loses bits. On images that is the price of fusing it.
     "batch_normalization": Support(_FLOAT, min_rank=3, when=having(axis=1)),
     **each("_arange _dimensions", Support(("int64",))),
     **each("_dynamic_quantize _matmul_packed _swish", Support(_FLOAT)),

@@ -13,7 +13,7 @@ from ...ir import dims, windows
 from ...ir.data_types import ALL, BYTES, FLOATS, STANDARD, Array
 from ...ir.graph import Node
 from ...passes.analysis.quantization import Quantization, quantization_of
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy, guards
 from ...passes.legalize.decompositions.elementwise import simple_exponent
 from ...passes.optimize.deferred import fold_when_read
 from ...passes.rewriter import Results, Rewriter
@@ -34,6 +34,21 @@ def _outside_xnnpack(b: Rewriter, node: Node) -> Results | None:
     if node.rank > 6:
         return None
     return b.reshape(b.call(node.op, input=b.reshape(x, (1,) * (7 - node.rank) + x.shape))[0], x.shape)
+
+
+def _is_count(number: float) -> bool:
+    return number >= 1 and number.is_integer()
+
+
+def _exponent_for_each(b: Rewriter, node: Node) -> Results | None:
+    """One whole exponent for all elements is applied by squaring, which loses digits and clamps infinity."""
+    base, exponent = map(b.operand, node.inputs)
+    weight = node.inputs[1].weight
+    if dims.product(exponent.shape) != 1 or (weight is not None and not _is_count(weight.array().item())):
+        return None
+    # With equal shapes it takes the plain loop.
+    shape = node.outputs[0].shape
+    return b.pow(b.reshape(base, shape), b.expand(exponent, shape))
 
 
 def _splits_in_xnnpack(node: Node) -> bool:
@@ -150,7 +165,7 @@ def _has_integer_kernel(node: Node) -> bool:
 
 CPU_TABLE: Table = {
     **each("ceil floor gelu leaky_relu relu round_even tanh", Support(_FLOAT, max_rank=6)),
-    **each("exp log sqrt", Support(_FLOAT, max_rank=6, guard=guards.away_from_overflow)),
+    **each("exp sqrt", Support(_FLOAT, max_rank=6, guard=accuracy.away_from_overflow)),
     **each("cos sin", Support(_FLOAT, guard=_outside_xnnpack)),
     **each("add sub mul", Support(_SIGNED, max_rank=6)),
     **each("max min neg", Support(_SIGNED, max_rank=5)),
@@ -158,8 +173,7 @@ CPU_TABLE: Table = {
     **each("logical_and logical_not logical_or", Support(("uint8",), max_rank=4)),
     **each("arg_max arg_min", Support(_TO_INT32)),
     **each("identity reshape", Support(STANDARD)),
-    **each("reduce_max reduce_min reduce_sum", Support(_SIGNED, max_rank=6, when=has_axes)),
-    **each("reduce_mean reduce_product", Support(_FLOAT, max_rank=6, when=has_axes)),
+    **each("reduce_max reduce_min", Support(_SIGNED, max_rank=6, when=has_axes)),
     "_conv2d_dynamic": Support(_FLOAT, when=having(input_layout="nhwc", filter_layout="ohwi", groups=1)),
     "_matmul_dynamic": Support(_FLOAT, min_rank=2, max_rank=6, when=_has_dynamic_kernel),
     "_last_positions": Support(("int32",)),
@@ -184,15 +198,21 @@ CPU_TABLE: Table = {
     "gather": Support((*_MOVED, "float16"), guard=guards.gather_from_zero),
     "gemm": Support(_FLOAT, when=_fully_connected),
     "hard_swish": Support(_FLOAT, max_rank=6),
+    "log": Support(_FLOAT, max_rank=6, guard=accuracy.log_in_two_factors),
     "matmul": Support(_FLOAT, max_rank=5),
     "max_pool2d": Support(_FLOAT, when=_pool(explicit_padding=True)),
     "pad": Support(_SIGNED, min_rank=1, max_rank=5, when=lambda node: node.options["mode"] != "edge"),
     # POW runs outside XNNPACK, so the powers that have a cheaper form take that.
-    "pow": Support(_FLOAT, max_rank=4, when=lambda node: simple_exponent(*node.inputs) is None),
+    "pow": Support(
+        _FLOAT, max_rank=4, when=lambda node: simple_exponent(*node.inputs) is None, guard=_exponent_for_each
+    ),
     "quantize_linear": Support(_FLOAT, max_rank=6, when=_quantizes_whole_tensor),
+    "reduce_mean": Support(_FLOAT, max_rank=6, when=has_axes, guard=accuracy.summed_in_stages),
+    "reduce_product": Support(_FLOAT, max_rank=6, when=has_axes),
+    "reduce_sum": Support(_SIGNED, max_rank=6, when=has_axes, guard=accuracy.summed_in_stages),
     "resample2d": Support(_FLOAT, when=resamples_without_ties([1, 2])),
     "reverse": Support(_SIGNED, when=has_axes),
-    "sigmoid": Support(_FLOAT, max_rank=6, guard=guards.bounded_sigmoid),
+    "sigmoid": Support(_FLOAT, max_rank=6, guard=accuracy.bounded_sigmoid),
     "slice": Support(_MOVED, min_rank=1, max_rank=5),
     "softmax": Support(_FLOAT, max_rank=6, when=_on_last_axis),
     "split": Support(_MOVED, max_rank=6, when=_splits_in_xnnpack),

@@ -96,37 +96,3 @@ def gather_from_zero(b: Rewriter, node: Node) -> Results:
     x, indices = map(b.operand, node.inputs)
     axis = node.options["axis"]
     return b.gather(x, indices_from_zero(b, indices, [x.shape[axis]]), axis=axis)
-
-
-def bounded_sigmoid(b: Rewriter, node: Node) -> Results | None:
-    """For a kernel that gives NaN far from 0, as on a mask. Beyond these bounds the result is 0 or 1."""
-    if node.origin.op != "sigmoid":  # A swish or a recurrent gate is on a hot path, and never meets a mask.
-        return None
-    return b.sigmoid(b.clamp(b.operand(node.inputs[0]), min_value=-128, max_value=128))
-
-
-def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
-    """For an exp, log or sqrt whose kernel fails within a factor of 4 of the largest float32.
-
-    The excess is split off and handled apart. For ordinary values it is neutral, so they lose no bits.
-    """
-    if node.origin.op not in (node.op, "pow"):  # Inside a softmax or a normalisation, values do not come so near.
-        return None
-    x = b.operand(node.inputs[0])
-    if node.op == "exp":
-        excess = b.clamp(x - 87, min_value=0, max_value=1)
-        return b.exp(x - excess) * b.exp(excess)
-    excess = b.clamp(x, min_value=2.0**125, max_value=2.0**127) * 2.0**-125
-    return b.log(x / excess) + b.log(excess) if node.op == "log" else b.sqrt(x / excess) * b.sqrt(excess)
-
-
-def reduced_angle(b: Rewriter, node: Node) -> Results:
-    """For a GPU's sin, cos or tan, which loses a bit each time that the angle doubles.
-
-    A turn is taken off in three parts. The first two have so few bits that up to 2**16 of them multiply exactly.
-    """
-    x, rest = b.operand(node.inputs[0]), 2 * np.pi
-    turns = b.floor(x * (1 / rest) + 0.5)
-    for part in (201 * 2.0**-5, 253 * 2.0**-17):
-        x, rest = x - turns * part, rest - part
-    return b.call(node.op, input=x - turns * rest)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from ....ir.data_types import FLOATS, INTEGER_RANGE, value_range
 from ....ir.graph import Value
@@ -135,7 +136,9 @@ def _linear(b: Rewriter, input: MLOperand, alpha: float, beta: float) -> MLOpera
 
 @decomposes("elu")
 def _elu(b: Rewriter, input: MLOperand, alpha: float) -> MLOperand:
-    return b.relu(input) + (b.exp(b.clamp(input, max_value=0)) - 1) * alpha
+    # exp(x) - 1 cancels near 0. It equals 2 * t / (1 - t), which does not.
+    t = b.tanh(b.clamp(input, max_value=0) * 0.5)
+    return b.relu(input) + t / (1 - t) * (2 * alpha)
 
 
 @decomposes("gelu")
@@ -158,10 +161,27 @@ def _sigmoid(b: Rewriter, input: MLOperand) -> MLOperand:
     return b.reciprocal(b.exp(-input) + 1)
 
 
+# A least-squares fit of (2 * atanh(s) / s - 2) / s ** 2 in powers of s * s, on 0 to 1 / 3.
+_LOG_FIT = (0.666736262, 0.396322673, 0.340060305)
+
+
+def log_near_one(s: MLOperand) -> MLOperand:
+    """`log(x)` for x from 0.5 to 2, from `s = (x - 1) / (x + 1)`. Its error is relative, however small s is."""
+    return _polynomial(s * s, (2, *_LOG_FIT)) * s
+
+
+def _polynomial(x: MLOperand, coefficients: Sequence[float]) -> MLOperand:
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
 @decomposes("softplus")
 def _softplus(b: Rewriter, input: MLOperand) -> MLOperand:
-    # The exponent is kept at or below 0, so that it cannot overflow.
-    return b.relu(input) + b.log(b.exp(-b.abs(input)) + 1)
+    # The exponent is kept at or below 0, so that it cannot overflow. 1 + small is never formed, as it would be 1.
+    small = b.exp(-b.abs(input))
+    return b.relu(input) + log_near_one(small / (small + 2))
 
 
 @decomposes("softsign")
@@ -179,7 +199,7 @@ def simple_exponent(base: Value, exponent: Value) -> float | None:
     if exponent.weight is None or any(size != 1 for size in exponent.shape) or exponent.rank > base.rank:
         return None
     power = float(exponent.weight.array().item())
-    return power if power in (-1, 0.5, 1, 2, 3) else None
+    return power if power in (-1, 0.5, 1, 2, 3, 4) else None
 
 
 @decomposes("pow")
@@ -198,8 +218,4 @@ _ERF_FIT = (1.12837927, 0.102769054, -0.000191824872, -0.00061979178, 8.76408427
 @decomposes("erf")
 def _erf(b: Rewriter, input: MLOperand) -> MLOperand:
     x = b.clamp(input, min_value=-4, max_value=4)
-    square = x * x
-    total = square * _ERF_FIT[-1]
-    for coefficient in _ERF_FIT[-2:0:-1]:
-        total = (total + coefficient) * square
-    return b.tanh((total + _ERF_FIT[0]) * x)
+    return b.tanh(_polynomial(x * x, _ERF_FIT) * x)

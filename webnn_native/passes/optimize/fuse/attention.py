@@ -136,8 +136,10 @@ def _scores(m: Matcher, value: Value, weights: Value, ceiling: float, steps: int
         for kept, filler in (choices, choices[::-1]):
             lowest = scalar(filler, kept)
             if lowest is not None and lowest <= ceiling and (found := _scores(m, kept, weights, ceiling, steps - 1)):
-                added = [m.b.constant(0 if choice is kept else lowest, value.data_type) for choice in choices]
-                found.masks.append(for_weights(m.b.where(m.operand(condition), added[0], added[1])))
+                # It replaces the masks before it. Added to them, two of the lowest number would be minus infinity.
+                before = functools.reduce(operator.add, found.masks) if found.masks else m.b.constant(0, kept.data_type)
+                added = [before if choice is kept else m.b.constant(lowest, kept.data_type) for choice in choices]
+                found.masks = [m.b.where(for_weights(m.operand(condition)), added[0], added[1])]
                 return found
         return None
     for rest, other in orders(node):

@@ -7,19 +7,20 @@ import numpy as np
 
 from ....ir.graph import Graph, Node, Value
 from ....ir.weights import Weight
-from ...legalize import guards
+from ...legalize import accuracy
 from ...rewriter import Rewriter
 from ...target import Target
 
 _HALF = np.finfo(np.float16)
 # From here on a constant stands for infinity. A smaller one may be data, for an operator that stays in float32.
 _LEAST_MASK = 1e9
+_BEYOND_FLOAT16 = (accuracy.away_from_overflow, accuracy.below_ten_thousand)
 
 
 def within_float16(target: Target) -> Target:
-    """The guard for values near the largest float32 goes too. Its own constants would be infinite or 0."""
+    """The guards for values near the ends of float32 go too. Their own constants would be infinite or 0."""
     kernels = {
-        op: replace(support, guard=None) if support.guard is guards.away_from_overflow else support
+        op: replace(support, guard=None) if support.guard in _BEYOND_FLOAT16 else support
         for op, support in target.kernels.items()
     }
     return replace(target, kernels=kernels, late_passes=(with_finite_masks, *target.late_passes))
