@@ -1,6 +1,7 @@
 import os
 import sys
 import sysconfig
+from pathlib import Path
 
 from pybind11.setup_helpers import Pybind11Extension
 from setuptools import setup
@@ -15,8 +16,9 @@ if sys.platform == "darwin":
 # No -march flag: a wheel has to run on every processor of its architecture.
 extension = Pybind11Extension(
     "webnn_native._native",
-    ["csrc/buffer.cpp", "csrc/convert.cpp", "csrc/module.cpp"],
-    depends=["csrc/buffer.h", "csrc/convert.h"],
+    sorted(path.as_posix() for path in Path("csrc").glob("*.cpp")),
+    depends=sorted(path.as_posix() for path in Path("csrc").glob("*.h")),
+    extra_link_args=["-pthread"] if sys.platform == "linux" else [],
     cxx_std=17,
 )
 setup(ext_modules=[extension])

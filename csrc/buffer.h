@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 
 namespace webnn {
@@ -21,9 +20,5 @@ struct Buffer {
 
 // Zero-filled, writable and aligned to kAlignment. Throws std::bad_alloc.
 Buffer allocate(std::size_t size);
-
-// A read-only view of part of a file, which holds no descriptor open. Throws std::system_error when the
-// system refuses, and std::length_error when the file ends before the part does.
-Buffer map_file(const std::filesystem::path& path, std::uint64_t offset, std::size_t size);
 
 }  // namespace webnn

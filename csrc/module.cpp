@@ -4,10 +4,14 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <cstdlib>
 #include <system_error>
 
 #include "buffer.h"
 #include "convert.h"
+#include "leases.h"
+#include "log_filter.h"
+#include "mapping.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -65,6 +69,12 @@ PYBIND11_MODULE(_native, module) {
     module.def("allocate", &webnn::allocate, "size"_a, py::call_guard<py::gil_scoped_release>());
     module.def("borrow", &borrow, "source"_a);
     module.def("map_file", &webnn::map_file, "path"_a, "offset"_a, "size"_a, py::call_guard<py::gil_scoped_release>());
+    module.def("guard_file", &webnn::guard_file, "path"_a, py::call_guard<py::gil_scoped_release>());
+    module.def("lost_file", &webnn::lost_file);
+    module.def("start_log_filter", &webnn::start_log_filter, "pattern"_a);
+    module.def("stop_log_filter", &webnn::stop_log_filter);
+    module.def("start_log_filter_at_exit", [] { std::atexit([] { webnn::start_log_filter(""); }); });
+    module.def("stop_log_filter_at_exit", [] { std::atexit(webnn::stop_log_filter); });
     module.def(
         "narrow",
         [](const Contiguous<std::int64_t>& source, Contiguous<std::int32_t>& target) {

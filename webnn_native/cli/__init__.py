@@ -19,14 +19,19 @@ _COMMANDS = (demo, info, inspect, run, generate, optimize, export, bench, profil
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def program() -> int:
+    """The command as a process of its own, whose descriptors it may redirect."""
+    return main(owns_process=True)
+
+
+def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console's encoding may lack a label's characters.
             stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
     if args.verbose:
         os.environ[SHOW_VARIABLE] = "1"
-    elif argv is None:
+    elif owns_process and sys.stderr is not None:
         _silence_native_logs()
     try:
         with warnings.catch_warnings():
@@ -67,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _silence_native_logs() -> None:
-    """LiteRT logs to standard error from C++, with no switch. Python's messages move to a copy of that stream."""
+    """Runtimes and drivers log to standard error, with no switch. Python's messages move to a copy of that stream."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
     faulthandler.enable(sys.stderr)  # A runtime that crashes must not do so unseen.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,11 +1,10 @@
 """Keeps LiteRT's progress messages off standard error.
 
-It prints them from C++, and its wheel exports no switch. So while it loads a model, the descriptor points to a file,
-and whatever else arrives there, from other threads too, is passed on afterwards.
+It prints them through C's `stderr`, and its wheel exports no switch. So while a thread loads a model, that thread's
+lines are filtered. What the rest of the program writes is neither held back nor lost.
 """
 
 import contextlib
-import ctypes
 import os
 import re
 import sys
@@ -14,16 +13,17 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ... import _native
 from ...runtime import forking
 
 SHOW_VARIABLE = "WEBNN_NATIVE_RUNTIME_LOGS"
 
-_CHATTER = re.compile(
-    rb"(?:(?:INFO|VERBOSE): (?:\[\w+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
-    rb"|I0000 [\d:.]+ +\d+ \w+\.cc:\d+\] |WARNING: Logging before InitGoogle|Warning: maxDynamic\w+ artificially"
-    rb"|WARNING: \[npu_registry\.cc)[^\n]*\n"
+# How its lines start, in the syntax that Python and C++ share.
+_CHATTER = (
+    r"(?:INFO|VERBOSE): (?:\[\w+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
+    r"|I0000 [\d:.]+ +\d+ \w+\.cc:\d+\] |WARNING: Logging before InitGoogle|Warning: maxDynamic\w+ artificially"
+    r"|WARNING: \[npu_registry\.cc"
 )
-_redirecting = threading.RLock()
 
 
 def for_good(environment: Any) -> Any:
@@ -35,23 +35,27 @@ def for_good(environment: Any) -> Any:
 @contextlib.contextmanager
 def without_chatter() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # With standard error closed, or nowhere to put a file, the messages go where they would.
-        with contextlib.suppress(OSError):
-            if os.environ.get(SHOW_VARIABLE) != "1":
-                stack.enter_context(_filtered())
+        if os.environ.get(SHOW_VARIABLE) != "1":
+            if _native.start_log_filter(_CHATTER):
+                stack.callback(_native.stop_log_filter)
+            elif sys.platform == "win32" and threading.active_count() == 1:
+                # With standard error closed, or nowhere to put a file, the messages go where they would.
+                with contextlib.suppress(OSError):
+                    stack.enter_context(_through_a_file())
         yield
 
 
 @contextlib.contextmanager
-def _filtered() -> Iterator[None]:
-    with _redirecting, os.fdopen(os.dup(2), "wb") as real, tempfile.TemporaryFile() as caught:
+def _through_a_file() -> Iterator[None]:
+    """On Windows only the descriptor can be redirected, which is safe while no other thread may use it."""
+    with os.fdopen(os.dup(2), "wb") as real, tempfile.TemporaryFile() as caught:
         try:
             os.dup2(caught.fileno(), 2)
             yield
         finally:
             os.dup2(real.fileno(), 2)
             caught.seek(0)
-            real.write(_CHATTER.sub(b"", caught.read()))
+            real.writelines(line for line in caught if not re.match(_CHATTER.encode(), line))
 
 
 _is_primed = False
@@ -63,16 +67,8 @@ def prime(buffer: Any) -> None:
     if _is_primed or os.environ.get(SHOW_VARIABLE) == "1":
         return
     _is_primed = True
-    # C++ destroys it after Python has ended, between the exit handlers that are registered before and after it. They
-    # run in reverse: the second closes standard error, and the first gets that descriptor back as the lowest free one.
-    with contextlib.suppress(OSError):
-        _at_c_exit("dup", os.dup(2))
+    # C++ destroys it after Python has ended, between the exit handlers that are added before and after it.
+    _native.stop_log_filter_at_exit()
     with without_chatter():
         buffer.read(1, "uint8")
-    _at_c_exit("close", 2)
-
-
-def _at_c_exit(function: str, argument: int) -> None:
-    if sys.platform != "win32":
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc[function], ctypes.c_void_p(argument), None)
+    _native.start_log_filter_at_exit()
