@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from .errors import OperationError
+from .file_changes import check_mappings
 
 
 def protect_inputs(written: Iterable[Path], read: Collection[Path]) -> None:
@@ -42,6 +43,7 @@ def staged(path: Path) -> Iterator[Path]:
         with _folder_beside(path) as folder:
             main = Path(folder, path.name)
             yield main
+            check_mappings()
             # The main file moves last, so that it is never seen without the files that it refers to.
             for written in sorted(main.parent.iterdir(), key=lambda file: file == main):
                 _install(written, path.with_name(written.name))
@@ -83,6 +85,7 @@ def staged_folder(path: Path, marker: str) -> Iterator[Path]:
         with _folder_beside(path) as folder:
             new, old, real = Path(folder, "new"), Path(folder, "old"), _followed(path)
             yield new
+            check_mappings()
             if real.is_dir():
                 shutil.copymode(real, new)
             # A folder cannot be renamed over another, so the old one steps aside, and comes back on failure.

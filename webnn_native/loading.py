@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .cache.sources import remembered_source
 from .context import MLContext, create_context
 from .errors import NotSupportedError
+from .file_changes import check_unchanged
 from .importers import hub
 from .importers.formats import is_tflite
 from .importers.source import Source
@@ -141,6 +142,7 @@ def _check_outputs(call: Call, outputs: Sequence[str] | None) -> Sequence[str] |
 
 def _reduce(model: Model) -> tuple[Any, ...]:
     source = model._interface
+    check_unchanged(source.stamps)
     found = source.content or str(source.path)
     arguments = model._token, found, source.fixed, source.chosen_outputs, model._context._arguments
     return _unpickle, arguments, {"_optimization": model.optimization}

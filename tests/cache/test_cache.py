@@ -94,7 +94,7 @@ def test_the_size_is_bounded(compiler, tmp_path, monkeypatch, writes):
 
 
 def test_a_full_disk_costs_only_the_cache(compiler, tmp_path, monkeypatch):
-    def full(folder):
+    def full(folder, name):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(store, "_manifest", full)

@@ -20,7 +20,8 @@ from ..files import ascii_alias
 from ..ir.fingerprint import fingerprint
 from ..ir.graph import Graph
 from ..machine import installed_releases, processor_identity
-from ..runtime.executable import DeviceLost
+from ..runtime.executable import DeviceLost, Executable
+from .guards import guard_mapped_files
 from .store import MODEL_NAME, Store
 
 _Loaded = TypeVar("_Loaded")
@@ -78,13 +79,17 @@ def from_cache(
             (folder / MODEL_NAME).write_text(model, "utf-8", "replace")
 
     try:
-        return load(ascii_alias(store.find(name) or store.add(name, fill)))
+        folder = store.find(name) or store.add(name, fill)
+        loaded = load(ascii_alias(folder))
     except DeviceLost:
         raise
     except (OSError, OperationError) as error:
         store.remove(store.root / name)
         warnings.warn(f"building without the cache in {cache_dir}: {error}", stacklevel=1)
         return None
+    if isinstance(loaded, Executable):
+        guard_mapped_files(folder, loaded)
+    return loaded
 
 
 def recall(graph: Graph | None, cache_dir: Path | None, key: Sequence[str]) -> bytes | None:
@@ -101,7 +106,7 @@ def remember(graph: Graph | None, cache_dir: Path | None, key: Sequence[str], co
 
     if cache_dir is not None:
         store = Store(cache_dir)
-        if (outdated := store.root / entry_name(graph, key)).exists():
+        if os.path.lexists(outdated := store.root / entry_name(graph, key)):
             store.remove(outdated)
     from_cache(graph, cache_dir, key, write, lambda folder: folder)
 

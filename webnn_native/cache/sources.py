@@ -14,12 +14,11 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from ..errors import OperationError, ValidationError
+from ..file_changes import changed, check_unchanged, stamp_of, stamps_of
 from ..importers.plan import Host, Translation
 from ..importers.source import Declared, NeedsValues, Source
-from ..ir import data_types
+from ..ir import external_data
 from ..ir.data_types import Array
 from ..ir.dims import Shape
 from ..ir.external_data import ExternalData
@@ -51,7 +50,7 @@ def remembered_source(
     path: Path, outputs: Sequence[str] | None, cache_dir: Path, read: Callable[[], Source], kind: str
 ) -> Source:
     """`read` parses the model. `kind` has whatever else decides what it makes of the file."""
-    own = _digest_of(path)
+    stamp, own = stamp_of(path), _digest_of(path)
     if own is None:
         return read()  # Which says what is wrong.
     key = ("model", kind, str(path), own, repr(outputs))
@@ -61,6 +60,7 @@ def remembered_source(
         return RememberedSource(path, outputs, header, cache_dir, _Parser(read, header, None))
     source = read()
     digests = {file: own if file == path else _digest_of(file) or "" for file in sorted(source.files)}
+    check_unchanged({**source.stamps, path: stamp})  # Or the digests would be of other files than were parsed.
     declared = source._declared_inputs, source._declared_outputs
     header = _Header(digests, *declared, dict(source.metadata), source.cut_inputs, source.defaults)
     with building_for(path.name):
@@ -75,10 +75,6 @@ def _digest_of(file: Path) -> str | None:
         return None
 
 
-def _changed(file: Path) -> OperationError:
-    return OperationError(f"{file} has changed or gone since the model was loaded; load it again")
-
-
 class _Parser:
     """Parses the model at most once, for all the copies of its source."""
 
@@ -90,10 +86,13 @@ class _Parser:
     def source(self) -> Source:
         with self._lock:
             if self._source is None:
+                stamps = stamps_of(self._header.digests)
                 for file, known in self._header.digests.items():
                     if (_digest_of(file) or "") != known:
-                        raise _changed(file)
-                self._source = self._read()
+                        raise changed(file)
+                source = self._read()
+                check_unchanged(stamps)
+                self._source = source
             return self._source
 
 
@@ -161,23 +160,21 @@ class RememberedSource(Source):
 
     def _weight(self, reference: Any) -> Weight:
         file, offset, shape, data_type, key = reference
-        if file == self.path:
-            load = functools.cache(functools.partial(_read_checked, file, offset, shape, data_type, key))
-            weight = Weight(load, shape, data_type)
-        else:
-            weight = Weight.mapping(ExternalData(file, shape, data_type, offset))
-            weight.stored_bytes()  # Mapped now, so that the model outlives its data files.
+        data = ExternalData(file, shape, data_type, offset)
+        # External data is mapped now, so that the model outlives its files. A weight inside the model is seldom
+        # aligned, and would have to be copied.
+        mapped = None if file == self.path else external_data.map_bytes(data)
+        weight = Weight(functools.cache(functools.partial(_checked, data, mapped, key)), shape, data_type)
         weight.known_key = key
         return weight
 
 
-def _read_checked(file: Path, offset: int, shape: tuple[int, ...], data_type: str, key: str) -> Array:
-    """A copy, as the importer makes one, since programs overwrite a model's own file in place."""
+def _checked(data: ExternalData, mapped: Array | None, key: str) -> Array:
+    """The file may have changed between the load and the mapping."""
     try:
-        stored = np.fromfile(file, np.uint8, data_types.byte_length(data_type, int(np.prod(shape))), offset=offset)
-    except (OSError, ValueError) as error:
-        raise _changed(file) from error
-    if content_key(Weight(lambda: stored, shape, data_type)) != key:
-        raise _changed(file)
-    stored.flags.writeable = False
+        stored = external_data.map_bytes(data) if mapped is None else mapped
+    except OperationError as error:
+        raise changed(data.path) from error
+    if content_key(Weight(lambda: stored, data.shape, data.data_type)) != key:
+        raise changed(data.path)
     return stored

@@ -5,6 +5,7 @@ winner's. It is removed by renaming it first, so nobody sees half of one.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -16,7 +17,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from .. import _native
+from ..file_changes import check_mappings
+from . import privacy
 
 FORMAT_VERSION = 1
 LIMIT_VARIABLE = "WEBNN_NATIVE_CACHE_LIMIT_MB"
@@ -55,16 +57,16 @@ def size_limit() -> int:
 class Store:
     def __init__(self, cache_dir: Path) -> None:
         # A folder of its own, so that clearing it never touches what else the user keeps in `cache_dir`.
-        self.root = cache_dir / f"webnn-native-{FORMAT_VERSION}"
+        self.root = privacy.own_name(cache_dir / f"webnn-native-{FORMAT_VERSION}")
 
     def find(self, name: str) -> Path | None:
-        """The entry's folder, if it is there and intact. A damaged one is removed."""
+        """The entry's folder, if it is there. One that is damaged, or that others could have written, is removed."""
         folder = self.root / name
-        if not folder.exists():
+        if not (self._is_private() and os.path.lexists(folder)):
             return None
         manifest = folder / _MANIFEST
         with contextlib.suppress(OSError, ValueError):
-            if json.loads(manifest.read_bytes()) == _manifest(folder):
+            if privacy.only_we_could_write(folder) and json.loads(manifest.read_bytes()) == _manifest(folder, name):
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     os.utime(manifest, ns=(time.time_ns(), manifest.stat().st_mtime_ns))
                 return folder
@@ -74,12 +76,15 @@ class Store:
     def add(self, name: str, write: Callable[[Path], None]) -> Path:
         """Have `write` fill a new entry. It is kept even if it alone passes the size limit, until the next comes."""
         limit = size_limit()
-        self.root.mkdir(parents=True, exist_ok=True)
+        self.root.mkdir(privacy.PRIVATE, parents=True, exist_ok=True)
+        privacy.make_private(self.root)
         unfinished, folder = self.root / f"{_UNFINISHED}{os.urandom(16).hex()}", self.root / name
         try:
-            unfinished.mkdir()
+            unfinished.mkdir(privacy.PRIVATE)
             write(unfinished)
-            (unfinished / _MANIFEST).write_text(json.dumps(_manifest(unfinished)))
+            (unfinished / _MANIFEST).write_text(json.dumps(_manifest(unfinished, name)))
+            privacy.seal(unfinished)
+            check_mappings()
             try:
                 unfinished.rename(folder)
             except OSError:
@@ -94,15 +99,25 @@ class Store:
 
     def entries(self) -> list[Entry]:
         """From the one that was used last. Those still being written are among them."""
-        return _measured(self.root.glob("*-*"))
+        return _measured(self.root.glob("*-*")) if self._is_private() else []
 
     def remove(self, folder: Path) -> None:
         """Windows refuses while a process has the entry mapped, and then it stays."""
+        if not self._is_private():
+            return
         with (
             contextlib.suppress(OSError),
             tempfile.TemporaryDirectory(dir=self.root, prefix=_UNFINISHED, ignore_cleanup_errors=True) as bin,
         ):
             folder.rename(Path(bin, "entry"))
+
+    def _is_private(self) -> bool:
+        """It becomes so here, if it was made with wider permissions."""
+        try:
+            privacy.make_private(self.root)
+        except OSError:
+            return False
+        return True
 
     def _trim(self, limit: int, keep: Path) -> None:
         finished = []
@@ -136,12 +151,13 @@ def _size(folder: Path) -> int:
     return sum(Path(parent, name).stat().st_size for parent, _, names in os.walk(folder) for name in names)
 
 
-def _manifest(folder: Path) -> dict[str, object]:
-    """Runtimes do not notice damaged weights, so every byte is checked."""
+def _manifest(folder: Path, name: str) -> dict[str, object]:
+    """Runtimes do not notice damaged weights, so every byte is checked. The name tells an entry that was renamed."""
     files = [file for file in folder.rglob("*") if file.is_file() and file != folder / _MANIFEST]
-    return {"format_version": FORMAT_VERSION, "files": {f.relative_to(folder).as_posix(): digest(f) for f in files}}
+    digests = {file.relative_to(folder).as_posix(): digest(file) for file in files}
+    return {"format_version": FORMAT_VERSION, "name": name, "files": digests}
 
 
 def digest(file: Path) -> str:
-    size = file.stat().st_size
-    return xxhash.xxh3_128_hexdigest(memoryview(_native.map_file(file, 0, size)) if size else b"")
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OperationError
-from ..ir.external_data import ExternalData, stored_length
+from ..file_changes import stamp_of
+from ..ir.external_data import ExternalData, listed_in, stored_length
 from .formats import why_unreadable
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -22,8 +23,10 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, ExternalData]:
     """The tensors of a `.safetensors` file by name, each for `MLGraphBuilder.constant`. Only the header is read.
 
     bool is taken as uint8. Raises `OperationError` if the file is damaged, or holds a type such as float8.
+    So does `build`, if the file has changed by then.
     """
     file = Path(path)
+    stamp = stamp_of(file)
     try:
         with file.open("rb") as stream:
             size, head = os.fstat(stream.fileno()).st_size, stream.read(64)
@@ -35,7 +38,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, ExternalData]:
             stream.seek(8)
             header = json.loads(stream.read(header_length))
         entries = ((name, entry) for name, entry in header.items() if name != "__metadata__")
-        return {name: _tensor(file, name, entry, 8 + header_length, size) for name, entry in entries}
+        return {name: listed_in(_tensor(file, name, entry, 8 + header_length, size), stamp) for name, entry in entries}
     except OSError as error:
         raise OperationError(f"cannot read {file}: {error.strerror}") from error
     except ValueError as error:

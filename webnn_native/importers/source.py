@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from ..errors import NotSupportedError, OperationError, ValidationError
+from ..file_changes import stamps_of
 from ..ir import arrays, data_types, dims
 from ..ir.data_types import Array
 from ..ir.dims import Shape
@@ -83,6 +84,7 @@ class Source(ABC):
         self.path = path  # Only a name for messages, if there is `content`.
         self.content = content  # The bytes of a model that has no file of its own.
         self.files = files  # All that it was read from.
+        self.stamps = stamps_of(files)  # To check before any of them is read again.
         self.metadata = metadata
         self.cut_inputs = cut_inputs  # Inputs that the chosen outputs do not need.
         self.chosen_outputs = chosen_outputs  # None for the model's own.

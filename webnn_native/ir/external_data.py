@@ -4,13 +4,14 @@ import math
 import operator
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from .. import _native
 from ..errors import OperationError
+from ..file_changes import Stamp, check_unchanged
 from . import data_types
 from .data_types import Array, DataTypeLike
 
@@ -26,13 +27,15 @@ class ExternalData:
     two to a byte, low half first. `data_type` may also be `"bfloat16"`, `"float64"`, `"int16"` or `"uint16"`, which
     `constant` converts, at the cost of a copy, when it is told the type to convert to.
 
-    Once a graph is built the file may be renamed or deleted, but it must not be shortened or rewritten in place.
+    Once a graph is built the file may be renamed, deleted or written over, and the graph keeps its weights.
     """
 
     path: Path
     shape: tuple[int, ...]
     data_type: str
     offset: int
+    # Of the file whose header listed it, since the offset means nothing in another.
+    _stamp: Stamp | None = field(default=None, compare=False, repr=False, init=False)
 
     def __init__(
         self, path: str | os.PathLike[str], shape: Sequence[int], data_type: DataTypeLike, offset: int = 0
@@ -49,6 +52,12 @@ class ExternalData:
         self.__dict__.update(fields)
         if min(self.shape, default=0) < 0 or not 0 <= self.offset < 2**63:
             raise TypeError(f"ExternalData: shape {list(self.shape)} and offset {offset} must be sizes in a file")
+
+
+def listed_in(data: ExternalData, stamp: Stamp) -> ExternalData:
+    """Ties `data` to the file as it is now."""
+    data.__dict__["_stamp"] = stamp
+    return data
 
 
 def stored_length(data: ExternalData) -> int:
@@ -71,6 +80,8 @@ def map_bytes(data: ExternalData) -> Array:
     except (OSError, ValueError, TypeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise OperationError(f"cannot map the weights in {data.path}: {cause}") from error
+    if data._stamp is not None:
+        check_unchanged({data.path: data._stamp})
     # Kernels may use aligned loads, which fault on an address that is not a multiple of the element size.
     return mapped.copy() if data.offset % _element_size(data) else mapped
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backends.onnxruntime.session import import_runtime, stock_session_class
 from ..errors import NotSupportedError, OperationError
+from ..file_changes import stamps_of
 from ..importers.source import Source
 from ..ir.data_types import Array
 from ..model import Model
@@ -63,9 +64,9 @@ class Stock(ABC):
 
 
 def stock_for(target: Target | Source) -> Stock | None:
-    """None if there is no file, as for a graph."""
+    """None if there is no file, as for a graph, or if it has changed since it was loaded."""
     source = target._source if isinstance(target, Model) else target
-    if not isinstance(source, Source):
+    if not isinstance(source, Source) or stamps_of(source.files) != source.stamps:
         return None
     if (head := source.content) is None:
         try:

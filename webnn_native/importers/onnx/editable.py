@@ -67,7 +67,7 @@ class EditableModel:
                 weights[name] = tensor.weight
             else:
                 graph.initializer.append(tensor_proto(tensor, name))
-        nodes = [with_weights_inside(node, file.path) for node in file.nodes]
+        nodes = [with_weights_inside(node, file.node_tensors) for node in file.nodes]
         return cls(header, nodes, weights, source.metadata, source.files)
 
     def with_header(self, change: Callable[[onnx.ModelProto], object]) -> EditableModel:

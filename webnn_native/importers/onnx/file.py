@@ -12,9 +12,9 @@ from ...errors import NotSupportedError, OperationError
 from ..formats import why_unreadable
 from ..source import Declared
 from . import wire
-from .data_files import check_inside, data_files, external_tensors
+from .data_files import check_inside, data_files, external_tensors, tensors_in
 from .structure import Functions, check_inlined_size, domain_of, live_nodes, opsets_of
-from .tensors import Tensor, kind_of, read_sparse, read_tensor
+from .tensors import NodeTensors, Tensor, kind_of, read_tensor
 
 OLDEST_OPSET = 7
 
@@ -30,6 +30,7 @@ class OnnxFile:
     nodes: Sequence[onnx.NodeProto]
     needed: set[str]  # Every value that the outputs depend on.
     initializers: Mapping[str, Tensor]
+    node_tensors: NodeTensors
     described: Mapping[str, onnx.TypeProto]  # Whichever values the file gives a type.
     inputs: Mapping[str, Declared]
     defaults: Mapping[str, Declared]  # Inputs that have an initializer, which a run may replace.
@@ -96,6 +97,7 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
     listed = graph.input if model.ir_version > 3 else ()
     defaults = {info.name: _declared(info.type) for info in listed if info.name in stored}
     cut = frozenset() if chosen is None else frozenset(inputs) - needed
+    node_tensors = NodeTensors(path, tensors_in([*nodes, *(node for f in model.functions for node in f.node)]))
     return OnnxFile(
         path,
         external | {path} if given is None else external,
@@ -110,7 +112,8 @@ def _read(path: Path, chosen: Sequence[str] | None, given: bytes | None) -> Onnx
             for proto, raw in zip(graph.initializer, raw_data)
             if proto.name in needed
         }
-        | {name: read_sparse(proto, path) for name, proto in sparse.items() if name in needed},
+        | {name: node_tensors.read(proto) for name, proto in sparse.items() if name in needed},
+        node_tensors,
         described,
         {name: declared for name, declared in inputs.items() if name not in cut},
         defaults,

@@ -132,7 +132,7 @@ class LoneNode:
 
     def _model(self, most_elements_inside: int) -> onnx.ModelProto:
         model = _empty_model([self.proto], self.opsets, self.file)
-        model.graph.node.append(with_weights_inside(self.proto, self.file.path))
+        model.graph.node.append(with_weights_inside(self.proto, self.file.node_tensors))
         for name, tensor in self.reads.items():
             if tensor.is_constant and _is_small(tensor.shape, most_elements_inside):
                 model.graph.initializer.append(tensor_proto(tensor, name))
@@ -204,7 +204,7 @@ def merged(nodes: Sequence[HostNode], wanted: Container[Value]) -> HostStep:
             elif value is not None and is_new and value in wanted:
                 model.graph.output.add(name=name)
                 outputs[name], types[name] = value, tensor.type
-        model.graph.node.append(with_weights_inside(node.proto, node.file.path))
+        model.graph.node.append(with_weights_inside(node.proto, node.file.node_tensors))
         structure.rename(model.graph.node[-1], renamed)
         model.graph.node[-1].name = f"{node.proto.name}#{len(model.graph.node)}"
     return HostStep(model.SerializeToString(), inputs, outputs, types)

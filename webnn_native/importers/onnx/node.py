@@ -1,7 +1,6 @@
 """One ONNX node as its lowering sees it, and the table of lowerings."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from ...ops import MLOperand
 from ...ops.ir_builder import IRBuilder
 from ..builder import ImportBuilder
 from ..source import NeedsValues, inner_type
-from .tensors import Tensor, read_sparse, read_tensor
+from .tensors import NodeTensors, Tensor
 
 _REQUIRED: Any = object()
 
@@ -36,7 +35,7 @@ class Invalid(Exception):
 
 class OnnxNode:
     def __init__(
-        self, b: ImportBuilder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, path: Path
+        self, b: ImportBuilder, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, stored: NodeTensors
     ) -> None:
         self.b = b
         self.op = proto.op_type
@@ -44,7 +43,7 @@ class OnnxNode:
         self.inputs = inputs
         self.outputs = list(proto.output)
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
-        self._path = path
+        self._stored = stored
         self.unread = set(self._attributes)
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
@@ -55,7 +54,7 @@ class OnnxNode:
         self.unread.discard(name)
         value = helper.get_attribute_value(self._attributes[name])
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return read_stored(value, self._path)
+            return read_stored(value, self._stored)
         if isinstance(value, list):
             return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -158,10 +157,10 @@ class OnnxNode:
         return empty_tensor(self.tensor(0).type, tuple(shape))
 
 
-def read_stored(proto: onnx.TensorProto | onnx.SparseTensorProto, path: Path) -> Tensor:
+def read_stored(proto: onnx.TensorProto | onnx.SparseTensorProto, stored: NodeTensors) -> Tensor:
     """A tensor in an attribute or a subgraph."""
     try:
-        return read_tensor(proto, path) if isinstance(proto, onnx.TensorProto) else read_sparse(proto, path)
+        return stored.read(proto)
     except (ValueError, KeyError, TypeError) as error:  # What `onnx` raises for a damaged one.
         raise Invalid(f"it holds a tensor that cannot be read: {error}") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -135,13 +136,33 @@ def kind_of(type: onnx.TypeProto) -> str:
     return (type.WhichOneof("value") or "untyped").removesuffix("_type")
 
 
-def with_weights_inside(node: onnx.NodeProto, model_path: Path) -> onnx.NodeProto:
+class NodeTensors:
+    """Reads the tensors in attributes and subgraphs. External data is mapped now, so that it outlives its files."""
+
+    def __init__(self, model_path: Path, tensors: Iterable[onnx.TensorProto]) -> None:
+        self._model_path = model_path
+        self._external: dict[bytes, Tensor] = {}
+        for proto in tensors:
+            if proto.data_location == proto.EXTERNAL:
+                self.read(proto)
+
+    def read(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
+        if isinstance(proto, onnx.SparseTensorProto):
+            return _dense(proto, self.read)
+        if proto.data_location != proto.EXTERNAL:
+            return read_tensor(proto, self._model_path)
+        if (key := proto.SerializeToString()) not in self._external:
+            self._external[key] = read_tensor(proto, self._model_path)
+        return self._external[key]
+
+
+def with_weights_inside(node: onnx.NodeProto, tensors: NodeTensors) -> onnx.NodeProto:
     """A copy of the node, whose attributes and subgraphs refer to no data file."""
     copy = onnx.NodeProto()
     copy.CopyFrom(node)
     for proto in tensors_in([copy]):
         if proto.data_location == proto.EXTERNAL:
-            proto.CopyFrom(tensor_proto(read_tensor(proto, model_path), proto.name))
+            proto.CopyFrom(tensor_proto(tensors.read(proto), proto.name))
     return copy
 
 
@@ -186,10 +207,10 @@ def read_tensor(proto: onnx.TensorProto, model_path: Path, raw_data: memoryview 
     return Tensor(type, shape, weight=Weight(lambda: stored, shape, inner, (model_path, position_in_buffer(raw_data))))
 
 
-def read_sparse(proto: onnx.SparseTensorProto, model_path: Path) -> Tensor:
+def _dense(proto: onnx.SparseTensorProto, read: Callable[[onnx.TensorProto], Tensor]) -> Tensor:
     """A sparse tensor, made dense. Raises `ValueError`."""
-    values, shape = read_tensor(proto.values, model_path), tuple(proto.dims)
-    given, indices = array_of(values), array_of(read_tensor(proto.indices, model_path))
+    values, shape = read(proto.values), tuple(proto.dims)
+    given, indices = array_of(values), array_of(read(proto.indices))
     if math.prod(shape) * given.itemsize > MAX_MADE_CONSTANT_BYTES:
         raise ValueError(f"the sparse tensor {proto.values.name!r} is over {MAX_MADE_CONSTANT_BYTES >> 30} GiB")
     dense = np.zeros(shape, given.dtype)
@@ -198,7 +219,7 @@ def read_sparse(proto: onnx.SparseTensorProto, model_path: Path) -> Tensor:
     if positions.shape != given.shape or ((positions < 0) | (positions >= dense.size)).any():
         raise ValueError(f"the indices of the sparse tensor {proto.values.name!r} do not fit it")
     dense.flat[positions] = given
-    return read_tensor(numpy_helper.from_array(dense), model_path)
+    return read(numpy_helper.from_array(dense))
 
 
 def _locate(proto: onnx.TensorProto, data_type: str, model_path: Path) -> ExternalData:

@@ -122,7 +122,7 @@ class Translator:
         opset = scope.opsets.get(structure.domain_of(proto.domain), 1)
         structure.check_against_schema(proto, opset)
         self._b.label = label
-        n, mark = OnnxNode(self._b, proto, inputs, opset, self._file.path), self._recorder.mark()
+        n, mark = OnnxNode(self._b, proto, inputs, opset, self._file.node_tensors), self._recorder.mark()
         why: str | None
         try:
             results = self._compiled(n, proto, scope)
@@ -228,9 +228,9 @@ class Translator:
             raise whole from None
 
     def _subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Tensor], scope: _Scope) -> _Results:
-        path, names = self._file.path, [info.name for info in graph.output]
-        own: dict[str, Tensor | None] = {proto.name: read_stored(proto, path) for proto in graph.initializer}
-        own.update((proto.values.name, read_stored(proto, path)) for proto in graph.sparse_initializer)
+        stored, names = self._file.node_tensors, [info.name for info in graph.output]
+        own: dict[str, Tensor | None] = {proto.name: read_stored(proto, stored) for proto in graph.initializer}
+        own.update((proto.values.name, read_stored(proto, stored)) for proto in graph.sparse_initializer)
         own.update(zip((info.name for info in graph.input), inputs))
         inner = scope._replace(tensors=ChainMap(own, scope.tensors), depth=scope.depth + 1)
         return self._outputs_of(graph.node, names, inner)

@@ -1,0 +1,21 @@
+"""Keeps what a runtime has mapped of an entry as it is, even if a program writes over the entry's files."""
+
+import contextlib
+import os
+import sys
+import weakref
+from pathlib import Path
+
+from .. import _native
+
+
+def guard_mapped_files(folder: Path, user: object) -> None:
+    """For as long as `user`, which has just loaded the entry, lives."""
+    guards: list[_native.Buffer] = []
+    with contextlib.suppress(OSError):  # Another process may have removed the entry.
+        files = [file for file in folder.resolve().rglob("*") if file.is_file()]
+        if sys.platform == "linux":  # Each guard takes a descriptor.
+            mapped = Path("/proc/self/maps").read_bytes()
+            files = [file for file in files if os.fsencode(file) + b"\n" in mapped]
+        guards.extend(map(_native.guard_file, files))
+    weakref.finalize(user, guards.clear).atexit = False
