@@ -52,7 +52,7 @@ def contents():
 )
 def test_a_command_refuses_before_any_work(command, capsys):
     before = contents()
-    assert main([*command.split(), "--no-cache"]) == 2
+    assert main(command.split() + ([] if command.startswith("export") else ["--no-cache"])) == 2
     assert contents() == before and capsys.readouterr().out == ""
 
 
