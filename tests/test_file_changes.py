@@ -4,6 +4,8 @@ import contextlib
 import os
 import pickle
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -145,6 +147,46 @@ def test_a_forked_child_keeps_its_mappings(files, parent):
         os.write(go, b"!")
         assert os.wait()[1] == 0 and (view is None or bytes(view)[-1] == 1)"""
     in_new_process(code, files[0], parent)
+
+
+@on_linux
+def test_a_process_that_misses_the_writer_refuses_to_run(files):
+    """Giving up the stopped process's lease stands in for the 45 seconds after which the system would."""
+    fcntl = pytest.importorskip("fcntl")
+    require_lease(files[1])
+    code = """
+        import os, signal, socket, sys
+        import pytest, webnn_native as webnn
+        context = webnn.create_context(backend="reference")
+        def build():
+            b = webnn.MLGraphBuilder(context)
+            table = b.constant(webnn.ExternalData(sys.argv[1], [1 << 20], "uint8"))
+            return b.build({"y": b.gather(table, b.input("i", [1], "int32"))})
+        graph = build()
+        lease = next(n for n in range(64) if os.path.realpath(f"/proc/self/fd/{n}") == sys.argv[1])
+        socket.send_fds(socket.socket(fileno=int(sys.argv[2])), [b"!"], [lease])
+        os.kill(os.getpid(), signal.SIGSTOP)
+        while os.path.realpath(f"/proc/self/fd/{lease}") == sys.argv[1]:
+            os.sched_yield()
+        with pytest.raises(webnn.OperationError, match="was written over"):
+            context.compute(graph, {"i": [5]})
+        graph.destroy()
+        assert context.compute(build(), {"i": [5]})["y"] == 2"""
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-c", textwrap.dedent(code), files[0], str(theirs.fileno())]
+    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as process:
+        theirs.close()
+        (lease,) = socket.recv_fds(ours, 1, 1)[1]
+        os.waitpid(process.pid, os.WUNTRACED)
+        try:
+            with pytest.raises(BlockingIOError):
+                os.open(files[0], os.O_WRONLY | os.O_NONBLOCK)
+            fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            overwrite(*files)
+        finally:
+            os.close(lease)
+            process.send_signal(signal.SIGCONT)
+    assert process.returncode == 0
 
 
 def save(folder, value, form):

@@ -18,6 +18,7 @@ from .autotune.candidates import Candidates, find_candidates
 from .backends.base import DEVICES, PRECISIONS, Settings
 from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
+from .file_changes import check_mappings
 from .graph import MLGraph
 from .ir import arrays, dims
 from .ir.data_types import ALL, STORAGE, Array, DataTypeLike
@@ -136,11 +137,14 @@ class MLContext:
         An input may be anything that NumPy or DLPack can read. It is converted to the graph's type, except that a
         float for an integer is a `TypeError`, and an integer that does not fit is an `OverflowError`.
         """
+        check_mappings()
         try:
-            return self._check_graph(graph).run(inputs)
+            results = self._check_graph(graph).run(inputs)
         except DeviceLost as error:
             self._lose(str(error))
             raise
+        check_mappings()
+        return results
 
     async def compute_async(self, graph: MLGraph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """`compute`, on a worker thread."""

@@ -17,6 +17,7 @@ from ..autotune.timing import LEAST_LEAD
 from ..backends.base import Backend
 from ..cache.folders import building_for
 from ..errors import FallbackWarning, NotSupportedError, OperationError
+from ..file_changes import check_mappings
 from ..importers.index_checks import IndexChecks
 from ..ir import dims
 from ..ir.graph import Graph, Origin, SourceGraph
@@ -91,6 +92,7 @@ class CompiledGraph(Executable):
             return self._after_overflow(error, program, sizes).run(feeds)
 
     def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
+        check_mappings()
         sizes = self.signature.sizes(inputs)
         if (checks := self._index_checks) is not None:
             checks.verify({name: inputs[name].on_host() for name in checks.inputs}, sizes)
@@ -100,6 +102,7 @@ class CompiledGraph(Executable):
             program.executable.dispatch(inputs, outputs)
         except OverflowError as error:
             self._after_overflow(error, program, sizes).dispatch(inputs, outputs)
+        check_mappings()
 
     def program(self, sizes: Mapping[str, int], feeds: Feeds | None = None) -> Program:
         """The one for these sizes. `feeds` are the inputs of the run, if they are on the host."""

@@ -11,6 +11,7 @@ from ..autotune.candidates import Candidates
 from ..autotune.takeover import is_warming_up
 from ..backends.onnxruntime.host import Host
 from ..errors import OperationError, ValidationError
+from ..file_changes import check_mappings
 from ..importers.plan import Translation, WrongGuess
 from ..importers.source import Source
 from ..ir import arrays
@@ -61,7 +62,9 @@ class CompiledModel:
         return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        check_mappings()
         results = self._run(inputs)
+        check_mappings()
         for name in self._boolean_outputs:
             results[name] = results[name].view(bool)
         return results
