@@ -14,6 +14,7 @@ import numpy as np
 from ..backends.onnxruntime.session import import_runtime, stock_session_class
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
+from ..file_changes import check_unchanged
 from ..importers.onnx.header import Header
 from ..loading import check_context, local_path
 from ..model import Model
@@ -332,6 +333,7 @@ class InferenceSession:
         if not self._webnn_model._context._candidates.fallback:
             raise like_stock("Fail", NotSupportedError, f"{why}; merge it into the model")
         Warner()(FallbackWarning, f"{why}. Such runs are left to ONNX Runtime's own engine.")
+        check_unchanged(self._webnn_model._interface.stamps)
         return self._new_stock_session()
 
     @functools.cached_property
