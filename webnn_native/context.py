@@ -5,11 +5,9 @@ import copy
 import functools
 import math
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +15,6 @@ from numpy.typing import ArrayLike
 from .autotune.candidates import Candidates, find_candidates
 from .backends.base import DEVICES, PRECISIONS, Settings
 from .compile.graph import CompiledGraph
-from .errors import InvalidStateError
 from .file_changes import check_mappings
 from .graph import MLGraph
 from .ir import arrays, dims
@@ -27,6 +24,7 @@ from .ir.graph import Value
 from .ir.weights import Weight
 from .ops.base import make_weight
 from .ops.call import Call
+from .owner import Owner
 from .runtime.buffer import Buffer
 from .runtime.executable import DeviceLost
 from .signature import check_names
@@ -35,11 +33,6 @@ from .tensor import MLTensor, contents
 MAX_THREADS = 1024
 
 
-class _Destroyable(Protocol):
-    def destroy(self) -> None: ...
-
-
-_Resource = TypeVar("_Resource", bound=_Destroyable)
 _Result = TypeVar("_Result")
 
 
@@ -109,17 +102,14 @@ async def _in_a_thread(function: Callable[..., _Result], *arguments: Any) -> _Re
     return await asyncio.to_thread(function, *arguments)
 
 
-class MLContext:
+class MLContext(Owner):
     """Runs graphs, and owns them and their tensors. `create_context` makes one. It may be used from any thread."""
 
     def __init__(self, candidates: Candidates, arguments: Mapping[str, Any] | None = None) -> None:
         if not isinstance(candidates, Candidates):
             raise TypeError("an MLContext comes from create_context()")
-        self._candidates = candidates
+        super().__init__(candidates)
         self._arguments = dict(arguments or {})  # Those of `create_context`, for making its like in another process.
-        self._lost: str | None = None
-        self._resources: weakref.WeakSet[_Destroyable] = weakref.WeakSet()
-        self._resources_lock = threading.Lock()
 
     @property
     def accelerated(self) -> bool:
@@ -253,26 +243,12 @@ class MLContext:
 
         return support_limits(self._candidates.first.target)
 
-    def _lose(self, why: str) -> None:
-        with self._resources_lock:
-            self._lost = self._lost or why
-            for resource in list(self._resources):
-                resource.destroy()
-
     @contextlib.contextmanager
     def _using(self, *tensors: MLTensor) -> Iterator[None]:
-        try:
-            with contextlib.ExitStack() as held:
-                for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
-                    held.enter_context(tensor._lock)
-                yield
-        except DeviceLost as error:
-            self._lose(str(error))
-            raise
-
-    def _check_alive(self) -> None:
-        if self._lost is not None:
-            raise InvalidStateError(self._lost)
+        with self._lost_with_the_device(), contextlib.ExitStack() as held:
+            for tensor in sorted(tensors, key=id):  # One order for all threads, so that none waits in a circle.
+                held.enter_context(tensor._lock)
+            yield
 
     def _check_graph(self, graph: MLGraph) -> CompiledGraph:
         self._check_alive()
@@ -281,12 +257,6 @@ class MLContext:
         if graph._context is not self:
             raise TypeError("the graph belongs to another context")
         return graph._live()
-
-    def _adopt(self, resource: _Resource) -> _Resource:
-        with self._resources_lock:
-            self._check_alive()
-            self._resources.add(resource)
-        return resource
 
     def _memory(self, tensor: MLTensor, what: str) -> Buffer:
         self._check_alive()

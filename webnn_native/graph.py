@@ -1,35 +1,27 @@
 """A built graph."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
 from .ir.graph import SourceGraph
+from .owner import Owner
 from .placement import Placement
-from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, describe
 from .warner import Warner
-
-if TYPE_CHECKING:
-    from .context import MLContext
 
 
 class MLGraph:
     """A compiled graph, from `MLGraphBuilder.build`. Its context runs it, with `compute` or `dispatch`."""
 
-    def __init__(self, context: MLContext, source: SourceGraph) -> None:
+    def __init__(self, context: Owner, source: SourceGraph) -> None:
         self._context = context
         self._inputs, self._outputs = describe(source.graph.inputs), describe(source.graph.outputs)
         self._last_placement = Placement(())  # Kept past `destroy`.
-        try:
+        with context._lost_with_the_device():
             self._compiled: CompiledGraph | None = CompiledGraph(source, context._candidates, Warner())
-        except DeviceLost as error:
-            context._lose(str(error))
-            raise
         context._adopt(self)
 
     @property

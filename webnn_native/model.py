@@ -6,12 +6,13 @@ import importlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
 from .autotune.candidates import Candidates, find_candidates
 from .backends.registry import named_backend
+from .builder import MLGraphBuilder
 from .cache.sources import RememberedSource
 from .compile.model import CompiledModel
 from .context import MLContext
@@ -23,13 +24,10 @@ from .importers.source import Source
 from .importers.state import State, has_state
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
+from .ops import MLOperand
 from .placement import Placement
 from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, check_names
-
-if TYPE_CHECKING:
-    from .builder import MLGraphBuilder
-    from .ops import MLOperand
 
 
 class Model:
@@ -100,11 +98,8 @@ class Model:
 
     def warmup(self, inputs: Mapping[str, ArrayLike]) -> None:
         """Build and choose now what such inputs need, so that no later run of their shapes waits or changes backend."""
-        try:
+        with self._context._lost_with_the_device():
             self._live()[1].warmup(self._with_state(inputs))
-        except DeviceLost as error:
-            self._context._lose(str(error))
-            raise
 
     def reset_state(self) -> None:
         """Start the variables of a `.tflite` model again. Other models keep nothing between runs."""
@@ -138,8 +133,6 @@ class Model:
 
         bool is uint8. An input that decides a shape has to be a constant.
         """
-        from .builder import MLGraphBuilder
-
         if not isinstance(builder, MLGraphBuilder):
             raise TypeError(f"apply: builder must be an MLGraphBuilder; got {type(builder).__name__}")
         check_names(inputs, self._interface.inputs, "input", self._interface.cut_inputs)

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from .ir.graph import Origin, Value
 OPAQUE = "opaque"
 # How far from a size that does not work one that does is looked for.
 _NEAR = 256
+_OBJECT = np.dtype(object)
 
 
 class _Nothing:
@@ -57,6 +58,19 @@ def check_names(given: object, expected: Collection[str], kind: str, tolerated: 
         raise TypeError(f"expected the {kind}s {list(expected)}; {' and '.join(problems)}")
 
 
+def is_ready(inputs: Any, dtypes: Sequence[tuple[str, Any]]) -> bool:
+    """Whether the inputs are just these, in arrays that a runtime can read as they are. It is on the path of every run."""
+    if type(inputs) is not dict or len(inputs) != len(dtypes):
+        return False
+    for name, dtype in dtypes:
+        array = inputs.get(name)
+        if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
+            return False
+        if dtype is _OBJECT and {*map(type, array.flat)} != {str}:
+            return False
+    return True
+
+
 def as_input(value: Any, data_type: str, name: str) -> Any:
     """As `as_array`, and for the types that only a loaded model has."""
     if data_type == OPAQUE:
@@ -68,8 +82,8 @@ def as_input(value: Any, data_type: str, name: str) -> Any:
         return np.array([s.decode() if isinstance(s, bytes) else str(s) for s in array.flat], object).reshape(
             array.shape
         )
-    is_ready = isinstance(value, np.ndarray) and data_type not in STORAGE and value.dtype.name == data_type
-    return value if is_ready else arrays.as_array(value, f"input {name!r}")
+    is_foreign = isinstance(value, np.ndarray) and data_type not in STORAGE and value.dtype.name == data_type
+    return value if is_foreign else arrays.as_array(value, f"input {name!r}")
 
 
 def _foreign(array: Array, data_type: str, what: str) -> Array:
@@ -125,13 +139,8 @@ class Signature:
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], Mapping[str, int]]:
         """The arrays as an executable takes them, and the sizes of the named dimensions."""
-        if type(inputs) is dict and len(inputs) == len(self._storage):
-            for name, dtype in self._storage:
-                array = inputs.get(name)
-                if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
-                    break
-            else:
-                return inputs, self.sizes(inputs)
+        if is_ready(inputs, self._storage):
+            return inputs, self.sizes(inputs)
         check_names(inputs, self._declared, "input")
         given = {name: as_input(inputs[name], value.data_type, name) for name, value in self._declared.items()}
         sizes = self.sizes(given)

@@ -1,17 +1,13 @@
 """Memory that graphs read and write in place."""
 
-from __future__ import annotations
-
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .errors import InvalidStateError
 from .ir.weights import Weight
+from .owner import Owner
 from .runtime.buffer import Buffer
-
-if TYPE_CHECKING:
-    from .context import MLContext
 
 
 class MLTensor:
@@ -20,9 +16,7 @@ class MLTensor:
     It moves to a graph's device at its first `dispatch` there, and stays until another device needs it.
     """
 
-    def __init__(
-        self, context: MLContext, data: Buffer | Weight, data_type: str, readable: bool, writable: bool
-    ) -> None:
+    def __init__(self, context: Owner, data: Buffer | Weight, data_type: str, readable: bool, writable: bool) -> None:
         self._context = context
         self._data: Buffer | Weight | None = data
         self._shape: tuple[int, ...] = data.shape
@@ -72,7 +66,7 @@ class MLTensor:
         return f"<MLTensor {self._data_type} {list(self._shape)}>"
 
 
-def contents(tensor: object, context: MLContext, what: str) -> Buffer | Weight:
+def contents(tensor: object, context: Owner, what: str) -> Buffer | Weight:
     """The memory of a tensor that a user passed, once it is known to be a live one of `context`."""
     if not isinstance(tensor, MLTensor):
         raise TypeError(f"{what} must be an MLTensor; got {type(tensor).__name__}")

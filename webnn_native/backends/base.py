@@ -1,8 +1,9 @@
 """What a backend provides."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,6 +64,11 @@ class Backend(ABC):
     def for_many_shapes(self) -> Self:
         """The backend for one graph's builds at many shapes, which may share what does not depend on the shape."""
         return self
+
+    def on_one_thread(self) -> Self:
+        alone = copy.copy(self)
+        alone.settings = replace(self.settings, threads=1)
+        return alone
 
     def narrow_types(self, executable: Executable) -> Mapping[Origin, str]:
         """The operators for which the runtime itself chose fewer bits, in what `compile` returned."""

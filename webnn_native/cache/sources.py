@@ -12,7 +12,7 @@ import itertools
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import OperationError, ValidationError
 from ..file_changes import changed, check_unchanged, stamp_of, stamps_of
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 MAX_TRANSLATIONS_REMEMBERED = 8
 
 _LEAST_REFERRED_BYTES = 4096
+_Derived = TypeVar("_Derived")
 
 
 class _Header(NamedTuple):
@@ -44,6 +45,7 @@ class _Header(NamedTuple):
     metadata: Mapping[str, str]
     cut_inputs: frozenset[str]
     defaults: Mapping[str, Declared]
+    is_onnx: bool
 
 
 def remembered_source(
@@ -62,7 +64,7 @@ def remembered_source(
     digests = {file: own if file == path else _digest_of(file) or "" for file in sorted(source.files)}
     check_unchanged({**source.stamps, path: stamp})  # Or the digests would be of other files than were parsed.
     declared = source._declared_inputs, source._declared_outputs
-    header = _Header(digests, *declared, dict(source.metadata), source.cut_inputs, source.defaults)
+    header = _Header(digests, *declared, dict(source.metadata), source.cut_inputs, source.defaults, source.is_onnx)
     with building_for(path.name):
         remember(None, cache_dir, key, serialization.dumps(header, lambda _: None))
     return RememberedSource(path, outputs, header, cache_dir, _Parser(read, header, source))
@@ -111,6 +113,7 @@ class RememberedSource(Source):
             defaults=header.defaults,
         )
         self._header, self._cache_dir, self._parser = header, cache_dir, parser
+        self.is_onnx = header.is_onnx
 
     def parsed(self) -> Source:
         """The source in its own format, which is read now if it has not been."""
@@ -148,6 +151,15 @@ class RememberedSource(Source):
         if isinstance(outcome, Translation):
             return outcome
         raise ValidationError(outcome) if isinstance(outcome, str) else NeedsValues(outcome)
+
+    def derived(self, key: Hashable, derive: Callable[[Source], _Derived]) -> _Derived:
+        entry = ("derived", repr(self._header.digests), repr((key, self.inputs, self.chosen_outputs)))
+        if (stored := recall(None, self._cache_dir, entry)) is not None:
+            return serialization.loads(stored, self._weight)
+        made = derive(self.parsed())
+        with building_for(self.path.name):
+            remember(None, self._cache_dir, entry, serialization.dumps(made, self._reference))
+        return made
 
     def _reference(self, found: object) -> Hashable | None:
         if not isinstance(found, Weight) or found.location is None or found.nbytes < _LEAST_REFERRED_BYTES:

@@ -1,75 +1,65 @@
-"""A loaded model that is ready to run: its translations, each compiled when inputs first need it."""
+"""A loaded model that is ready to run: through its translation to WebNN, or as it is written where that is faster."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Mapping
+from typing import Any
 
 from ..autotune.candidates import Candidates
+from ..autotune.select import Autotuner, Trial
 from ..autotune.takeover import is_warming_up
-from ..backends.onnxruntime.host import Host
+from ..autotune.timing import time_of
+from ..backends.onnxruntime.as_written import WholeModel, runs_models_as_written
+from ..backends.onnxruntime.host import has_arrays_of
 from ..errors import OperationError, ValidationError
 from ..file_changes import check_mappings
-from ..importers.plan import Translation, WrongGuess
+from ..importers.optimization_record import KEY as RECORD_KEY
 from ..importers.source import Source
-from ..ir import arrays
 from ..ir.data_types import Array
 from ..ir.graph import Origin
 from ..placement import Site
-from ..signature import MLOperandDescriptor, UnmetCondition, WrongShape, check_names
 from ..warner import Warner
-from .graph import CompiledGraph
-from .plan import CompiledPlan
+from .as_written import ModelAsWritten, written
 from .shape_cache import ShapeCache
+from .translated import TranslatedModel
 
-MAX_WRONG_GUESSES = 64  # In one run. Each costs a translation.
-
-
-class _Compiled(NamedTuple):
-    translation: Translation
-    executable: CompiledGraph | CompiledPlan
-
-    @property
-    def held_bytes(self) -> int:
-        return self.executable.held_bytes
+_LEAST_SECONDS_IN_PIECES = 0.001  # Below this, driving the pieces from Python costs more than any backend gains.
 
 
 class CompiledModel:
     def __init__(self, source: Source, candidates: Candidates, warn: Warner | None = None) -> None:
         self._source, self.candidates, self._warn = source, candidates, warn or Warner()
-        self._host = Host(candidates.first.settings) if candidates.fallback else None
-        self._lock = threading.Lock()
-        self._last: _Compiled | None = None
-        self._recent: tuple[Hashable, _Compiled] | None = None  # With the values of the inputs that decide shapes.
-        self._general: _Compiled | None = None
-        self._by_shape: ShapeCache[_Compiled] = ShapeCache()
+        self._translated = TranslatedModel(source, candidates, self._warn)
+        self.outputs = self._translated.outputs
+        self._as_written: ModelAsWritten | None = None
+        is_plain = source.is_onnx and RECORD_KEY not in source.metadata and not candidates.missing_device
+        self._is_undecided = is_plain and candidates.fallback and runs_models_as_written(candidates.first)
         self._with_defaults_fed: ShapeCache[CompiledModel] = ShapeCache()
-        self._distrusted: frozenset[Hashable] = frozenset()
-        # One translation that keeps the named dimensions serves every run, unless it could not be made.
-        self._translation, self._why_specific = source.try_in_general(self._host)
-        self._keeps_names = self._translation is not None or source.may_keep_names
-        self.outputs = {
-            name: MLOperandDescriptor(*found) for name, found in source.describe_outputs(self._translation).items()
-        }
-        self._boolean_inputs = [name for name, declared in source.inputs.items() if declared.type == "bool"]
-        self._optional_inputs = {name: None for name, declared in source.inputs.items() if declared.type == "optional"}
-        self._boolean_outputs = [name for name, found in self.outputs.items() if found.data_type == "bool"]
+        self._last: TranslatedModel | ModelAsWritten = self._translated
+        self._lock = threading.Lock()
 
     @property
     def held_bytes(self) -> int:
-        return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
+        return self._translated.held_bytes
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def run(self, inputs: Any) -> dict[str, Array]:
         check_mappings()
-        results = self._run(inputs)
+        serving = self._for_names_of(inputs) if self._source.defaults else self
+        if serving._is_undecided:
+            serving._decide(inputs)
+        first = serving._as_written or serving._translated
+        try:
+            results, self._last = first.run(inputs), first
+        except OperationError:
+            if first is serving._translated:
+                raise
+            # The translation has a result for these inputs, or an error that names the cause.
+            results, self._last = serving._translated.run(inputs), serving._translated
         check_mappings()
-        for name in self._boolean_outputs:
-            results[name] = results[name].view(bool)
         return results
 
-    def warmup(self, inputs: Mapping[str, ArrayLike]) -> None:
+    def warmup(self, inputs: Any) -> None:
         token = is_warming_up.set(True)
         try:
             self.run(inputs)
@@ -78,46 +68,11 @@ class CompiledModel:
 
     def sites(self) -> list[tuple[Origin, Site]]:
         """Those of the last run."""
-        return [] if self._last is None else self._last.executable.sites()
+        return self._last.sites()
 
     def read_inputs(self, inputs: Any) -> dict[str, Array]:
         """A user's inputs, checked, in the types that the model's graphs take."""
-        model = self._for_names_of(inputs)
-        return model._source.read_inputs(model._feeds(inputs))
-
-    def translation_for(self, inputs: Mapping[str, ArrayLike]) -> Translation:
-        """The one that serves these inputs. Finding it takes a run."""
-        self.run(inputs)
-        assert self._last is not None
-        return self._last.translation
-
-    def _run(self, inputs: Any) -> dict[str, Array]:
-        if self._source.defaults and (model := self._for_names_of(inputs)) is not self:
-            results = model._run(inputs)
-            self._last = model._last
-            return results
-        given = self._feeds(inputs)
-        # Most runs are like the one before. An executable checks that itself, but for the values that are built in.
-        if (recent := self._recent) is not None and recent[0] == self._source.deciding_values(given):
-            try:
-                results = recent[1].executable.run(given)
-            except (WrongShape, UnmetCondition, WrongGuess):
-                pass
-            else:
-                self._last = recent[1]
-                return results
-        checked_inputs, distrusted = self._source.read_inputs(given), self._distrusted
-        for _ in range(MAX_WRONG_GUESSES):
-            try:
-                compiled, results = self._attempt(checked_inputs, distrusted)
-            except WrongGuess as wrong:
-                distrusted |= {wrong.guess}
-            else:
-                # Only now, so that inputs on which the model fails leave it as it was.
-                self._distrusted, self._last = distrusted, compiled
-                self._recent = self._source.deciding_values(given), compiled
-                return results
-        raise OperationError(f"{self._source.path}: the sizes that depend on its data cannot be followed")
+        return self._for_names_of(inputs)._translated.read_inputs(inputs)
 
     def _for_names_of(self, inputs: Any) -> "CompiledModel":
         """An input that has a default is a constant, until a run gives it."""
@@ -128,71 +83,43 @@ class CompiledModel:
             lambda: fed, lambda: CompiledModel(self._source.with_defaults_fed(fed), self.candidates, self._warn)
         )
 
-    def _feeds(self, inputs: Any) -> Any:
-        if (
-            not (self._boolean_inputs or self._source.cut_inputs)
-            and type(inputs) is dict
-            and inputs.keys() == self._source.inputs.keys()
-        ):
-            return inputs
-        if self._optional_inputs and isinstance(inputs, Mapping):
-            inputs = {**self._optional_inputs, **inputs}
-        check_names(inputs, self._source.inputs, "input", self._source.cut_inputs)
-        given = {name: inputs[name] for name in self._source.inputs}
-        for name in self._boolean_inputs:
-            array = arrays.as_array(given[name], f"input {name!r}")
-            if array.dtype.kind == "f":
-                raise TypeError(f"input {name!r} must be bool; got {array.dtype.name}")
-            given[name] = np.asarray(array != 0).view(np.uint8)
-        return given
+    def _decide(self, inputs: Any) -> None:
+        with self._lock, contextlib.suppress(ValidationError):  # The run then explains what is wrong with the inputs.
+            if self._is_undecided:
+                self._as_written, self._is_undecided = self._compile_as_written(inputs), False
 
-    def _attempt(
-        self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable]
-    ) -> tuple[_Compiled, dict[str, Array]]:
-        unmet = None
-        if (compiled := self._for_all_shapes(inputs, distrusted)) is not None:
-            try:
-                return compiled, compiled.executable.run(inputs)
-            except UnmetCondition as error:
-                # The translation assumed something of the sizes. The model may still define a result for these.
-                unmet = error
-        why = self._why_specific if unmet is None else unmet.problem
+    def _compile_as_written(self, inputs: Any) -> ModelAsWritten | None:
+        source, translated, backend = self._source, self._translated, self.candidates.first
+        translation = translated.general or translated.translate_for(inputs)
+        if not has_arrays_of([*(found.type for found in source.inputs.values()), *translation.output_types.values()]):
+            return None
+        is_one_graph = translation is translated.general and translation.body is None
+        if (model := source.derived(("as written", is_one_graph), functools.partial(written, is_one_graph))) is None:
+            return None
         try:
-            compiled = self._cached(inputs, False, distrusted, why)
-        except ValidationError as error:
-            raise ValidationError(f"{unmet or self._source.describe_shapes(inputs)}; {error}") from None
-        if self._by_shape.keeps_missing:
-            self._warn.of_rebuilding(why)
-        return compiled, compiled.executable.run(inputs)
+            whole = WholeModel(model, self.outputs, (piece.graph for piece in translation.pieces()), backend)
+        except OperationError:  # It lacks the newest operators, and many kernels for the rarer types.
+            return None
+        as_written = ModelAsWritten(whole, translated, translation)
+        self._warn.of_the_host(origin.op for origin in translation.on_host or ())
+        if self.candidates.policy != "fastest":
+            return as_written
+        key = "fastest", backend.settings.threads, *(str(chain[0]) for chain in self.candidates.chains)
+        wins, notes = source.derived(key, lambda _: self._autotune(as_written, inputs))
+        as_written.notes += notes
+        return as_written if wins else None
 
-    def _for_all_shapes(self, inputs: Mapping[str, Array], distrusted: frozenset[Hashable]) -> _Compiled | None:
-        if self._translation is not None and not distrusted and self._source.is_as_declared(inputs):
-            with self._lock:
-                self._general = self._general or self._compile(self._translation)
-            return self._general
-        if self._keeps_names:
-            try:
-                # So a decoder that is an `If` on "is there a cache" is built twice, and not for each token.
-                compiled = self._cached(inputs, True, distrusted)
-            except ValidationError:
-                self._keeps_names = self._translation is not None
-            else:
-                if self._by_shape.keeps_missing:
-                    self._warn.of_rebuilding(self._why_specific)
-                return compiled
-        return None
+    def _autotune(self, as_written: ModelAsWritten, inputs: Any) -> tuple[bool, list[str]]:
+        """Each piece's answer is checked by its own autotuner. The whole one's cannot be, since it may be random."""
+        with contextlib.suppress(OperationError):
+            if min(time_of(lambda: as_written.run(inputs)) for _ in range(3)) < _LEAST_SECONDS_IN_PIECES:
+                return True, ["fastest: it is too small for another backend to gain"]
 
-    def _cached(
-        self, inputs: Mapping[str, Array], keep_names: bool, distrusted: frozenset[Hashable], why: str = ""
-    ) -> _Compiled:
-        return self._by_shape.get(
-            lambda: (self._source.key(inputs, keep_names), distrusted),
-            lambda: self._compile(self._source.translate_for(inputs, keep_names, self._host, distrusted), why),
-        )
+        def trial(model: ModelAsWritten | TranslatedModel) -> Trial[None]:
+            return Trial(None, lambda: model.run(inputs) and {}, ())
 
-    def _compile(self, translation: Translation, why: str = "") -> _Compiled:
-        if translation.body is None:
-            graph = CompiledGraph(translation.source, self.candidates, self._warn, why, translation.index_checks)
-            return _Compiled(translation, graph)
-        assert self._host is not None
-        return _Compiled(translation, CompiledPlan(translation, self.candidates, self._host, self._warn, why))
+        tuner = Autotuner({"whole": lambda: trial(as_written), "in pieces": lambda: trial(self._translated)})
+        winner, note, _ = tuner.fastest(self.candidates.first.settings.threads)
+        if winner == "whole":
+            self._translated.forget()
+        return winner == "whole", [f"fastest: {note}"]

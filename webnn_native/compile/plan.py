@@ -1,12 +1,14 @@
 """A translation that has steps, ready to run: its pieces compiled, and chained with the steps on the host."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..autotune.candidates import Candidates
+from ..backends.base import Backend
 from ..backends.onnxruntime.host import Host
 from ..importers import plan
 from ..importers.plan import Slot, Translation, WrongGuess
@@ -24,6 +26,11 @@ from ..signature import OPAQUE, Signature
 from ..warner import Warner
 from .graph import CompiledGraph
 
+# No runtime lets its sessions share a thread pool. In a longer plan, the steps that would leave one idle have none.
+_MOST_THREAD_POOLS = 4
+_HEAVY = re.compile("attention|conv|gemm|gru|lstm|matmul")
+_HEAVY_HOST_STEP_BYTES = 1 << 16  # It holds weights.
+
 
 class CompiledPlan(Executable):
     def __init__(self, translation: Translation, candidates: Candidates, host: Host, warn: Warner, why: str) -> None:
@@ -40,6 +47,8 @@ class CompiledPlan(Executable):
         self._signature = Signature(self._inputs, translation.source.conditions)
         self._names: dict[Slot, str] = {value: f"input {name}" for name, value in self._inputs.items()}
         self._graphs: list[CompiledGraph] = []
+        steps = [step for step in plan.walk(translation.body) if isinstance(step, plan.Piece | plan.HostStep)]
+        self._is_long = len(steps) > _MOST_THREAD_POOLS
         warn.of_the_host(origin.op for origin in translation.on_host or ())
         self._plan = self._body(translation.body, self.output_names)
 
@@ -76,13 +85,15 @@ class CompiledPlan(Executable):
     def _call(self, step: plan.Step) -> Call:
         match step:
             case plan.Piece(source, inputs, index_checks):
-                self._graphs.append(CompiledGraph(source, self._candidates, self._warn, self._why, index_checks))
+                is_light = self._is_long and not any(_HEAVY.search(node.op) for node in source.graph.nodes)
+                candidates = self._candidates.with_each(Backend.on_one_thread) if is_light else self._candidates
+                self._graphs.append(CompiledGraph(source, candidates, self._warn, self._why, index_checks))
                 return Call(self._graphs[-1], inputs, source.graph.outputs)
             case plan.HostStep(inputs=inputs):
                 reads = sorted(name for name, value in self._inputs.items() if value in inputs.values())
-                return Call(
-                    self._host.compile(step, reads, self._candidates.first.settings.threads), inputs, step.outputs
-                )
+                is_light = self._is_long and len(step.model) < _HEAVY_HOST_STEP_BYTES
+                threads = 1 if is_light else self._candidates.first.settings.threads
+                return Call(self._host.compile(step, reads, threads), inputs, step.outputs)
             case plan.Filled(output, array):
                 fill = _OnShapes(lambda inputs: {"0": self._empty(output, inputs) if array is None else array.copy()})
                 return Call(fill, self._named(plan.names_of([output])), _numbered([output]))

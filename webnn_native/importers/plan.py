@@ -12,6 +12,7 @@ from ..ir import dims
 from ..ir.conditions import Condition
 from ..ir.data_types import Array
 from ..ir.graph import Origin, SourceGraph, Value
+from ..ir.weights import Weight
 from .index_checks import IndexChecks
 
 # What steps hand on: a value, or the size of a named dimension. A size travels as a vector of that length, which is
@@ -57,6 +58,7 @@ class HostStep(NamedTuple):
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
     types: Mapping[str, str]  # ONNX's, of each of those.
+    appends: tuple[str, ...] = ()  # The sequence and the item among its inputs, if all it does is to append.
 
 
 class Filled(NamedTuple):
@@ -126,6 +128,14 @@ class Translation(NamedTuple):
     def pieces(self) -> list[SourceGraph]:
         """Every graph that is compiled, those in branches and loops too."""
         return [self.source] if self.body is None else [s.source for s in walk(self.body) if isinstance(s, Piece)]
+
+
+class AsWritten(NamedTuple):
+    """An ONNX model with its own nodes, for ONNX Runtime."""
+
+    forms: Sequence[bytes]  # The last serves all inputs. One before it is faster, and fails on those that it does not.
+    weights: Mapping[str, Weight]  # By the names of the data files that they pose as.
+    has_loops: bool
 
 
 def names_of(values: Iterable[Value]) -> set[str]:

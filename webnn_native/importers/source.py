@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ..errors import NotSupportedError, OperationError, ValidationError
 from ..file_changes import stamps_of
@@ -26,6 +26,7 @@ from .builder import ImportBuilder
 from .index_checks import find_index_checks
 from .plan import Host, Translation
 
+_Derived = TypeVar("_Derived")
 _NOT_TENSORS = ("map", "opaque", "optional", "sequence", "sparse_tensor", "untyped")
 
 
@@ -66,6 +67,7 @@ def inner_type(type: str) -> str:
 class Source(ABC):
     """A subclass reads one format. It says what the model declares, and adds its operators to a builder."""
 
+    is_onnx = False
     variables: Mapping[str, Variable] = MappingProxyType({})  # By the names of their inputs.
 
     def __init__(
@@ -98,6 +100,10 @@ class Source(ABC):
 
         Raises `NeedsValues`, `NotSupportedError`, or a `ValidationError` if the model does not work at these shapes.
         """
+
+    def derived(self, key: Hashable, derive: Callable[[Source], _Derived]) -> _Derived:
+        """Plain data that follows from the model in its own format. A cache may have it already, under the `key`."""
+        return derive(self)
 
     def _fix(self, fixed: Mapping[str, int]) -> None:
         self.fixed = fixed

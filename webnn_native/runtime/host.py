@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import NotSupportedError, OperationError, ValidationError
+from ..importers.plan import HostStep
 from ..ir.data_types import Array
 from ..signature import NOTHING
 from .executable import HostExecutable
@@ -26,7 +27,7 @@ class Appended:
     def __init__(self, before: Any, item: Array) -> None:
         is_last = isinstance(before, Appended) and before._length == len(before._items)
         self._items: list[Array] = before._items if is_last else list(before)
-        self._items.append(item)
+        self._items.append(item.copy())
         self._length: int = len(self._items)
 
     def __iter__(self) -> Iterator[Array]:
@@ -44,16 +45,16 @@ def as_in_onnx(value: Any, type: str = "") -> Any:
 
 
 class OnHost(HostExecutable):
-    def __init__(
-        self, model: bytes, outputs: Collection[str], types: Mapping[str, str], runner: Runner | None, reads: list[str]
-    ) -> None:
-        """`runner` is ONNX Runtime's, if it has one for the `model`. `reads` names the user's inputs among its own."""
-        self._model, self._outputs, self._types, self._reads = model, list(outputs), types, reads
+    def __init__(self, step: HostStep, runner: Runner | None, reads: list[str]) -> None:
+        """`runner` is ONNX Runtime's, if it has one for the step. `reads` names the user's inputs among the step's."""
+        self._step, self._outputs, self._reads = step, list(step.outputs), reads
         self._run = runner or self._on_reference()
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        types = self._step.types
+        feeds = {n: v if n in self._step.appends[:1] else as_in_onnx(v, types[n]) for n, v in inputs.items()}
         try:
-            results = self._results({name: as_in_onnx(value, self._types[name]) for name, value in inputs.items()})
+            results = self._results(feeds)
         except (MemoryError, NotSupportedError):
             raise
         except Exception as error:  # Neither runtime's exceptions have a common base.
@@ -63,7 +64,7 @@ class OnHost(HostExecutable):
                 f"a step on the host{given} failed: {error}"
             ) from error
         return {
-            name: NOTHING if value is None else value.view(np.uint8) if self._types[name] == "bool" else value
+            name: NOTHING if value is None else value.view(np.uint8) if types[name] == "bool" else value
             for name, value in zip(self._outputs, results)
         }
 
@@ -79,4 +80,4 @@ class OnHost(HostExecutable):
     def _on_reference(self) -> Runner:
         from .host_reference import reference_runner  # It imports onnx.
 
-        return reference_runner(self._model, self._types)
+        return reference_runner(self._step.model, self._step.types)

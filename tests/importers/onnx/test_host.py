@@ -73,7 +73,7 @@ def test_one_warning_and_no_graph(reference, tmp_path):
 
 def test_a_host_step_is_plain_data(reference, tmp_path):
     model = webnn.load_onnx(save(tmp_path, PICKED, **WEIGHTS), reference)
-    steps = model._live()[1].translation_for({"x": floats(2, 4)}).steps
+    steps = model._live()[1]._translated.general.steps
     (step,) = (step for step in steps if type(step).__name__ == "HostStep")
     assert b"onnx." not in pickle.dumps(step)
 

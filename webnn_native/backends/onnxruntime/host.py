@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import NotSupportedError
 from ...importers.plan import HostStep
-from ...runtime.host import OnHost
+from ...runtime.host import Appended, OnHost
 from ..base import Settings
 from .session import session_options, stock_session_class
 
@@ -39,11 +39,13 @@ class Host:
 
     def compile(self, step: HostStep, reads: list[str], threads: int | None) -> OnHost:
         """`reads` names the user's inputs among the step's."""
+        if step.appends:
+            return OnHost(step, lambda _, inputs: [Appended(*(inputs[name] for name in step.appends))], reads)
         try:
             runner = self._session(step.model, threads).run if has_arrays_of(step.types.values()) else None
         except NotSupportedError:  # It lacks the newest operators, and many kernels for the rarer types.
             runner = None
-        return OnHost(step.model, step.outputs, step.types, runner, reads)
+        return OnHost(step, runner, reads)
 
     def _session(self, model: bytes, threads: int | None) -> Any:
         if not self._has_runtime:

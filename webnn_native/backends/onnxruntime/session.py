@@ -1,7 +1,7 @@
 """Starting and running an ONNX Runtime session, on any provider."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -72,8 +72,7 @@ def session_options(settings: Settings, graph: Graph | None = None) -> Any:
 
 def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prepared:
     options = session_options(settings, graph)
-    limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in graph.weights()), default=0))
-    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
+    limit_folding(options, graph.weights())
     takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
     write = _with_lent_weights if takes_memory else _with_weights_on_disk
     model, lent = write(graph, options, FileOptions(feeds_sizes=feeds_sizes))
@@ -87,23 +86,33 @@ def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prep
     )
 
 
+def limit_folding(options: Any, weights: Iterable[Weight]) -> None:
+    limit = max(_LEAST_FOLDING_LIMIT, 2 * max((weight.nbytes for weight in weights), default=0))
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
+
+
+def lend(files: Mapping[str, Array], options: Any) -> None:
+    """Hand the runtime a model's data files in memory, which has to outlive the session."""
+    if files:
+        sizes = [data.size for data in files.values()]
+        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+    # From release 1.31 on; earlier ones ignore it, and copy.
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+
+
 def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
     """Each weight poses as a file of its own, which the runtime is handed in memory."""
     from ...formats.onnx.model import write_model
 
     files: dict[str, Array] = {}
 
-    def lend(weight: Weight) -> tuple[str, int]:
+    def place(weight: Weight) -> tuple[str, int]:
         name = f"weight{len(files)}"
         files[name] = weight.stored_bytes()
         return name, 0
 
-    model = write_model(graph, lend, form)
-    if files:
-        sizes = [data.size for data in files.values()]
-        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
-    # From release 1.31 on; earlier ones ignore it, and copy.
-    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    model = write_model(graph, place, form)
+    lend(files, options)
     return model, files
 
 
@@ -152,10 +161,11 @@ class Session(HostExecutable):
         abandon((self._session, self._idle_bindings))
         self._session, self._idle_bindings = None, []
 
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        session = self._session or self._started()
+    def run(self, inputs: dict[str, Array], options: Any = None) -> dict[str, Array]:
+        # The wrapper around this only checks the names again, which costs a tenth of a small model's run.
+        session = (self._session or self._started())._sess
         try:
-            return dict(zip(self._output_names, session.run(self._fetches, inputs)))
+            return dict(zip(self._output_names, session.run(self._fetches, inputs, options)))
         except Exception as error:
             raise run_failure(error) from error
 

@@ -36,7 +36,7 @@ class EditableModel:
     files: frozenset[Path]  # What the weights were read from.
 
     @classmethod
-    def of(cls, source: OnnxSource, outputs: Mapping[str, MLOperandDescriptor]) -> EditableModel:
+    def of(cls, source: OnnxSource, outputs: Mapping[str, MLOperandDescriptor | None]) -> EditableModel:
         """With the source's fixed dimensions and chosen outputs. `outputs` describes those that the file does not."""
         file, header = source.file, onnx.ModelProto()
         header.CopyFrom(file.skeleton)
@@ -48,7 +48,9 @@ class EditableModel:
             if info.name in source.inputs or (info.name in file.needed and header.ir_version >= _LEAST_IR_VERSION)
         ]
         results = [
-            described.get(name) or helper.make_tensor_value_info(name, element_type(found.data_type), found.shape)
+            described.get(name)
+            or (found and helper.make_tensor_value_info(name, element_type(found.data_type), found.shape))
+            or onnx.ValueInfoProto(name=name)
             for name, found in outputs.items()
         ]
         for field in ("node", "input", "output", "initializer", "sparse_initializer"):
@@ -58,9 +60,9 @@ class EditableModel:
         graph.input.extend(inputs)
         graph.output.extend(results)
         for info in (*graph.input, *graph.output, *graph.value_info):
-            for dim in info.type.tensor_type.shape.dim:
-                if dim.dim_param in source.fixed:
-                    dim.dim_value = source.fixed[dim.dim_param]
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+                if (size := source.fixed.get(dim.dim_param, source.fixed.get(f"{info.name}[{axis}]"))) is not None:
+                    dim.dim_value = size
         weights = {}
         for name, tensor in file.initializers.items():
             if tensor.weight is not None and tensor.type == tensor.weight.data_type:

@@ -207,4 +207,6 @@ def merged(nodes: Sequence[HostNode], wanted: Container[Value]) -> HostStep:
         model.graph.node.append(with_weights_inside(node.proto, node.file.node_tensors))
         structure.rename(model.graph.node[-1], renamed)
         model.graph.node[-1].name = f"{node.proto.name}#{len(model.graph.node)}"
-    return HostStep(model.SerializeToString(), inputs, outputs, types)
+    first = model.graph.node[0]
+    appends = len(nodes) == 1 and first.op_type == "SequenceInsert" and not any(first.input[2:]) and len(inputs) == 2
+    return HostStep(model.SerializeToString(), inputs, outputs, types, tuple(first.input[:2]) if appends else ())

@@ -26,6 +26,8 @@ MAX_DECIDING_ELEMENTS = 64
 
 
 class OnnxSource(Source):
+    is_onnx = True
+
     def __init__(self, model: Path | bytes, outputs: Sequence[str] | None, name: str = "model.onnx") -> None:
         """`name` stands for a model from bytes in messages."""
         path, content = (model, None) if isinstance(model, Path) else (Path(name), model)

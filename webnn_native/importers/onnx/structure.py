@@ -36,6 +36,14 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
 
 
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and those inside it at any depth."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
 def names_read(node: onnx.NodeProto) -> set[str]:
     """A node's inputs, and what its subgraphs take from around it."""
     return set(node.input).union(*map(names_captured, subgraphs(node))) - {""}

@@ -1,0 +1,99 @@
+"""An ONNX model for ONNX Runtime to run whole, with its own nodes, branches and loops."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ...ir.weights import Weight
+from ..plan import AsWritten
+from .appending_loops import stack_what_loops_append
+from .editable import EditableModel
+from .source import OnnxSource
+from .structure import all_graphs
+
+# ONNX Runtime has one kernel for each of these, and WebNN needs several operators.
+_EMULATED = frozenset({"ConvInteger", "RNN"})
+# Here ONNX Runtime fails node tests that the translation passes.
+_MISREAD: frozenset[str] = frozenset()
+# The place of the weights among the inputs. ONNX Runtime guards only constant ones against saturation.
+_INTEGER_WEIGHTS = {
+    "ConvInteger": 1,
+    "MatMulInteger": 1,
+    "MatMulIntegerToFloat": 1,
+    "QLinearConv": 3,
+    "QLinearMatMul": 3,
+}
+
+
+def as_written(source: OnnxSource, is_one_graph: bool) -> AsWritten | None:
+    """None if the translation is the better way to run it. `is_one_graph` says that it serves all inputs as one."""
+    graphs = list(all_graphs(source.file.skeleton.graph))
+    nodes = [node for holder in (*graphs, *source.file.functions.values()) for node in holder.node]
+    operators = {node.op_type for node in nodes}
+    constants = {tensor.name for graph in graphs for tensor in graph.initializer} - source.inputs.keys()
+    weights_read = {
+        name for n in nodes if n.op_type in _INTEGER_WEIGHTS for name in n.input[_INTEGER_WEIGHTS[n.op_type] :][:1]
+    }
+    if (is_one_graph and not operators & _EMULATED) or operators & _MISREAD or not weights_read <= constants:
+        return None
+    lent: dict[str, Weight] = {}
+
+    def lend(tensor: TensorProto, weight: Weight) -> None:
+        tensor.data_location = tensor.EXTERNAL
+        lent[tensor.external_data.add(key="location", value=f"weight{len(lent)}").value] = weight
+
+    editable = EditableModel.of(source, dict.fromkeys(source.file.outputs))
+    model = onnx.ModelProto.FromString(
+        editable.without_inputs({*source.file.defaults} - {*source.inputs}).serialized(lend)
+    )
+    _guard_divisions(model)
+    forms = [model.SerializeToString()]
+    if stack_what_loops_append(model):
+        forms.insert(0, model.SerializeToString())
+    return AsWritten(forms, lent, has_loops="Loop" in operators)
+
+
+def _guard_divisions(model: onnx.ModelProto) -> None:
+    """The least integer divided by -1 would kill the process, so both operands change their signs first."""
+    graphs = list(all_graphs(model.graph))
+    constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for graph in graphs for n in graph.node if n.op_type == "Constant"}
+
+    def may_overflow(node: onnx.NodeProto) -> bool:
+        if node.op_type not in ("Div", "Mod") or node.domain or (divisor := constants.get(node.input[1])) is None:
+            return node.op_type in ("Div", "Mod") and not node.domain
+        is_readable = divisor.data_type and divisor.data_location != TensorProto.EXTERNAL
+        return not is_readable or bool((numpy_helper.to_array(divisor) == -1).any())
+
+    if not any(may_overflow(node) for graph in graphs for node in graph.node):
+        return
+    types = {
+        info.name: info.type.tensor_type.elem_type
+        for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph)
+        for info in (*graph.input, *graph.value_info, *graph.output)
+    } | {name: tensor.data_type for name, tensor in constants.items()}
+    for graph in graphs:
+        for index, node in reversed(list(enumerate(graph.node))):
+            found = {types.get(name) for name in node.input} & {TensorProto.INT32, TensorProto.INT64}
+            for step in reversed(list(_with_safe_signs(node, found.pop()))) if found and may_overflow(node) else ():
+                graph.node.insert(index, step)
+
+
+def _with_safe_signs(node: onnx.NodeProto, type: int | None) -> Iterator[onnx.NodeProto]:
+    """The nodes to go before a division, which is changed to read them."""
+    assert type is not None
+    minus_one, is_minus_one, one_there, two_there, sign, dividend, divisor, one = (
+        f"{node.output[0]}/guard {number}" for number in range(8)
+    )
+    for name, number in ((minus_one, -1), (one, 1)):
+        value = numpy_helper.from_array(np.array(number, helper.tensor_dtype_to_np_dtype(type)))
+        yield helper.make_node("Constant", [], [name], value=value)
+    yield helper.make_node("Equal", [node.input[1], minus_one], [is_minus_one])
+    yield helper.make_node("Cast", [is_minus_one], [one_there], to=type)
+    yield helper.make_node("Add", [one_there, one_there], [two_there])
+    yield helper.make_node("Sub", [one, two_there], [sign])
+    yield helper.make_node("Mul", [node.input[0], sign], [dividend])
+    yield helper.make_node("Mul", [node.input[1], sign], [divisor])
+    node.input[:] = dividend, divisor
