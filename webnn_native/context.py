@@ -108,8 +108,7 @@ class MLContext(Owner):
     def __init__(self, candidates: Candidates, arguments: Mapping[str, Any] | None = None) -> None:
         if not isinstance(candidates, Candidates):
             raise TypeError("an MLContext comes from create_context()")
-        super().__init__(candidates)
-        self._arguments = dict(arguments or {})  # Those of `create_context`, for making its like in another process.
+        super().__init__(candidates, arguments or {})
 
     @property
     def accelerated(self) -> bool:

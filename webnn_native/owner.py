@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
 from .autotune.candidates import Candidates
 from .errors import InvalidStateError
@@ -21,8 +21,9 @@ _Resource = TypeVar("_Resource", bound=_Destroyable)
 class Owner:
     """Has the backends, and destroys all that it has adopted when it is lost."""
 
-    def __init__(self, candidates: Candidates) -> None:
+    def __init__(self, candidates: Candidates, arguments: Mapping[str, Any]) -> None:
         self._candidates = candidates
+        self._arguments = dict(arguments)  # Those of `create_context`, for making its like in another process.
         self._lost: str | None = None
         self._resources: weakref.WeakSet[_Destroyable] = weakref.WeakSet()
         self._resources_lock = threading.Lock()

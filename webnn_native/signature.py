@@ -59,7 +59,7 @@ def check_names(given: object, expected: Collection[str], kind: str, tolerated: 
 
 
 def is_ready(inputs: Any, dtypes: Sequence[tuple[str, Any]]) -> bool:
-    """Whether the inputs are just these, in arrays that a runtime can read as they are. It is on the path of every run."""
+    """Whether the inputs are just these, in arrays that a runtime can read as they are."""
     if type(inputs) is not dict or len(inputs) != len(dtypes):
         return False
     for name, dtype in dtypes:

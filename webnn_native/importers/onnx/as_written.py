@@ -30,7 +30,8 @@ _INTEGER_WEIGHTS = {
 def as_written(source: OnnxSource, is_one_graph: bool) -> AsWritten | None:
     """None if the translation is the better way to run it. `is_one_graph` says that it serves all inputs as one."""
     graphs = list(all_graphs(source.file.skeleton.graph))
-    nodes = [node for holder in (*graphs, *source.file.functions.values()) for node in holder.node]
+    nodes = [node for graph in graphs for node in graph.node]
+    nodes += (node for function in source.file.functions.values() for node in function.node)
     operators = {node.op_type for node in nodes}
     constants = {tensor.name for graph in graphs for tensor in graph.initializer} - source.inputs.keys()
     weights_read = {
