@@ -34,7 +34,7 @@ def appending(item):
 
 @pytest.fixture
 def context():
-    made = needs("onnxruntime", fallback=True, threads=2)
+    made = needs("onnxruntime", threads=2)
     if not compiled_model.runs_models_as_written(made._candidates.first):
         pytest.skip("this release of ONNX Runtime gets translations only")
     return made
@@ -46,7 +46,7 @@ def is_whole(model):
 
 @pytest.mark.parametrize("name", BODIES)
 def test_a_model_with_steps_is_one_session(context, tmp_path, name):
-    text = f"g (float[n, 4] x) => (y) {{ z = Sin(x) {BODIES[name].replace('(x', '(z')} }}"
+    text = f"g (float[n, 4] x) => (y) {{ sine = Sin(x) {BODIES[name].replace('(x', '(sine')} }}"
     path = save(tmp_path, text, step=np.float32(1.5), **WEIGHTS)
     assert is_whole(assert_matches_stock(context, path, {"x": floats(3, 4) + 1}, {"x": floats(5, 4) - 0.5}))
 
@@ -54,7 +54,7 @@ def test_a_model_with_steps_is_one_session(context, tmp_path, name):
 def test_one_graph_and_a_lower_precision_are_translated(context, tmp_path):
     model = webnn.load(save(tmp_path, "g (float[n] x) => (y) { y = Relu(x) }"), context)
     model.run({"x": floats(2)})
-    rounded = webnn.load(save(tmp_path, PICKED, **WEIGHTS), needs("onnxruntime", fallback=True, precision="int8"))
+    rounded = webnn.load(save(tmp_path, PICKED, **WEIGHTS), needs("onnxruntime", precision="int8"))
     rounded.run({"x": floats(2, 4)})
     assert not is_whole(model) and not is_whole(rounded)
 
@@ -125,7 +125,7 @@ ITEMS = {
 @pytest.mark.parametrize("backend", ["onnxruntime", "reference"])
 def test_a_loop_that_appends(context, tmp_path, item, backend):
     path = save(tmp_path, appending(ITEMS[item]), yes=True, start=[0], two=2, shapes=[[2, 3], [3, 2]])
-    model = webnn.load(path, needs(backend, fallback=True))
+    model = webnn.load(path, needs(backend))
     for count in (1, 4, 0, 3):
         feeds = {"n": np.array(count), "x": floats(6)}
         found, expected = model.run(feeds), stock(path, feeds)
@@ -172,7 +172,7 @@ def test_threads_do_not_grow_with_the_steps(tmp_path, backend):
     steps = " ".join(f"p{i} = Greater(x{i}, t) c{i} = Compress(x{i}, p{i}) x{i + 1} = Neg(c{i})" for i in range(12))
     path, context = (
         save(tmp_path, f"g (float[n] x0) => (x12) {{ {steps} }}", t=np.float32(-9)),
-        needs(backend, fallback=True, threads=4),
+        needs(backend, threads=4),
     )
     before, model = psutil.Process().num_threads(), webnn.load(path, context)
     assert_same(model.run({"x0": floats(5)}), {"x12": floats(5)})
@@ -181,9 +181,7 @@ def test_threads_do_not_grow_with_the_steps(tmp_path, backend):
 
 def test_fastest_times_the_whole_against_the_pieces(context, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled_model, "_LEAST_SECONDS_IN_PIECES", 0)
-    model = assert_matches_stock(
-        needs("fastest", fallback=True), save(tmp_path, PICKED, **WEIGHTS), {"x": floats(5, 4)}
-    )
+    model = assert_matches_stock(needs("fastest"), save(tmp_path, PICKED, **WEIGHTS), {"x": floats(5, 4)})
     assert any("fastest: whole" in record.reason and "in pieces" in record.reason for record in model.placement)
 
 
@@ -193,7 +191,8 @@ def test_a_warm_start_does_without_onnx(context, tmp_path):
         import sys, warnings, webnn_native as webnn
         warnings.simplefilter("ignore")
         model = webnn.load(sys.argv[1], webnn.create_context(backend="onnxruntime", cache_dir=sys.argv[2]))
-        print(model.run({"x": [[1, 2, 3, 4]]})["y"].tolist(), "whole" in model.placement[0].reason, "onnx" in sys.modules)
+        y = model.run({"x": [[1, 2, 3, 4]]})["y"]
+        print(y.tolist(), "whole" in model.placement[0].reason, "onnx" in sys.modules)
     """
     printed = [in_new_process(code, str(path), str(tmp_path / "cache")) for _ in range(2)]
     assert printed == ["[[10.0, 10.0]] True True\n", "[[10.0, 10.0]] True False\n"]

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from .models import floats, integers
+import webnn_native as webnn
+
+from .models import floats, integers, save
 
 MS = "com.microsoft."
 
@@ -87,3 +89,13 @@ def test_gather_from_a_table_that_is_quantised_in_blocks(check, bits, zero_point
     zeros = integers(0, 256, 7, -(-3 * bits // 8), dtype=np.uint8) if zero_points else None
     inputs = [integers(0, 256, 7, 6 * bits, dtype=np.uint8), integers(-7, 7, 2, 3), floats(7, 3), zeros]
     check(MS + "GatherBlockQuantized", inputs, fed=(1,), bits=bits, block_size=16)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_deep_integer_convolution_is_exact(context, tmp_path, groups):
+    text = f"g (uint8[1, {groups * 115}, 3, 3] x) => (y) {{ y = ConvInteger<group={groups}>(x, w) }}"
+    model = webnn.load(save(tmp_path, text, w=np.full((2, 115, 3, 3), 253, np.uint8)), context)
+    assert (
+        model.run({"x": np.full((1, groups * 115, 3, 3), 255, np.uint8)})["y"].ravel().tolist()
+        == [1035 * 255 * 253] * 2
+    )

@@ -73,7 +73,10 @@ class TfliteBackend(Backend):
             self.target = within_float16(self.target)
         self._has_many_shapes = False
         self._packer: Packer | None = None
-        self._threads = settings.threads or _usable_cores()
+
+    @property
+    def _threads(self) -> int:
+        return self.settings.threads or _usable_cores()
 
     @classmethod
     def missing(cls, device: str, settings: Settings) -> str | None:

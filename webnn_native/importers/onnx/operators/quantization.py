@@ -1,5 +1,7 @@
 """Quantised operators. The `QLinear` ones become dequantise, operator, quantise, which backends fuse again."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +17,8 @@ from .elementwise import converted
 from .images import convolve, pool
 from .matrix import gemm, product
 from .reduction import softmax_like
+
+_EXACT_MAGNITUDE = (1 << 24) // 255  # Weights that add up to this give exact sums in float32, with any bytes.
 
 
 def _parameters(
@@ -125,14 +129,30 @@ def _matmul_integer_to_float(n: OnnxNode) -> MLOperand:
 
 @lowers("ConvInteger")
 def _conv_integer(n: OnnxNode) -> MLOperand:
-    """In float32, which is exact as long as each sum stays within 2**24."""
+    """In float32, over as many channels at a time as keep every sum exact."""
 
     def centered(index: int) -> MLOperand:
         x, zero_point = n[index], n.optional(index + 2)
         ones = n.b.constant(np.ones(dims.numbers(zero_point.shape) if zero_point else (), np.float32))
         return n.b.dequantize_linear(x, *_parameters(n, x, ones, zero_point, x.data_type, axis=0))
 
-    return n.b.cast(n.b.round_even(convolve(n, centered(0), centered(1), None)), "int32")
+    x, kernel, sizes = centered(0), centered(1), _exact_channel_counts(n)
+    parts = zip(n.b.split(x, sizes, axis=1), n.b.split(kernel, sizes, axis=1)) if len(sizes) > 1 else [(x, kernel)]
+    return functools.reduce(n.b.add, (n.b.cast(n.b.round_even(convolve(n, *part, None)), "int32") for part in parts))
+
+
+def _exact_channel_counts(n: OnnxNode) -> list[int]:
+    outputs, channels, *window = dims.numbers(n.shape(1))
+    magnitudes = np.full((1, channels), 255 * math.prod(window))
+    if magnitudes.sum() > _EXACT_MAGNITUDE and all(n.tensor(index).is_constant for index in (1, 3) if n.has(index)):
+        zero_points = n.numbers(3).astype(np.int16).reshape(-1, 1, 1) if n.has(3) else np.int16(0)
+        magnitudes = np.abs(n.numbers(1).reshape(outputs, channels, -1) - zero_points).sum(2)
+    step = channels
+    while np.add.reduceat(magnitudes, range(0, channels, step), 1).max() > _EXACT_MAGNITUDE:
+        if step == 1 or n.attribute("group", 1) > 1:
+            raise Unsupported("whose sums may be too large for float32")
+        step = (step + 1) // 2
+    return [min(step, channels - start) for start in range(0, channels, step)]
 
 
 def _bias(n: OnnxNode, index: int, scale: MLOperand) -> MLOperand | None:
