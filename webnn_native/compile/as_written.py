@@ -19,10 +19,10 @@ from .translated import TranslatedModel
 _MOST_DECIDING_ELEMENTS = 64
 
 
-def written(is_one_graph: bool, source: Any) -> AsWritten | None:
+def written(has_steps: bool, is_general: bool, source: Any) -> AsWritten | None:
     from ..importers.onnx.as_written import as_written  # It imports onnx, which a warm start does without.
 
-    return as_written(source, is_one_graph)
+    return as_written(source, has_steps, is_general)
 
 
 class ModelAsWritten(HostExecutable):

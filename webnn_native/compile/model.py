@@ -93,8 +93,8 @@ class CompiledModel:
         translation = translated.general or translated.translate_for(inputs)
         if not has_arrays_of([*(found.type for found in source.inputs.values()), *translation.output_types.values()]):
             return None
-        is_one_graph = translation is translated.general and translation.body is None
-        if (model := source.derived(("as written", is_one_graph), functools.partial(written, is_one_graph))) is None:
+        kind = translation.body is not None, translation is translated.general
+        if (model := source.derived(("as written", *kind), functools.partial(written, *kind))) is None:
             return None
         try:
             whole = WholeModel(model, self.outputs, (piece.graph for piece in translation.pieces()), backend)

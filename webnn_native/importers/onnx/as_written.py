@@ -15,8 +15,8 @@ from .structure import all_graphs
 
 # ONNX Runtime has one kernel for each of these, and WebNN needs several operators.
 _EMULATED = frozenset({"ConvInteger", "RNN"})
-# Here ONNX Runtime fails node tests that the translation passes.
-_MISREAD: frozenset[str] = frozenset()
+# The translation of these is closer to the exact result, as ONNX's node tests demand, and is faster too.
+_TRANSLATED_BETTER = frozenset({"DFT", "STFT"})
 # The place of the weights among the inputs. ONNX Runtime guards only constant ones against saturation.
 _INTEGER_WEIGHTS = {
     "ConvInteger": 1,
@@ -27,8 +27,8 @@ _INTEGER_WEIGHTS = {
 }
 
 
-def as_written(source: OnnxSource, is_one_graph: bool) -> AsWritten | None:
-    """None if the translation is the better way to run it. `is_one_graph` says that it serves all inputs as one."""
+def as_written(source: OnnxSource, has_steps: bool, is_general: bool) -> AsWritten | None:
+    """None if the translation is the better way to run it. That may have steps, and may serve all inputs."""
     graphs = list(all_graphs(source.file.skeleton.graph))
     nodes = [node for graph in graphs for node in graph.node]
     nodes += (node for function in source.file.functions.values() for node in function.node)
@@ -37,7 +37,8 @@ def as_written(source: OnnxSource, is_one_graph: bool) -> AsWritten | None:
     weights_read = {
         name for n in nodes if n.op_type in _INTEGER_WEIGHTS for name in n.input[_INTEGER_WEIGHTS[n.op_type] :][:1]
     }
-    if (is_one_graph and not operators & _EMULATED) or operators & _MISREAD or not weights_read <= constants:
+    gains = has_steps or operators & _EMULATED or not (is_general or operators & _TRANSLATED_BETTER)
+    if not (gains and weights_read <= constants):
         return None
     lent: dict[str, Weight] = {}
 
