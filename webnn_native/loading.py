@@ -1,31 +1,23 @@
-"""Loading models, and pickling them as the way to load them again."""
+"""Loading models."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import copyreg
 import os
 import sys
-import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .cache.sources import remembered_source
 from .context import MLContext, create_context
 from .errors import NotSupportedError
-from .file_changes import check_unchanged
 from .importers import hub
-from .importers.formats import is_tflite
-from .importers.source import Source
 from .model import Model
+from .model import _unpickle as _unpickle  # Stored pickles name it here too.
 from .ops.call import Call
+from .sources import open_source
 
 if TYPE_CHECKING:
     import onnx
-
-MAX_UNPICKLED_KEPT = 4
 
 
 def load(
@@ -84,39 +76,6 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     return Path(name).absolute()
 
 
-def open_source(
-    model: Path | bytes, outputs: Sequence[str] | None, context: MLContext, *, only_onnx: bool = False
-) -> Source:
-    """Every model is read here, for the context that it will run on."""
-    cache_dir = context._candidates.first.settings.cache_dir
-    if cache_dir is None or isinstance(model, bytes):
-        return _read_source(model, outputs, only_onnx)
-    return remembered_source(
-        model, outputs, cache_dir, lambda: _read_source(model, outputs, only_onnx), repr(only_onnx)
-    )
-
-
-def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: bool) -> Source:
-    if not only_onnx and _is_tflite(model):
-        from .importers.tflite.source import TfliteSource
-
-        return TfliteSource(model, outputs)
-
-    from .importers.onnx.source import OnnxSource
-
-    return OnnxSource(model, outputs)
-
-
-def _is_tflite(model: Path | bytes) -> bool:
-    """By its content. The suffix only decides which importer says what is wrong with a file that is not a model."""
-    if isinstance(model, bytes):
-        return is_tflite(model)
-    with contextlib.suppress(OSError, ValueError), model.open("rb") as file:
-        if is_tflite(file.read(8)):
-            return True
-    return model.suffix.lower() == ".tflite"
-
-
 def serialized(model: onnx.ModelProto) -> bytes:
     from google.protobuf.message import EncodeError
 
@@ -138,32 +97,3 @@ def _check_outputs(call: Call, outputs: Sequence[str] | None) -> Sequence[str] |
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
         call.fail(f"outputs must be a list of one or more names; got {outputs!r}")
     return names
-
-
-def _reduce(model: Model) -> tuple[Any, ...]:
-    source = model._interface
-    check_unchanged(source.stamps)
-    found = source.content or str(source.path)
-    arguments = model._token, found, source.fixed, source.chosen_outputs, model._context._arguments
-    return _unpickle, arguments, {"_optimization": model.optimization}
-
-
-copyreg.pickle(Model, _reduce)
-
-_unpickled: collections.OrderedDict[Hashable, Model] = collections.OrderedDict()
-_unpickling = threading.Lock()
-
-
-def _unpickle(
-    token: str, source: str | bytes, dims: dict[str, int], outputs: Sequence[str] | None, arguments: dict[str, Any]
-) -> Model:
-    """A pool sends the model again with each task, so a worker keeps the last few that it has loaded."""
-    key = token, os.getpid()  # A runtime's threads do not survive a fork.
-    with _unpickling:
-        model = _unpickled.pop(key, None)
-        if model is None or model._parts is None:  # The last task may have destroyed it.
-            model = load(source, create_context(**arguments), dims=dims, outputs=outputs)
-        model._token, _unpickled[key] = token, model
-        if len(_unpickled) > MAX_UNPICKLED_KEPT:
-            _unpickled.popitem(last=False)
-    return model

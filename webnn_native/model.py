@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
+from cachetools import LRUCache
 from numpy.typing import ArrayLike
 
 from .autotune.candidates import Candidates, find_candidates
@@ -15,8 +17,9 @@ from .backends.registry import named_backend
 from .builder import MLGraphBuilder
 from .cache.sources import RememberedSource
 from .compile.model import CompiledModel
-from .context import MLContext
+from .context import MLContext, create_context
 from .errors import InvalidStateError, NotSupportedError
+from .file_changes import check_unchanged
 from .graph import MLGraph
 from .importers.optimization_record import KEY as RECORD_KEY
 from .importers.optimization_record import recorded_backend
@@ -28,6 +31,9 @@ from .ops import MLOperand
 from .placement import Placement
 from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, check_names
+from .sources import open_source
+
+MAX_UNPICKLED_KEPT = 4
 
 
 class Model:
@@ -154,6 +160,13 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.destroy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self._interface
+        check_unchanged(source.stamps)
+        found = source.content or str(source.path)
+        arguments = self._token, found, source.fixed, source.chosen_outputs, self._context._arguments
+        return _unpickle, arguments, {"_optimization": self.optimization}
+
     def __repr__(self) -> str:
         return f"<Model {self._name} {list(self._inputs)} -> {list(self._outputs)}>"
 
@@ -193,6 +206,19 @@ def _with_hint(candidates: Candidates, metadata: Mapping[str, str]) -> Candidate
     return candidates if hinted.missing_device else hinted._replace(missing_device=candidates.missing_device)
 
 
-def _unpickle(*arguments: Any) -> Model:
-    """Pickles from release 0.1 name this function."""
-    return importlib.import_module(".loading", __package__)._unpickle(*arguments)
+_unpickled: LRUCache[Hashable, Model] = LRUCache(MAX_UNPICKLED_KEPT)
+_unpickling = threading.Lock()
+
+
+def _unpickle(
+    token: str, source: str | bytes, dims: dict[str, int], outputs: Sequence[str] | None, arguments: dict[str, Any]
+) -> Model:
+    """A pool sends the model again with each task, so a worker keeps the last few that it has loaded."""
+    key = token, os.getpid()  # A runtime's threads do not survive a fork.
+    with _unpickling:
+        model = _unpickled.get(key)
+        if model is None or model._parts is None:  # The last task may have destroyed it.
+            context, found = create_context(**arguments), Path(source) if isinstance(source, str) else source
+            model = _unpickled[key] = Model(open_source(found, outputs, context).with_dims(dims), context)
+            model._token = token
+    return model

@@ -18,8 +18,9 @@ from ..files import protect_inputs
 from ..importers import hub
 from ..importers.source import Source
 from ..ir.data_types import Array
-from ..loading import local_path, open_source
+from ..loading import local_path
 from ..model import Model
+from ..sources import open_source
 from ..text import printable
 from ..tools.inputs import dimension_names, made_up_inputs
 from .array_files import read_array_file

@@ -9,8 +9,8 @@ from ..errors import NotSupportedError, OperationError, ValidationError
 from ..importers.formats import is_tflite
 from ..importers.onnx.header import Header, read_header
 from ..importers.source import Source
-from ..loading import open_source
 from ..model import Model
+from ..sources import open_source
 from . import session_options
 
 _ORT_FORMAT = b"ORTM"

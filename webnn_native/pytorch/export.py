@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..context import MLContext, create_context
 from ..errors import NotSupportedError
-from ..loading import check_context, open_source, serialized
+from ..loading import check_context, serialized
 from ..model import Model
 from ..ops.call import Call
+from ..sources import open_source
 
 if TYPE_CHECKING:
     import torch

@@ -1,0 +1,43 @@
+"""Opens a model's file or bytes with the importer for its format."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from .cache.sources import remembered_source
+from .importers.formats import is_tflite
+from .importers.source import Source
+from .owner import Owner
+
+
+def open_source(
+    model: Path | bytes, outputs: Sequence[str] | None, context: Owner, *, only_onnx: bool = False
+) -> Source:
+    """Every model is read here, for the context that it will run on."""
+    cache_dir = context._candidates.first.settings.cache_dir
+    if cache_dir is None or isinstance(model, bytes):
+        return _read_source(model, outputs, only_onnx)
+    return remembered_source(
+        model, outputs, cache_dir, lambda: _read_source(model, outputs, only_onnx), repr(only_onnx)
+    )
+
+
+def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: bool) -> Source:
+    if not only_onnx and _is_tflite(model):
+        from .importers.tflite.source import TfliteSource
+
+        return TfliteSource(model, outputs)
+
+    from .importers.onnx.source import OnnxSource
+
+    return OnnxSource(model, outputs)
+
+
+def _is_tflite(model: Path | bytes) -> bool:
+    """By its content. The suffix only decides which importer says what is wrong with a file that is not a model."""
+    if isinstance(model, bytes):
+        return is_tflite(model)
+    with contextlib.suppress(OSError, ValueError), model.open("rb") as file:
+        if is_tflite(file.read(8)):
+            return True
+    return model.suffix.lower() == ".tflite"
