@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
-from webnn_native.backends.openvino import library, precision, request
+from webnn_native.backends.openvino import kernel_caches, library, precision, request
 
 from ..helpers import assert_as_reference, assert_same, build, floats, needs, noise, run
 
@@ -52,6 +52,7 @@ class WatchedCore:
 @pytest.fixture
 def core(monkeypatch):
     needs("openvino")
+    kernel_caches.limit_shared_cache()  # Which compiles a model of its own.
     watched = WatchedCore(library.core())
     monkeypatch.setattr(library, "core", lambda: watched)
     return watched

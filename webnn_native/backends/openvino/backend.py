@@ -14,7 +14,7 @@ from ...ir.dims import NeedsNumber
 from ...ir.graph import Graph, Origin
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
-from . import library, precision
+from . import kernel_caches, library, precision
 from .model import write_model
 from .request import Request
 from .table import BFLOAT16_TARGET, TARGET
@@ -59,6 +59,8 @@ class OpenVinoBackend(Backend):
         if graph.dimension_names() and any(node.rank > _MAX_NAMED_RANK for node in graph.nodes):
             raise NeedsNumber(f"OpenVINO takes named dimensions only up to rank {_MAX_NAMED_RANK}")
         config = self._config(graph)
+        if self.device == "cpu":
+            kernel_caches.limit_shared_cache()
 
         def write(folder: Path) -> None:
             (folder / _BLOB).write_bytes(self._compile(graph, config).compiled.export_model().getbuffer())
@@ -118,6 +120,7 @@ class OpenVinoBackend(Backend):
         if self.device == "cpu":
             # Pinned, every model would take the same first cores, however busy they are.
             config |= {"NUM_STREAMS": "1", "ENABLE_CPU_PINNING": False}
+            config["CPU_RUNTIME_CACHE_CAPACITY"] = str(kernel_caches.capacity(graph))
             if self.settings.threads:
                 config |= {"INFERENCE_NUM_THREADS": self.settings.threads, "ENABLE_HYPER_THREADING": True}
         return config | dict(self._own_config)

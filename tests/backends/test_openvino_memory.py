@@ -1,0 +1,20 @@
+from ..helpers import in_new_process, require_installed
+
+
+def test_memory_levels_off_over_many_shapes():
+    """In a new process, since oneDNN takes the size of its cache only once."""
+    require_installed("openvino")
+    code = """
+        import os, numpy as np, psutil, webnn_native as webnn
+        environment = dict(os.environ)
+        context = webnn.create_context(backend="openvino", device="cpu", threads=1)
+        b = webnn.MLGraphBuilder(context)
+        graph = b.build({"y": b.relu(b.input("x", ["n", 64]) @ np.ones((64, 64), np.float32))})
+        used = []
+        for sizes in (range(600, 450, -1), range(1, 450)):
+            for n in sizes:
+                assert (context.compute(graph, {"x": np.ones((n, 64))})["y"] == 64).all()
+            used.append(psutil.Process().memory_info().rss)
+        assert os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY") == environment.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+        print(used[1] - used[0] >> 20)"""
+    assert int(in_new_process(code)) < 20
