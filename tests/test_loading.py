@@ -6,6 +6,7 @@ import json
 import threading
 import urllib.parse
 
+import huggingface_hub.utils
 import numpy as np
 import onnx
 import pytest
@@ -99,12 +100,20 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in constants.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+            monkeypatch.setattr(f"huggingface_hub.file_download.{name}", value, raising=False)  # 0.x has copies.
+        forget_connections()
         yield {revision: files[commit] for revision, commit in COMMITS.items()}
         server.shutdown()
 
 
 def go_offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    forget_connections()
+
+
+def forget_connections():
+    """Before 1.0, the hub's client decides whether it is offline when it makes one."""
+    getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()
 
 
 def test_the_hubs_usual_model_with_its_data_and_then_offline(hub, path, monkeypatch):

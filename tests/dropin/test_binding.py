@@ -68,17 +68,15 @@ def test_values_that_were_asked_for_once_follow_later_runs(both):
     assert_all_same(*map(use, both))
 
 
-def test_an_output_that_is_bound_again_feeds_the_next_run(both):
-    def use(session):
-        binding, values = with_inputs(session.io_binding()), []
-        for _ in range(3):
-            binding.bind_output("y")
-            session.run_with_iobinding(binding)
-            values += binding.get_outputs()
-            binding.bind_ortvalue_input("x", values[-1])
-        return [value.numpy() for value in values]
-
-    assert_all_same(*map(use, both))
+def test_an_output_that_is_bound_again_feeds_the_next_run(path):
+    session, values = webnn.InferenceSession(path, providers=CPU), []
+    binding = with_inputs(session.io_binding(), FEED | {"x": np.zeros((3, 4), np.float32)})
+    for _ in range(3):
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        values += binding.get_outputs()
+        binding.bind_ortvalue_input("x", values[-1])
+    assert [value.numpy()[0, 1] for value in values] == [2, 4, 6]
 
 
 def test_a_type_that_numpy_lacks(ort):

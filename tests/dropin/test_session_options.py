@@ -59,6 +59,8 @@ def test_external_weights_from_memory(ort, options, tmp_path, way):
     value, content = ort.OrtValue.ortvalue_from_numpy(OTHER), OTHER.tobytes()
     if way == "initializer":
         options.add_external_initializers(["w"], [value])
+    elif not hasattr(options, "add_external_initializers_from_files_in_memory"):
+        pytest.skip("this release cannot take files from memory")
     else:
         options.add_external_initializers_from_files_in_memory([way], [content], [len(content)])
     path = saved(tmp_path, "file")
