@@ -89,6 +89,19 @@ def _channels_resampled(b, x):
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "sum shifted by row": (noise(2, 16, 5), lambda b, x: b.reduce_l1(x, axes=[0]) - noise(16, 1)),
+    "sum with a slope by row": (
+        noise(4, 4, 4),
+        lambda b, x: b.prelu(b.reduce_sum(x, axes=[0], keep_dimensions=True), b.constant(noise(1, 4, 1))),
+    ),
+    "product of activations shifted by column": (
+        noise(3, 1, 3, 3, 1),
+        lambda b, x: b.tanh(b.relu(x @ b.transpose(x, permutation=[0, 1, 2, 4, 3])) + noise(1, 1, 1, 1, 3)),
+    ),
+    "product of a named width shifted by column": (
+        noise(5, 16),
+        lambda b, x: x @ b.transpose(x) + noise(5) + noise(5, seed=1),
+    ),
     "product scaled by channel": (noise(3, 17, 1, 4), lambda b, x: b.relu(x @ noise(4, 17)) * noise(17, 1, 1)),
     "product normalised by channel": (noise(3, 17, 1, 4), _product_normalized_by_channel),
     "elements gathered from a slice": (noise(17, 5), _gathered_from_a_slice),

@@ -3,13 +3,11 @@
 from typing import Any, NamedTuple
 
 from ...ir.data_types import STORAGE
-from ...ir.graph import Graph, Node, Value
-from ...passes.legalize.ranks import ELEMENTWISE
+from ...ir.graph import Graph
 from .emitter import ELEMENT_TYPES, PRODUCTS, Emitter
 from .library import import_runtime
 from .lowerings import LOWERINGS
-
-_FUSIBLE = ELEMENTWISE | {"batch_normalization", "dequantize_linear", "quantize_linear", "_round_bfloat16"}
+from .post_ops import misfused_results
 
 
 class WrittenModel(NamedTuple):
@@ -19,7 +17,7 @@ class WrittenModel(NamedTuple):
 
 def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: bool = False) -> WrittenModel:
     ov, e = import_runtime(), Emitter(graph, rounds_float16=rounds_float16, integer_kernels=integer_kernels)
-    unfused = _misfused_results(graph, e.varying)
+    unfused = misfused_results(graph, e.varying)
     for index, node in enumerate(graph.nodes):
         made = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
         for value, port in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
@@ -34,26 +32,3 @@ def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: b
         ends.append(e.op("Convert", port, destination_type=ELEMENT_TYPES[data_type]) if port in ends else port)
     results = [ov.op.Result(port) for port in ends[len(graph.inputs) :]]
     return WrittenModel(ov.Model(results, list(e.parameters.values()), "webnn"), e.lent)
-
-
-def _misfused_results(graph: Graph, varying: set[Value]) -> set[Value]:
-    """The values that must not be fused with their readers.
-
-    Above rank 3, a product with weights takes in a scale or a shift along axis 1, and lays it along the last axis.
-    """
-
-    def has_constant_by_row(node: Node) -> bool:
-        by_row = any(set(value.shape[:-1]) - {1} for value in node.inputs if value not in varying)
-        return by_row or node.op == "batch_normalization"
-
-    behind_products: set[Value] = set()
-    misfused: set[Value] = set()
-    for node in graph.nodes:
-        if node.op in ("matmul", "_matmul_dynamic", "_matmul_packed"):
-            behind_products.update(node.outputs if node.rank > 3 and node.inputs[1] not in varying else ())
-        elif node.op in _FUSIBLE and (read := behind_products.intersection(node.inputs)):
-            if has_constant_by_row(node):
-                misfused.update(value for value in read if value.data_type == "float32")
-            else:
-                behind_products.update(node.outputs)
-    return misfused
