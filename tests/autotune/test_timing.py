@@ -1,6 +1,8 @@
-"""The timer, on a simulated clock."""
+"""The timer: on a simulated clock, and on the real one with work of known cost."""
 
+import functools
 import random
+import time
 
 import pytest
 
@@ -59,3 +61,14 @@ def test_a_clear_loser_is_dropped_early(monkeypatch):
     ranking, dropped = machine.rank(default=(0.01,), other=(0.009,), slow=(0.05,))
     assert (ranking.winner, dropped) == ("other", ["slow"])
     assert machine.calls.count("slow") < machine.calls.count("other") / 3
+
+
+@pytest.mark.parametrize("default", ["short", "long"])
+def test_the_real_clock_ranks_work_of_known_cost(default):
+    """A sleep is never shorter than was asked, and a busy machine is unlikely to stretch every one fiftyfold."""
+    costs = {"long": 0.05, "short": 0.001}
+    runs = {name: functools.partial(time.sleep, seconds) for name, seconds in costs.items()}
+    times, ranking = timing.take_turns(runs, 3, 1), timing.rank(dict(runs), default)
+    assert ranking.winner == "short" and list(ranking.seconds) == ["short", "long"]
+    for name, cost in costs.items():
+        assert len(times[name]) == 3 and min(ranking.seconds[name], *times[name]) >= 0.9 * cost

@@ -14,7 +14,7 @@ from ..backends.onnxruntime.as_written import WholeModel, runs_models_as_written
 from ..backends.onnxruntime.host import has_arrays_of
 from ..errors import OperationError, ValidationError
 from ..file_changes import check_mappings
-from ..importers.optimization_record import KEY as RECORD_KEY
+from ..importers.optimization_record import recorded_precisions
 from ..importers.source import Source
 from ..ir.data_types import Array
 from ..ir.graph import Origin
@@ -33,7 +33,7 @@ class CompiledModel:
         self._translated = TranslatedModel(source, candidates, self._warn)
         self.outputs = self._translated.outputs
         self._as_written: ModelAsWritten | None = None
-        is_plain = source.is_onnx and RECORD_KEY not in source.metadata and not candidates.missing_device
+        is_plain = source.is_onnx and not recorded_precisions(source.metadata) and not candidates.missing_device
         self._is_undecided = is_plain and candidates.fallback and runs_models_as_written(candidates.first)
         self._with_defaults_fed: ShapeCache[CompiledModel] = ShapeCache()
         self._last: TranslatedModel | ModelAsWritten = self._translated

@@ -5,6 +5,7 @@ Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how m
 
 import argparse
 import functools
+import math
 import statistics
 import warnings
 from pathlib import Path
@@ -12,9 +13,11 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import interleave, relative_error, speed, stock_session
 
 import webnn_native as webnn
+
+SECONDS_A_TURN = 0.01
 
 
 def longer(model: webnn.Model, inputs: dict[str, Any], more: int) -> dict[str, Any] | None:
@@ -29,13 +32,21 @@ def longer(model: webnn.Model, inputs: dict[str, Any], more: int) -> dict[str, A
 
 
 def measure(path: Path, backend: str, threads: int, rounds: int) -> list[Any]:
-    inputs = dict(np.load(path.with_suffix(".npz")))
+    inputs = {n: a.astype(object) if a.dtype.kind == "U" else a for n, a in np.load(path.with_suffix(".npz")).items()}
     model = webnn.load(path, webnn.create_context(backend=backend, threads=threads))
     runs = {"ours": model.run, "stock": functools.partial(stock_session(path, threads).run, None)}
     model.warmup(inputs)
-    same = interleave({name: functools.partial(run, inputs) for name, run in runs.items()}, rounds, repeats=2)
-    placed = [record.backend for record in model.placement if record.backend]
-    row = [path.stem, 1 - placed.count("host") / len(placed), 1000 * statistics.median(same["stock"])]
+    calls = {name: functools.partial(run, inputs) for name, run in runs.items()}
+    seconds = min(interleave({"stock": calls["stock"]}, 2)["stock"])
+    same = interleave(calls, rounds, repeats=math.ceil(SECONDS_A_TURN / seconds))
+    is_whole = any("the whole model" in record.reason for record in model.placement)
+    results = dict(zip(model.outputs, calls["stock"]()))
+    floats = {name: a for name, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.any()}
+    try:
+        error = f"{relative_error(calls['ours'](), floats):.0e}" if floats else ""
+    except ValueError:  # A model that samples gives another length at each run.
+        error = "random"
+    row = [path.stem, "whole" if is_whole else "translated", error, 1000 * statistics.median(same["stock"])]
     row.append(speed(same["ours"], same["stock"]))
     try:
         batches = [longer(model, inputs, more) for more in range(1, rounds + 2)]
@@ -52,11 +63,18 @@ def main() -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     warnings.simplefilter("ignore", webnn.FallbackWarning)
     rows = [measure(path, args.backend, args.threads, args.rounds) for path in args.models]
-    print(tabulate(rows, ["model", "off the host", "stock, ms", "speed", "on a new length"], floatfmt=".2f"))
+    print(
+        tabulate(
+            rows,
+            ["model", "runs", "error", "stock, ms", "speed", "on a new length"],
+            floatfmt=("", "", "", ".3g", ".2f", ".2f"),
+            disable_numparse=[2],
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,20 @@
+"""How `optimize` measures a speedup, which `test_optimize.py` replaces."""
+
+import time
+from types import SimpleNamespace
+
+import webnn_native as webnn
+from webnn_native.optimizer.trials import Trials
+
+from ..helpers import needs
+from .models import encoder
+
+
+def taking(seconds):
+    return SimpleNamespace(run=lambda _: time.sleep(seconds) or {})
+
+
+def test_a_speedup_is_the_rivals_time_over_the_models():
+    trials = Trials(webnn.load(encoder(), needs("reference")), [{}], None, 600, lambda _: None)
+    quick, slow = taking(0.001), taking(0.05)
+    assert trials.speed(quick, slow) > 1 > trials.speed(slow, quick)
