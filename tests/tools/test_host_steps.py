@@ -33,6 +33,7 @@ def test_parity_passes_and_names_a_planted_fault(text, monkeypatch):
     report = webnn.parity(model_of(text), FEEDS, **ON_ONNX_RUNTIME)
     assert report.ok and "ran on the host" in str(report), report
     assert report._comparisons[-1].status == "ok" or text is RANDOM
+    monkeypatch.setattr("webnn_native.compile.model.runs_models_as_written", lambda _: False)
     monkeypatch.setitem(lowerings.LOWERINGS, "softsign", lowerings.LOWERINGS["tanh"])
     found = webnn.parity(model_of(text), FEEDS, **ON_ONNX_RUNTIME).first_mismatch
     assert (found.op, found.cause) == ("softsign", "operator")
