@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from webnn_native import InferenceSession, patch_onnxruntime
+from webnn_native import FallbackWarning, InferenceSession, patch_onnxruntime
 
 from .test_session import CPU, FEED, Y
 
@@ -97,3 +97,15 @@ def test_a_subclass_from_inside_the_patch_is_stock_afterwards(ort, path):
     session = kind(path, providers=CPU)
     np.testing.assert_array_equal(session.run(["y"], FEED)[0], Y)
     assert isinstance(session, kind) and session.model is None
+
+
+def test_any_subclass_may_be_left_to_stock(ort, path):
+    options, zeros = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.zeros(4, np.float32))
+    options.add_initializer("w", zeros)
+    before = type("Before", (ort.InferenceSession,), {})
+    with patch_onnxruntime():
+        for kind in (before, ort.InferenceSession, type("Inside", (ort.InferenceSession,), {})):
+            with pytest.warns(FallbackWarning, match="own engine"):
+                session = kind(path, options, CPU)
+            np.testing.assert_array_equal(session.run(["y"], FEED)[0], FEED["x"])
+            assert isinstance(session, kind) and session.model is None

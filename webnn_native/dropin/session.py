@@ -310,14 +310,16 @@ class InferenceSession:
         if not context._candidates.fallback:
             raise like_stock("InvalidGraph", NotSupportedError, str(why)) from why
         try:
-            stock, own = stock_session_class(), ungrafted(type(self))
+            stock, own, arguments = stock_session_class(), ungrafted(type(self)), self._stock_arguments()
             self.__class__ = own if issubclass(own, stock) else grafted(own, stock, InferenceSession)
-            stock.__init__(self, *self._stock_arguments(), **self._webnn_keywords)
+            stock.__init__(self, *arguments, **self._webnn_keywords)
         except ImportError:
             raise why from None
         except Exception as error:  # Its exceptions have no common base.
             message = f"{why}; and ONNX Runtime says: {error}"
             raise like_stock(type(error).__name__, NotSupportedError, message) from error
+        if not hasattr(type(self), "model"):  # A subclass from before the patch has none of our members now.
+            vars(self).setdefault("model", None)
         Warner()(FallbackWarning, f"{why}. The session runs on ONNX Runtime's own engine.")
 
     def _stock_arguments(self) -> tuple[Any, ...]:
