@@ -49,7 +49,7 @@ def load(tmp_path):
 
 def builds_end():
     for thread in threading.enumerate():
-        if thread.name == "webnn-build":
+        if thread.name == "webnn-compile":
             thread.join(60)
 
 
@@ -116,8 +116,8 @@ def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_name
 def test_a_process_exits_during_a_background_build():
     code = """
         import threading
-        from webnn_native.autotune.background import Background
-        build = Background(threading.Event().wait)
+        from webnn_native.autotune.background import in_background
+        future = in_background(threading.Event().wait)
         print("done")
     """
     assert in_new_process(code) == "done\n"

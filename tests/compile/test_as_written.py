@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import webnn_native as webnn
+from webnn_native.backends.interrupts import interruptibly
 from webnn_native.compile import model as compiled_model
 
 from ..helpers import in_new_process, needs
@@ -156,8 +157,6 @@ def test_an_endless_loop_yields_to_ctrl_c(context, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its event loops have no signal handlers")
 def test_an_event_loop_still_gets_its_signals():
-    from webnn_native.runtime.interrupts import interruptibly
-
     async def main():
         handled = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, handled.set)

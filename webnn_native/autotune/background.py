@@ -1,4 +1,4 @@
-"""Builds on another thread, one at a time, which give way when their graph is dropped or the process exits."""
+"""Compiles on another thread, one graph at a time, and gives way when the graph is dropped or the process exits."""
 
 import atexit
 import contextvars
@@ -6,7 +6,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ..errors import OperationError
 
 _Result = TypeVar("_Result")
 
@@ -14,7 +17,7 @@ _Result = TypeVar("_Result")
 _EXIT_PATIENCE_SECONDS = 1.0
 
 _stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
-_running: weakref.WeakKeyDictionary[threading.Thread, threading.Event] = weakref.WeakKeyDictionary()
+_running: weakref.WeakKeyDictionary[Future[Any], threading.Event] = weakref.WeakKeyDictionary()
 _one_at_a_time = threading.Lock()
 
 
@@ -23,51 +26,29 @@ class _Cancelled(BaseException):
 
 
 def stop_if_cancelled() -> None:
-    """Called between passes. It does nothing outside a background build."""
+    """Called between passes. It does nothing outside the background."""
     if (stop := _stop.get()) is not None and stop.is_set():
         raise _Cancelled
 
 
-class Background(Generic[_Result]):
-    """`work` must not refer to this object's owner, since dropping this object is what cancels it."""
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
+    """Dropping the future cancels the work, which therefore must not refer to the future's owner."""
+    future, stop = Future[_Result](), threading.Event()
+    awaited = weakref.ref(future, lambda _: stop.set())
 
-    def __init__(self, work: Callable[[], _Result]) -> None:
-        stop = threading.Event()
-        results: list[_Result] = []
-        errors: list[Exception] = []
-
-        def run() -> None:
-            _stop.set(stop)
+    def run() -> None:
+        _stop.set(stop)
+        with _one_at_a_time:
             try:
-                with _one_at_a_time:
-                    stop_if_cancelled()
-                    results.append(work())
-            except _Cancelled:
-                pass
-            except Exception as error:  # It is raised again for whoever takes the result.
-                errors.append(error)
+                stop_if_cancelled()
+                result = work()
+                (awaited() or Future()).set_result(result)
+            except BaseException as error:  # It is raised again for whoever takes the result.
+                (awaited() or Future()).set_exception(error)
 
-        self._results, self._errors = results, errors
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[run], name="webnn-build", daemon=True
-        )
-        _running[self._thread] = stop
-        weakref.finalize(self, stop.set)
-        self._thread.start()
-
-    @property
-    def is_done(self) -> bool:
-        return bool(self._results or self._errors)
-
-    def wait(self) -> bool:
-        """False if it will never end, as in a forked child."""
-        self._thread.join()
-        return self.is_done
-
-    def result(self) -> _Result:
-        if self._errors:
-            raise self._errors[0]
-        return self._results[0]
+    _running[future] = stop
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name="webnn-compile", daemon=True).start()
+    return future
 
 
 @atexit.register
@@ -81,6 +62,8 @@ def _stop_all() -> None:
 def _unlock_in_child() -> None:
     global _one_at_a_time
     _one_at_a_time = threading.Lock()
+    for future in (future for future in list(_running) if not future.done()):
+        future.set_exception(OperationError("the process was forked while it compiled"))
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -11,7 +12,7 @@ from cachetools import LRUCache
 from ..backends.base import Backend
 from ..ir.graph import Graph
 from ..runtime.program import Program
-from .background import Background
+from .background import in_background
 from .select import Autotuner, Feeds, Warn, trial_of
 from .timing import rank
 
@@ -42,7 +43,7 @@ class Takeover:
         self.meanwhile = present.noting(waiting) if alternative.is_for_each_shape else present
         self._visits: LRUCache[Hashable, int] = LRUCache(_MOST_SHAPES_COUNTED)
         # Under way, or done and awaiting their shape.
-        self._compiling: LRUCache[Hashable, Background[Program]] = LRUCache(_MOST_AWAITING)
+        self._compiling: LRUCache[Hashable, Future[Program]] = LRUCache(_MOST_AWAITING)
         self._lock = threading.Lock()
 
     def key(self, sizes: Mapping[str, int]) -> Hashable:
@@ -62,12 +63,12 @@ class Takeover:
             waits = waits or (alternative.backend.is_software and visits >= _RUNS_BEFORE_WAITING)
             if job_key not in self._compiling:
                 if not waits and (
-                    visits < _RUNS_BEFORE_COMPILING or not all(j.is_done for j in self._compiling.values())
+                    visits < _RUNS_BEFORE_COMPILING or not all(j.done() for j in self._compiling.values())
                 ):
                     return None
-                self._compiling[job_key] = Background(functools.partial(alternative.compile, dict(sizes)))
+                self._compiling[job_key] = in_background(functools.partial(alternative.compile, dict(sizes)))
             job = self._compiling[job_key]
-            if not (job.wait() if waits else job.is_done and visits >= _RUNS_BEFORE_COMPILING):
+            if not (waits or (job.done() and visits >= _RUNS_BEFORE_COMPILING)):
                 return None
             verdict = self._judged(job, example())
             if alternative.is_for_each_shape or not sizes:  # Otherwise it may yet win at other sizes.
@@ -77,7 +78,7 @@ class Takeover:
         finally:
             self._lock.release()
 
-    def _judged(self, job: Background[Program], inputs: Feeds) -> Program | None:
+    def _judged(self, job: Future[Program], inputs: Feeds) -> Program | None:
         graph, alternative, name = self._graph, self._alternative, str(self._alternative.backend)
         tuner = Autotuner(
             {"": lambda: trial_of(graph, self._present, inputs), name: lambda: trial_of(graph, job.result(), inputs)}

@@ -10,8 +10,8 @@ from ..autotune.candidates import Candidates
 from ..autotune.select import Autotuner, Trial
 from ..autotune.takeover import is_warming_up
 from ..autotune.timing import time_of
+from ..backends.host import has_arrays_of
 from ..backends.onnxruntime.as_written import WholeModel, runs_models_as_written
-from ..backends.onnxruntime.host import has_arrays_of
 from ..errors import OperationError, ValidationError
 from ..file_changes import check_mappings
 from ..importers.optimization_record import recorded_precisions

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..autotune.candidates import Candidates
 from ..backends.base import Backend
-from ..backends.onnxruntime.host import Host
+from ..backends.host import Host
 from ..importers import plan
 from ..importers.plan import Slot, Translation, WrongGuess
 from ..ir import dims

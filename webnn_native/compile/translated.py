@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..autotune.candidates import Candidates
-from ..backends.onnxruntime.host import Host
+from ..backends.host import Host
 from ..errors import OperationError, ValidationError
 from ..importers.plan import Translation, WrongGuess
 from ..importers.source import Source
@@ -60,7 +60,7 @@ class TranslatedModel:
         return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        results = self._run(inputs)
+        results = self._run(self._feeds(inputs))
         for name in self._boolean_outputs:
             results[name] = results[name].view(bool)
         return results
@@ -86,8 +86,7 @@ class TranslatedModel:
         self._last = self._recent = self._general = None
         self._by_shape = ShapeCache()
 
-    def _run(self, inputs: Any) -> dict[str, Array]:
-        given = self._feeds(inputs)
+    def _run(self, given: Any) -> dict[str, Array]:
         # Most runs are like the one before. An executable checks that itself, but for the values that are built in.
         if (recent := self._recent) is not None and recent[0] == self.source.deciding_values(given):
             try:

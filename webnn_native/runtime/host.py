@@ -1,6 +1,5 @@
-"""Runs ONNX nodes that WebNN cannot express: on ONNX Runtime where it can, and else on `onnx.reference`."""
+"""A step of a plan that runs ONNX nodes which WebNN cannot express, and the values that only such steps have."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +13,6 @@ from ..ir.data_types import Array
 from ..signature import NOTHING
 from .executable import HostExecutable
 
-# Some of ONNX Runtime's kernels find only when they run that they lack a case.
-_LACKING = re.compile(r"ONNXRuntimeError.*(unsupported|not supported|not.implemented|only supports?)", re.I | re.S)
 _BAD_INDEX = re.compile(r"indices element out of data bounds|invalid indice|Out of range value in index|out of bounds")
 
 Runner = Callable[[list[str], dict[str, Any]], Sequence[Any]]
@@ -45,16 +42,15 @@ def as_in_onnx(value: Any, type: str = "") -> Any:
 
 
 class OnHost(HostExecutable):
-    def __init__(self, step: HostStep, runner: Runner | None, reads: list[str]) -> None:
-        """`runner` is ONNX Runtime's, if it has one for the step. `reads` names the user's inputs among the step's."""
-        self._step, self._outputs, self._reads = step, list(step.outputs), reads
-        self._run = runner or self._on_reference()
+    def __init__(self, step: HostStep, runner: Runner, reads: list[str]) -> None:
+        """`reads` names the user's inputs among the step's."""
+        self._step, self._outputs, self._run, self._reads = step, list(step.outputs), runner, reads
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         types = self._step.types
         feeds = {n: v if n in self._step.appends[:1] else as_in_onnx(v, types[n]) for n, v in inputs.items()}
         try:
-            results = self._results(feeds)
+            results = self._run(self._outputs, feeds)
         except (MemoryError, NotSupportedError):
             raise
         except Exception as error:  # Neither runtime's exceptions have a common base.
@@ -67,17 +63,3 @@ class OnHost(HostExecutable):
             name: NOTHING if value is None else value.view(np.uint8) if types[name] == "bool" else value
             for name, value in zip(self._outputs, results)
         }
-
-    def _results(self, feeds: dict[str, Any]) -> Sequence[Any]:
-        try:
-            return self._run(self._outputs, feeds)
-        except Exception as error:
-            if _LACKING.search(str(error)):
-                with contextlib.suppress(NotSupportedError):
-                    return self._on_reference()(self._outputs, feeds)
-            raise
-
-    def _on_reference(self) -> Runner:
-        from .host_reference import reference_runner  # It imports onnx.
-
-        return reference_runner(self._step.model, self._step.types)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.base import Settings
+from ..backends.host import Host
 from ..backends.onnxruntime.directml_table import DIRECTML_TARGET
-from ..backends.onnxruntime.host import Host
 from ..backends.registry import all_backends, describe_backend, missing_devices
 from ..compile.lowered import describe_refusals
 from ..compile.pipeline import lower

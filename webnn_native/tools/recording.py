@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..autotune.tolerances import Difference, Tolerance, incomparable
 from ..backends.base import Settings
 from ..backends.reference import ReferenceBackend
 from ..context import create_context
@@ -19,6 +18,7 @@ from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Origin, Value
 from ..ir.weights import Weight
 from ..runtime.executable import Executable, HostExecutable
+from .differences import Difference, Tolerance, incomparable
 from .targets import Target, again_on, as_arrays
 from .tolerances import Tolerances, sums
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from ..autotune.tolerances import FLOAT16, FLOAT32, PRECISIONS, QUANTIZED, Grade, Tolerance
+from ..autotune.tolerances import FLOAT16, FLOAT32, PRECISIONS, QUANTIZED, Grade
 from ..ir.data_types import FLOATS
 from ..ir.graph import Graph, Node, Value
+from .differences import Tolerance
 
 _MATMULS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_matmul_packed")
 _SUMS = ("attention", "conv", "cumulative", "gemm", "gru", "lstm", "matmul", "norm", "reduce_mean", "sum", "softmax")

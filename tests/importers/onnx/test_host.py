@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import webnn_native as webnn
-from webnn_native.backends.onnxruntime import host
+from webnn_native.backends import host
 from webnn_native.importers.onnx import operators
 
 from ...helpers import needs

@@ -8,12 +8,12 @@ import pytest
 from onnx import helper
 
 import webnn_native as webnn
-from webnn_native.autotune.tolerances import Tolerance
 from webnn_native.backends.onnxruntime import optimizers
 from webnn_native.cli import main
 from webnn_native.formats.onnx import lowerings
 from webnn_native.importers.onnx import operators
 from webnn_native.testing import assert_parity
+from webnn_native.tools.differences import Tolerance
 from webnn_native.tools.parity import locate, parity
 
 from ...helpers import build, floats, save_model

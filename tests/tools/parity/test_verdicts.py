@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import webnn_native as webnn
-from webnn_native.autotune.tolerances import QUANTIZED, Tolerance
+from webnn_native.autotune.tolerances import QUANTIZED
 from webnn_native.backends.onnxruntime.session import Session
 from webnn_native.formats.onnx import lowerings
+from webnn_native.tools.differences import Tolerance
 
 from ...helpers import build, floats, needs, noise
 from ..models import model_of

@@ -10,8 +10,8 @@ from ...importers.plan import AsWritten
 from ...ir.data_types import Array
 from ...ir.graph import Graph
 from ...runtime.executable import HostExecutable
-from ...runtime.interrupts import interruptibly
 from ..base import Backend
+from ..interrupts import interruptibly
 from . import optimizers
 from .session import Prepared, Session, import_runtime, is_old_release, lend, limit_folding, session_options
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...autotune.tolerances import Difference, incomparable, typical_size
 from ...context import MLContext, create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array
 from ...ir.graph import Node
+from ..differences import Difference, incomparable, typical_size
 from ..recording import HOST
 from ..stock import stock_for
 from ..targets import again_on, as_arrays, files_of

@@ -4,11 +4,12 @@ import functools
 
 import numpy as np
 
-from ...autotune.tolerances import errors, root_mean_square, typical_size
+from ...autotune.tolerances import errors
 from ...context import create_context
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
 from ...passes.optimize.dead_code import prune
+from ..differences import root_mean_square, typical_size
 from ..recording import Recording, record
 from ..targets import Target
 from ..tolerances import Tolerances

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import kernels
-from ...autotune.tolerances import Tolerance
 from ...context import MLContext
 from ...errors import WebNNError
 from ...ir.data_types import FLOATS, INTEGER_RANGE, STORAGE, Array
@@ -15,6 +14,7 @@ from ...ir.graph import Node, Value
 from ...ir.weights import Weight
 from ...ops.call import MAX_RANK
 from ...ops.samples import sample_graphs, second_types
+from ..differences import Tolerance
 from ..tolerances import Tolerances
 from .replay import run_nodes
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import kernels
-from ...autotune.tolerances import Difference
 from ...context import MLContext
 from ...errors import WebNNError
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
+from ..differences import Difference
 from ..tolerances import Tolerances
 from .replay import run_nodes
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...autotune.tolerances import Tolerance
 from ...context import create_context
 from ...errors import NotSupportedError, OperationError, ValidationError, WebNNError
 from ...ir import arrays
 from ...ir.data_types import Array
 from ...loading import load
+from ..differences import Tolerance
 from ..stock import FileNode, Stock
 from ..targets import as_arrays
 from ..tolerances import Tolerances

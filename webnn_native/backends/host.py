@@ -1,18 +1,22 @@
-"""ONNX Runtime's CPU provider as the host, which runs ONNX nodes as their file has them."""
+"""The host, which runs ONNX nodes as their file has them: ONNX Runtime's CPU provider, or else `onnx.reference`."""
 
+import contextlib
+import functools
 import importlib.util
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...errors import NotSupportedError
-from ...importers.plan import HostStep
-from ...runtime.host import Appended, OnHost
-from ..base import Settings
-from .session import session_options, stock_session_class
+from ..errors import NotSupportedError
+from ..importers.plan import HostStep
+from ..runtime.host import Appended, OnHost, Runner
+from .base import Settings
+from .onnxruntime.session import session_options, stock_session_class
 
 _WITHOUT_ARRAYS = re.compile(r"bfloat16|float[468]_.*|u?int[24]|complex\d+")
+# Some of ONNX Runtime's kernels find only when they run that they lack a case.
+_LACKING = re.compile(r"ONNXRuntimeError.*(unsupported|not supported|not.implemented|only supports?)", re.I | re.S)
 
 
 def has_runtime() -> bool:
@@ -41,11 +45,10 @@ class Host:
         """`reads` names the user's inputs among the step's."""
         if step.appends:
             return OnHost(step, lambda _, inputs: [Appended(*(inputs[name] for name in step.appends))], reads)
-        try:
-            runner = self._session(step.model, threads).run if has_arrays_of(step.types.values()) else None
-        except NotSupportedError:  # It lacks the newest operators, and many kernels for the rarer types.
-            runner = None
-        return OnHost(step, runner, reads)
+        with contextlib.suppress(NotSupportedError):  # It lacks the newest operators, and kernels for the rarer types.
+            if has_arrays_of(step.types.values()):
+                return OnHost(step, functools.partial(_run, self._session(step.model, threads), step), reads)
+        return OnHost(step, _on_reference(step), reads)
 
     def _session(self, model: bytes, threads: int | None) -> Any:
         if not self._has_runtime:
@@ -57,3 +60,19 @@ class Host:
             return stock_session_class()(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions have no common base.
             raise NotSupportedError(f"(ONNX Runtime: {str(error).rpartition(' : ')[2].strip()})") from error
+
+
+def _run(session: Any, step: HostStep, outputs: list[str], inputs: dict[str, Any]) -> Sequence[Any]:
+    try:
+        return session.run(outputs, inputs)
+    except Exception as error:
+        if _LACKING.search(str(error)):
+            with contextlib.suppress(NotSupportedError):
+                return _on_reference(step)(outputs, inputs)
+        raise
+
+
+def _on_reference(step: HostStep) -> Runner:
+    from .reference.host import reference_runner  # It imports onnx.
+
+    return reference_runner(step.model, step.types)

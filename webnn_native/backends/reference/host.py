@@ -9,8 +9,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ..errors import NotSupportedError
-from ..ir.data_types import NIBBLES, STORAGE, Array
+from ...errors import NotSupportedError
+from ...ir.data_types import NIBBLES, STORAGE, Array
 
 
 class NonMaxSuppression(OpRun):
