@@ -22,6 +22,14 @@ def without_raw_data(model: memoryview) -> tuple[bytes, list[memoryview | None]]
     return _rewritten(model, _GRAPH, lambda graph: _rewritten(graph, _INITIALIZER, strip_tensor)), raw_data
 
 
+def initializer_parts(tensor: bytes, raw_data: bytes) -> list[bytes]:
+    """What to append to a serialised model to give it one more initializer. Protobuf itself stops at 2 GB."""
+    parts = [raw_data]
+    for number, before in ((_RAW_DATA, tensor), (_INITIALIZER, b""), (_GRAPH, b"")):
+        parts.insert(0, before + _encoded(number << 3 | _SIZED) + _encoded(sum(map(len, parts))))
+    return parts
+
+
 def _rewritten(message: memoryview, number: int, rewrite: Callable[[memoryview], bytes]) -> bytes:
     key = number << 3 | _SIZED
     parts: list[bytes | memoryview] = []
