@@ -1,149 +1,104 @@
 """The backend of `torch.compile(module, backend="webnn")`. PyTorch finds it through an entry point.
 
-Dynamo hands over a graph whose arguments are everything that it reads: the data, the weights, and any size or number
-that has varied. Runtimes are fast only with constant weights, so those are frozen into the exported model, which is
-exported again if they change.
+AOTAutograd turns Dynamo's graph into ATen operators that write to nothing, and redoes the writes and the aliasing
+around it. `partition` then gives WebNN the operators that it computes as PyTorch does, and leaves the rest eager.
 """
 
-import threading
-import weakref
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NoReturn
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
-from ..compile.shape_cache import ShapeCache
 from ..context import MLContext, create_context
-from ..errors import NotSupportedError
-from .arguments import Arguments, FrozenWeight
-from .export import load_torch
+from ..errors import FallbackWarning
 from .fast_paths import expand_fast_paths
-
-_NO_GRADIENTS = (
-    'torch.compile(backend="webnn") is for inference, and computes no gradients. '
-    "Call the module under torch.no_grad(), or train it with another backend"
-)
+from .hazards import Hazards
+from .partition import partition
+from .piece import fall_back
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> "CompiledFxGraph":
-    expand_fast_paths(graph)
-    return CompiledFxGraph(graph, Arguments(graph, example_inputs), create_context(**(options or {})))
-
-
-class CompiledFxGraph:
-    def __init__(self, graph: torch.fx.GraphModule, arguments: Arguments, context: MLContext) -> None:
-        self._graph, self._arguments, self._context = graph, arguments, context
-        # Dynamo gives one graph to every instance of a class, so there is an entry for each set of weights.
-        self._by_weights: dict[Hashable, _ForWeights] = {}
-        self._lock = threading.Lock()
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        if torch.is_grad_enabled():
-            if any(args[i].requires_grad and args[i].is_leaf for i in self._arguments.data):
-                raise NotSupportedError(_NO_GRADIENTS)
-            # Weights ask for gradients by default, even if nobody will use them. So only `backward` fails.
-            if tracked := [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]:
-                return _WithoutGradients.apply(lambda: self._run(args), *tracked)
-        return self._run(args)
-
-    def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        kept, arguments = self._for_weights(args), self._arguments
-
-        def export() -> _Export:
-            return _Export(self._graph, arguments, args, self._context)
-
-        constants = arguments.constant_values(args)
-        exported = kept.builds.get(lambda: constants, export)
-        if not exported.takes(args):  # The exporter fixed a size that Dynamo lets vary.
-            exported = kept.builds.get(lambda: (constants, *(args[i].shape for i in arguments.data)), export)
-        return exported.run(args)
-
-    def _for_weights(self, args: Sequence[Any]) -> "_ForWeights":
-        weights = [args[i] for i in self._arguments.weights]
-        key = tuple(map(id, weights))
-        with self._lock:
-            kept = self._by_weights.get(key)
-            if kept is None:
-                for weight in weights:
-                    weakref.finalize(weight, self._by_weights.pop, key, None).atexit = False
-            if kept is None or not all(map(FrozenWeight.matches, kept.weights, weights)):
-                kept = self._by_weights[key] = _ForWeights(weights)
-        return kept
-
-
-class _ForWeights:
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self.weights = [FrozenWeight(weight) for weight in weights]
-        self.builds: ShapeCache[_Export] = ShapeCache()
-
-
-class _Export:
-    """The graph as a model, with the weights and the constants of one call."""
-
-    def __init__(
-        self, graph: torch.fx.GraphModule, arguments: Arguments, args: Sequence[Any], context: MLContext
-    ) -> None:
-        self._arguments = arguments
-        with torch.inference_mode(False), torch.no_grad():
-            # Copies, since the exporter would take one tensor that is passed twice for one input.
-            data = tuple(args[i].detach().to("cpu", copy=True) for i in arguments.data)
-            dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in arguments.dynamic_axes)
-            module = TracedGraph(graph, arguments, args).eval()
-            self._model = load_torch(module, (data,), context, dynamic_shapes=(dynamic,) if any(dynamic) else None)
-        self._input_names = list(self._model.inputs)
-        self._fixed = [
-            (index, axis, found.shape[axis])
-            for index, found, axes in zip(arguments.data, self._model.inputs.values(), arguments.dynamic_axes)
-            for axis in axes
-            if isinstance(found.shape[axis], int)
-        ]
-        self._results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
-
-    @property
-    def held_bytes(self) -> int:
-        return len(self._model._interface.content or b"")
-
-    def takes(self, args: Sequence[Any]) -> bool:
-        return all(args[index].shape[axis] == size for index, axis, size in self._fixed)
-
-    def run(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        feeds = {name: args[i].numpy(force=True) for name, i in zip(self._input_names, self._arguments.data)}
-        arrays = list(self._model.run(feeds).values())
-        for index, array in zip(self._arguments.changed, arrays[len(self._results) :]):
-            args[index].copy_(torch.from_numpy(array))
-        return tuple(
-            torch.from_numpy(array).to(example.device) if isinstance(example, torch.Tensor) else array.item()
-            for example, array in zip(self._results, arrays)
+    graph: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`mode` tunes Inductor, and means nothing here."""
+    context = create_context(**(options or {}))
+    if _records_gradients(graph):
+        warnings.warn(
+            'torch.compile(backend="webnn") leaves to PyTorch what needs gradients. Use torch.no_grad() for inference',
+            FallbackWarning,
+            stacklevel=1,
         )
+        return graph.forward
+    try:
+        return _compile(graph, example_inputs, context)
+    except RestartAnalysis:  # Dynamo is asked to trace again, with a Python float as a constant.
+        raise
+    except Exception as error:
+        if not _overlap(example_inputs, range(len(example_inputs))):  # It refuses some writes to shared memory.
+            fall_back(context, error)
+        return graph.forward
 
 
-class TracedGraph(torch.nn.Module):  # type: ignore[misc]
-    """The graph as a function of its data alone. After its own results it returns the arguments that it changes."""
+def _compile(graph: GraphModule, example_inputs: Sequence[Any], context: MLContext) -> Callable[..., Any]:
+    written: list[int] = []
+    hazards, is_faithful = Hazards(), False
 
-    def __init__(self, graph: torch.fx.GraphModule, arguments: Arguments, args: Sequence[Any]) -> None:
-        super().__init__()
-        self._graph, self._arguments = graph, arguments
-        self._constants = {index: args[index] for index in arguments.constants}
-        for index in arguments.weights:
-            self.register_buffer(arguments.names[index], args[index].detach().to("cpu"))
+    def compile_aten(aten: GraphModule, inputs: Sequence[Any]) -> Any:
+        nonlocal is_faithful
+        # AOTAutograd merges inputs that overlap and unwraps tensor subclasses, after which positions mean other things.
+        is_faithful = len(inputs) == len(example_inputs) and hazards.survive(aten.graph)
+        facts = torch._guards.TracingContext.get().fw_metadata.input_info
+        written.extend(index for index, fact in enumerate(facts) if fact.mutates_data)
+        weights = [i for i, example in enumerate(example_inputs) if _is_weight(example) and i not in written]
+        return make_boxed_func(partition(aten, weights, context) if is_faithful else aten)
 
-    def forward(self, data: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        arguments = self._arguments
-        args = self._constants | dict(zip(arguments.data, data))
-        args |= {index: getattr(self, arguments.names[index]) for index in arguments.weights}
-        args |= {index: args[tensor].shape[axis] for index, (tensor, axis) in arguments.sizes.items()}
-        args |= {index: args[index].clone() for index in arguments.changed}
-        results = self._graph(*(args[index] for index in range(len(args))))
-        return *results, *(args[index] for index in arguments.changed)
+    plain = GraphModule(graph, copy.deepcopy(graph.graph))
+    plain.meta = graph.meta
+    expand_fast_paths(plain)
+    with contextlib.ExitStack() as watching:
+        # From inside the graph, so that AOTAutograd's own operators are not seen.
+        with plain.graph.inserting_before(next(node for node in plain.graph.nodes if node.op != "placeholder")):
+            plain.graph.call_function(lambda: watching.enter_context(hazards.start()))
+        with plain.graph.inserting_before(plain.graph.output_node()):
+            plain.graph.call_function(lambda: watching.close())
+        plain.recompile()
+        compiled = aot_autograd(fw_compiler=compile_aten)(plain, example_inputs)
+    if not is_faithful:
+        return graph.forward
+    if not written:
+        return compiled
+    # Nothing guards a graph that was traced with separate inputs against a call in which they share memory.
+    return lambda *args: (graph.forward if _overlap(args, written) else compiled)(*args)
 
 
-class _WithoutGradients(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, run: Any, *tracked: torch.Tensor) -> Any:
-        return run()
+def _records_gradients(graph: GraphModule) -> bool:
+    computed = [node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"]
+    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in tree_leaves(computed))
 
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotSupportedError(_NO_GRADIENTS)
+
+def _is_weight(example: Any) -> bool:
+    """Dynamo marks a module's buffers as static inputs."""
+    return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+def _overlap(args: Sequence[Any], written: Collection[int]) -> bool:
+    """By address, since two storages may wrap one NumPy array."""
+    storages = {
+        index: arg.untyped_storage()
+        for index, arg in enumerate(args)
+        if isinstance(arg, torch.Tensor) and arg.layout == torch.strided
+    }
+    spans = {index: (storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for index, storage in storages.items()}
+    return any(
+        index != other and start < spans[index][1] and spans[index][0] < end
+        for index in spans.keys() & written
+        for other, (start, end) in spans.items()
+    )
