@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ... import _native
 from ...errors import OperationError
-from ...ir.data_types import Array
+from ...ir.data_types import FLOATS, Array
 from ..formats import why_unreadable
 from . import schema
 from .flatbuffer import Bytes, Damaged, Table
@@ -19,6 +20,7 @@ from .tensors import StoredTensor, read_tensor
 _DEFAULT_SIGNATURE = "serving_default"
 _SCHEMA_VERSION = 3
 _MAX_METADATA_BYTES = 16 << 20
+_HYBRID = ("CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 _CALLED = {"IF": ("then", "else"), "STABLEHLO_COMPOSITE": ("decomposition",), "WHILE": ("cond", "body")}
 
 
@@ -191,8 +193,24 @@ def _subgraph(table: Table, codes: Sequence[str], buffers: Sequence[Array]) -> S
         )
         for found in table.tables(3)
     ]
+    operators = [_with_signed_weights(operator, tensors) for operator in operators]
     inputs, outputs = (_within(table.integers(slot), tensors, "tensor") for slot in (1, 2))
     return Subgraph(tensors, inputs, outputs, operators)
+
+
+def _with_signed_weights(operator: Operator, tensors: list[StoredTensor]) -> Operator:
+    """Between float activations, LiteRT's kernels read bytes as signed, with no zero point.
+
+    TensorFlow 1 marked such weights as uint8. Each gets a twin in `tensors`, since other operators take it as marked.
+    """
+    if operator.code not in _HYBRID or not operator.outputs or tensors[operator.outputs[0]].type not in FLOATS:
+        return operator
+    inputs = list(operator.inputs)
+    for place, index in enumerate(inputs):
+        if place and index >= 0 and (found := tensors[index]).type == "uint8" and found.data.size:
+            inputs[place] = len(tensors)
+            tensors.append(replace(found, name="", type="int8", zero_points=np.zeros_like(found.zero_points)))
+    return operator._replace(inputs=tuple(inputs))
 
 
 def _options(operator: Table) -> dict[str, Any]:

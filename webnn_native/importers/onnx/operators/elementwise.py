@@ -11,6 +11,7 @@ from ....ir.data_types import FLOATS
 from ....ir.dims import Dim
 from ....ops import Builder, MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
+from ...division import floor_remainder, remainder
 from ...source import inner_type
 from ..node import LOWERINGS, OnnxNode, Unsupported, as_operand, empty_tensor, lowers, refuse_type
 from ..shape_arithmetic import PREDICATES
@@ -139,42 +140,19 @@ def _variadic(n: OnnxNode) -> MLOperand:
 
 @lowers("Pow")
 def _pow(n: OnnxNode) -> MLOperand:
-    base, exponent = n.operands()
+    b, (base, exponent) = n.b, n.operands()
+    if base.data_type == "float16" and exponent.data_type != "float16":
+        return in_float32(n, base, lambda wide: b.pow(wide, converted(b, exponent, "float32")))
     if base.data_type not in FLOATS and exponent.data_type in FLOATS:
-        return n.b.cast(n.b.pow(n.b.cast(base, exponent.data_type), exponent), base.data_type)
-    return n.b.pow(base, converted(n.b, exponent, base.data_type))
-
-
-def _fmod(b: Builder, x: MLOperand, divisor: MLOperand) -> MLOperand:
-    """Long division, 11 bits of the quotient at a time. A rounded quotient could be off by a whole divisor.
-
-    The divisor is cut into two halves of 12 bits, so that every product, and with it the remainder, is exact.
-    """
-    rest, size = b.abs(x), b.abs(divisor)
-    is_whole = b.lesser(rest, size)
-    safe = b.clamp(size, max_value=1e34)
-    spread = safe * 4097
-    high = spread - (spread - safe)
-    low = size - high
-    for shift in range(110, -1, -11):
-        digits = b.floor(rest * 2.0**-shift / size) * 2.0**shift
-        rest = rest - digits * high - digits * low
-    rest = b.where(b.lesser(rest, scalar(b, 0, x)), rest + size, rest)
-    return b.where(is_whole, x, b.sign(x) * rest)
+        # ONNX Runtime works in float64 here, and float32 would lose digits.
+        if (known := n.tensor(1).numbers()) is None or not np.isin(known, np.arange(64)).all():
+            raise Unsupported("of integers, with an exponent that may not be a natural number")
+    return b.pow(base, converted(b, exponent, base.data_type))
 
 
 @lowers("Mod")
 def _mod(n: OnnxNode) -> MLOperand:
-    b, (x, divisor) = n.b, n.operands()
-    zero = scalar(b, 0, x)
-    if x.data_type in FLOATS:
-        rest = converted(b, _fmod(b, converted(b, x, "float32"), converted(b, divisor, "float32")), x.data_type)
-    else:
-        rest = x - x / divisor * divisor
-    if n.attribute("fmod", 0):
-        return rest
-    opposed = b.logical_and(b.not_equal(rest, zero), b.logical_xor(b.lesser(rest, zero), b.lesser(divisor, zero)))
-    return b.where(opposed, rest + divisor, rest)
+    return (remainder if n.attribute("fmod", 0) else floor_remainder)(n.b, *n.operands())
 
 
 @lowers("Clip")

@@ -183,7 +183,7 @@ def pool(n: OnnxNode, x: MLOperand, op: str) -> MLOperand:
 
 def _pool_image(n: OnnxNode, image: MLOperand, s: _Sliding, op: str) -> MLOperand:
     b, declared, padding = n.b, s.padding, list(s.padding)
-    rounds_up = n.attribute("ceil_mode", 0) and _auto_pad(n) in ("NOTSET", "")
+    rounds_up = n.attribute("ceil_mode", 0) and not _auto_pad(n).startswith("SAME")
     for i in range(2):
         free = s.image[i] + declared[2 * i] + declared[2 * i + 1] - s.reach(i)
         # ONNX Runtime rounds towards zero, so a window that is too large by less than a stride still counts.

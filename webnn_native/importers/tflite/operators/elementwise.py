@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
-from ....ir.data_types import FLOATS, STORAGE
+from ....ir.data_types import STORAGE
 from ....ops import MLOperand
+from ...division import floor_quotient, floor_remainder
 from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
 from ..quantization import saturates_within
@@ -83,15 +84,7 @@ def _square(n: TfliteNode) -> MLOperand:
 
 @lowers("FLOOR_DIV", "FLOOR_MOD")
 def _floor_division(n: TfliteNode) -> MLOperand:
-    b, x, y = n.b, n.x(0), n.x(1)
-    if x.data_type in FLOATS:
-        quotient = b.floor(x / y)
-    else:
-        truncated, zero = x / y, b.constant(0, x.data_type)
-        rest = x - truncated * y
-        too_high = b.logical_and(b.not_equal(rest, zero), b.not_equal(b.lesser(rest, zero), b.lesser(y, zero)))
-        quotient = truncated - b.cast(too_high, x.data_type)
-    return quotient if n.code == "FLOOR_DIV" else x - quotient * y
+    return (floor_quotient if n.code == "FLOOR_DIV" else floor_remainder)(n.b, n.x(0), n.x(1))
 
 
 @lowers("SELECT", "SELECT_V2")

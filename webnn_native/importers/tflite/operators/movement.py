@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from ....errors import ValidationError
 from ....ir import dims
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ..flatbuffer import Damaged
 from ..node import Result, TfliteNode, lowers
+from ..tensors import MAX_DENSE_BYTES, Unsupported
 
 _SYMMETRIC = 1
 
@@ -150,11 +152,21 @@ def _range(n: TfliteNode) -> Result:
     if step == 0 or not math.isfinite(step):
         raise Damaged(f"its step is {step}")
     if isinstance(step, float):
-        span = np.nan_to_num((n.number(1) - n.number(0)) / step)
-        count: Dim = math.ceil(span)
-    else:
-        (start,), (stop,) = (n.dims(index)[:1] or [0] for index in (0, 1))
-        count = dims.ceil_divide(stop - start if step > 0 else start - stop, abs(step))
-    if count == 0:
+        return _float_range(n, *(np.float32(n.number(index)) for index in range(3)))
+    (start,), (stop,) = (n.dims(index)[:1] or [0] for index in (0, 1))
+    if (count := dims.ceil_divide(stop - start if step > 0 else start - stop, abs(step))) == 0:
         return n.empty([0])
     return n.b.cast(n.b._arange(count), n.result_type) * n.stored(2) + n.stored(0)
+
+
+def _float_range(n: TfliteNode, start: np.float32, stop: np.float32, step: np.float32) -> Result:
+    """LiteRT counts the steps in float32, and adds them up one by one."""
+    with np.errstate(all="ignore"):
+        count = np.ceil((stop - start) / step)
+        if not count >= 0:
+            raise ValidationError(f"RANGE cannot go from {start} to {stop} by {step}")
+        if count > MAX_DENSE_BYTES // 4:
+            raise Unsupported(f"of over {MAX_DENSE_BYTES >> 30} GiB")
+        terms = np.full(int(count), step)
+        terms[:1] = start
+        return n.b.constant(np.cumsum(terms, out=terms), n.result_type) if count else n.empty([0])
