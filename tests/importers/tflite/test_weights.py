@@ -118,3 +118,21 @@ def test_our_own_files_give_what_stock_gives(context, backend, precision, error,
     webnn.load(tmp_path / "m.tflite", context).build().export(tmp_path / "m.onnx")
     converted = webnn.load(tmp_path / "m.onnx", context).run(feeds)["y"]
     assert np.linalg.norm(converted - expected) <= error * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (6, 32), (2, 3, 32)], ids=str)
+@pytest.mark.parametrize(("type", "zero_point"), [("int8", 0), ("uint8", 120)])
+def test_one_scale_for_a_whole_input_survives_export(context, shape, type, zero_point, tmp_path):
+    """As `quantize_dynamic` writes a matmul. One outlier makes the rounding of every other row coarse."""
+    onnx_models = pytest.importorskip("tests.importers.onnx.models")
+    text = f"""g (float{list(shape)} x) => (float{[*shape[:-1], 8]} y) {{
+        q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, z, wz) f = Cast<to=1>(p) k = Mul(s, ws) y = Mul(f, k)
+    }}"""
+    weights = {"w": integers(type, 32, 8, low=zero_point - 100), "wz": np.array(zero_point, type)}
+    path, x = onnx_models.save(tmp_path, text, **weights, ws=abs(noise(8)) / 100), noise(*shape)
+    x.flat[0] = 40
+    original = on_reference(path)
+    original.build().export(tmp_path / "m.tflite")
+    expected = original.run({"x": x})["y"]
+    np.testing.assert_allclose(stock((tmp_path / "m.tflite").read_bytes(), {"x": x})["y"], expected, atol=1e-4)
+    np.testing.assert_allclose(webnn.load(tmp_path / "m.tflite", context).run({"x": x})["y"], expected, atol=1e-4)

@@ -1,6 +1,6 @@
 """Works out, at import, the values that decide shapes, axes and the ends of loops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,18 @@ class Evaluator:
         """The builder has given up all but its first `count` nodes."""
         self._indexed = min(self._indexed, count)
 
+    def made_by(self, value: Value, op: str) -> Node | None:
+        """The node that makes the value, if it is such an operator."""
+        nodes = self._index()
+        return nodes[index] if (index := self._makers.get(value)) is not None and nodes[index].op == op else None
+
+    def _index(self) -> Sequence[Node]:
+        nodes = self._b.nodes
+        for index in range(self._indexed, len(nodes)):
+            self._makers.update(dict.fromkeys(nodes[index].outputs, index))
+        self._indexed = len(nodes)
+        return nodes
+
     def _computed(self, nodes: list[Node], value: Value) -> Array:
         for node in nodes:
             self._known.update(zip(node.outputs, _run(node, [self._read(v) for v in node.inputs])))
@@ -89,10 +101,7 @@ class Evaluator:
 
     def _unknown_behind(self, value: Value) -> tuple[list[Node], set[Value]]:
         """The nodes still to run, in order, and the model's inputs that they read."""
-        nodes = self._b.nodes
-        for index in range(self._indexed, len(nodes)):
-            self._makers.update(dict.fromkeys(nodes[index].outputs, index))
-        self._indexed = len(nodes)
+        nodes = self._index()
         pending, found, leaves = [value], set(), set()
         while pending:
             value = pending.pop()

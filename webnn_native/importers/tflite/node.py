@@ -30,7 +30,7 @@ class TfliteNode:
         evaluator: Evaluator,
         variables: dict[Key, Value],
     ) -> None:
-        self.variables = variables
+        self.variables, self.made_by = variables, evaluator.made_by
         self.b, self.code = b, operator.code
         self.count = len(inputs)
         self.outputs = [tensors[index] for index in operator.outputs]

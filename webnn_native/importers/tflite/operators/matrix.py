@@ -9,6 +9,7 @@ from ..node import TfliteNode, lowers
 from ..tensors import Unsupported
 from ..variables import LSTM_STATES, key_of_tensor
 from .elementwise import activate
+from .range_columns import with_one_scale
 
 MAX_LSTM_STEPS = 4096
 
@@ -23,8 +24,11 @@ def _fully_connected(n: TfliteNode) -> MLOperand:
     features, depth = shape
     rows = (dims.product(x.shape) // depth, depth)
     if (scales := n.dynamic_range_scales()) is not None:
-        x = x if n.option("keep_num_dims") else b.reshape(x, rows)
-        y = b._matmul_dynamic(x, n.stored(1), b.constant(scales))
+        if (y := with_one_scale(n, scales)) is None:
+            x = x if n.option("keep_num_dims") else b.reshape(x, rows)
+            y = b._matmul_dynamic(x, n.stored(1), b.constant(scales))
+        elif not n.option("keep_num_dims"):
+            y = b.reshape(y, (rows[0], features))
         return y + n.like(2, y) if n.has(2) else y
     weights = n.like(1, x)
     if x.shape != rows:
