@@ -5,7 +5,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .models import assert_matches_stock, floats, integers, one_node, save
+from .models import assert_matches_stock, floats, integers, one_node, save, stock
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_fourier_transforms(check):
 
 def test_a_float_remainder_is_exact(context, tmp_path):
     x, divisor = (floats(2000, seed=seed) * np.float32(10) ** integers(-6, 12, 2000, seed + 1)[:, 0] for seed in (0, 1))
-    x, divisor = np.float32([*x, 1, 1e8, 0, 3, 6]), np.float32([*divisor, 0.1, 3, 2, np.inf, -2])
+    x, divisor = np.float32([*x, 1, 1e8, 0, 3, 6, 3.4e38]), np.float32([*divisor, 0.1, 3, 2, np.inf, -2, 1e-9])
     path, feeds = one_node(tmp_path, "Mod", [x, divisor], fed=(0, 1), fmod=1)
     np.testing.assert_array_equal(webnn.load_onnx(path, context).run(feeds)["out0"], np.fmod(x, divisor))
 
@@ -191,6 +191,37 @@ def test_where_onnx_runtime_departs_from_the_text(check):
     check("Resize", [floats(1, 1, 8, 8), None, np.float32([1, 1, 1.05, 1.05])], mode="linear")
     check("AveragePool", [floats(1, 2, 7, 7)], kernel_shape=[8, 8], strides=[8, 8])
     check("MaxPool", [floats(1, 2, 7, 7)], kernel_shape=[64, 64], strides=[64, 64], ceil_mode=1)
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "LpPool", "MaxPool"])
+def test_a_valid_pool_ignores_pads_and_not_ceil_mode(check, op):
+    check(op, [floats(1, 2, 6, 7)], kernel_shape=[3, 2], strides=[2, 2], auto_pad="VALID", ceil_mode=1)
+    check(op, [floats(1, 2, 7)], kernel_shape=[3], auto_pad="VALID", pads=[1, 2])
+
+
+def test_a_transposed_convolution_is_not_filled_up_by_auto_pad(check):
+    check("ConvTranspose", [floats(1, 2, 3, 3), floats(2, 2, 1, 3)], strides=[3, 2], auto_pad="SAME_UPPER")
+
+
+def test_a_range_of_floats_drifts(check):
+    check("Range", np.float32([1000, 0, -0.1]), fed=())
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+@pytest.mark.parametrize(
+    ("op", "inputs", "options"),
+    [
+        ("Pow", [np.int64([4099, -50001, 2**26 + 1]), np.float32(2)], {}),
+        ("Pow", [np.int32([46339**2, 46339**2 - 1]), np.float32(0.5)], {}),
+        ("ConvInteger", [integers(200, 256, size, 64, 3, 3, dtype=np.uint8) for size in (1, 4)], {}),
+        ("Conv", [floats(1, 1, 8), np.float32([[[2]]])], {"strides": [4], "auto_pad": "SAME_UPPER"}),
+        ("MaxPool", [floats(1, 1, 8)], {"kernel_shape": [3], "dilations": [2], "auto_pad": "SAME_LOWER"}),
+    ],
+)
+def test_no_digit_differs_from_stock(backend, tmp_path, op, inputs, options):
+    path, feeds = one_node(tmp_path, op, inputs, **options)
+    found = webnn.load_onnx(path, webnn.create_context(backend=backend, device="cpu")).run(feeds)
+    np.testing.assert_array_equal(found["out0"], stock(path, feeds)["out0"], strict=True)
 
 
 def test_empty_operands(check):

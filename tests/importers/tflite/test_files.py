@@ -129,8 +129,8 @@ def test_a_composite_is_its_decomposition():
 
 def test_all_that_is_in_the_way_is_named_at_once():
     w = Writer()
-    w.op("UNIQUE", w.op("CUSTOM", w.input(noise(3)), custom="Mine"), out=["float32", "int16"])
-    with pytest.raises(webnn.NotSupportedError, match=r"output of int16.*'Mine'.*UNIQUE"):
+    w.op("RFFT2D", w.op("CUSTOM", w.input(noise(3)), custom="Mine"), out=["float32", "int16"])
+    with pytest.raises(webnn.NotSupportedError, match=r"output of int16.*'Mine'.*RFFT2D"):
         on_reference(w.content())
 
 

@@ -25,7 +25,7 @@ def host(request, monkeypatch):
     if request.param == "onnxruntime":
         require_installed("onnxruntime")
     else:
-        monkeypatch.setattr("webnn_native.compile.host.has_runtime", lambda: False)
+        monkeypatch.setattr("webnn_native.backends.onnxruntime.host.has_runtime", lambda: False)
 
 
 def total(w, x):
@@ -126,6 +126,41 @@ def test_a_size_from_data(host, code, inputs, options, declared):
     y = w.tensor(type := options.pop("out", "float32"), () if code == "SLICE" else declared)  # LiteRT trusts a SLICE's.
     w.op(code, *given, out=y, table="StridedSlice" if options else None, **options)
     w.op("NEG", y, out=type)
+    assert_as_stock(w)
+
+
+@pytest.mark.parametrize("type", ["float32", "int32"])
+def test_the_largest_of_the_unique_values(host, type):
+    w = Writer()
+    x = w.input((noise(100) * 3).round().astype(type))
+    values = w.op("UNIQUE", x, out=[type, "int32"], table="Unique", idxOutType=2)
+    places = w.graph.outputs[1]
+    w.op(
+        "TOPK_V2",
+        values,
+        w.op("ARG_MAX", values, np.int32(0), out="int32", table="ArgMax", outputType=2),
+        out=[type, "int32"],
+    )
+    w.graph.outputs = [*w.graph.outputs, values, places]
+    assert_as_stock(w)
+
+
+def test_the_mean_of_no_rows(context):
+    w = Writer()
+    x = w.input(noise(100), name="x")
+    rows = w.op("GATHER_ND", x, w.op("WHERE", w.op("GREATER", x, floats(0), out="bool"), out="int64"))
+    w.op("MEAN", rows, ints(0), table="Reducer")
+    assert_as_stock(w, [w.feeds, {"x": -abs(noise(100))}], context=context)
+
+
+@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("least", [0.0, 1.5, 9.0])
+def test_non_max_suppression(host, version, least):
+    """On a grid, some overlaps equal the threshold."""
+    w, corners = Writer(), np.random.default_rng(0).integers(0, 4, (40, 2))
+    inputs = w.input(np.float32(np.hstack([corners, corners + 3]))), w.input(noise(40)), np.int32(12), floats(0.5)
+    sigma, out = ([floats(0)], ["int32", "float32", "int32"]) if version == 5 else ([], ["int32", "int32"])
+    w.op(f"NON_MAX_SUPPRESSION_V{version}", *inputs, floats(least), *sigma, out=out)
     assert_as_stock(w)
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import webnn_native as webnn
+from webnn_native.importers.tflite.node import ON_HOST
 from webnn_native.importers.tflite.operators import LOWERINGS
 
 from ...helpers import floats, noise
-from .models import Writer, assert_as_stock, ints
+from .models import Writer, assert_as_stock, ints, stock
 
 X, Y, IMAGE = noise(2, 3, 4) * 3, noise(3, 4), noise(2, 5, 6, 4)
 WHOLE, SIGNED = ints([7, -7, 6], [-6, 1, 0]), ints(2, 2, -4)
@@ -152,9 +154,28 @@ def test_an_operator_is_as_stock(case):
     assert_as_stock(written(*case))
 
 
+DIVIDENDS = floats([1, 1.7e8, 123456.7, 5, -5, 0.3, -6, 3.4e38, -1e-30, 2**24])
+DIVISORS = floats([0.1, 60, 2 * np.pi, np.inf, np.inf, -0.1, 3, 1e-3, 1e5, 7])
+FAR = floats([-1e10, -300.5, -1.5, 127.9, 255.5, 2**31 - 128, 2**31, 1e10, np.inf, -np.inf, np.nan])
+EXACT = [
+    *(case(code, DIVIDENDS, DIVISORS, fed=fed) for code in ("FLOOR_DIV", "FLOOR_MOD") for fed in (1, 2)),
+    *(case("CAST", FAR, out=type) for type in ("int8", "uint8", "int32", "uint32")),
+    *(case("RANGE", *floats(given), fed=0) for given in ([0, 1, 0.01], [1000, 0, -0.1], [1, 1.3, 0.1])),
+    case("MAX_POOL_2D", IMAGE, table="Pool2D", filterHeight=2, filterWidth=2, fusedActivationFunction=4, **STRIDED),
+]
+
+
+@pytest.mark.parametrize("case", EXACT, ids=[case[0] for case in EXACT])
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_no_digit_differs_from_stock(backend, case):
+    w = written(*case)
+    results = webnn.load(w.content(), webnn.create_context(backend=backend, device="cpu")).run(w.feeds)
+    np.testing.assert_array_equal(*results.values(), *stock(w.content(), w.feeds).values(), strict=True)
+
+
 def test_every_operator_has_a_case_and_is_in_the_manual():
     page = (Path(__file__).parents[3] / "docs" / "tflite.md").read_text()
-    assert [code for code in LOWERINGS if f"`{code}`" not in page] == []
+    assert [code for code in (*LOWERINGS, *ON_HOST) if code.isupper() and f"`{code}`" not in page] == []
     elsewhere = {"DENSIFY", "QUANTIZE", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
     assert {case[0] for case in CASES} | elsewhere == set(LOWERINGS)
 

@@ -61,6 +61,37 @@ def test_a_quantized_table_is_read_by_rows(steps):
     assert assert_as_stock(w).placement[0].op == "gather"
 
 
+@pytest.mark.parametrize("code", ["CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"])
+def test_old_weights_that_are_marked_unsigned(context, code):
+    """The inputs lie on the steps that any kernel rounds them to."""
+    w, x = Writer(), np.float32([[[[1, 0, 1, 1, 0, 1]]]])
+    table = integers("int8", *((4, 1, 1, 6) if code == "CONV_2D" else (4, 6)))
+    weights = w.constant(table, type="uint8", quantization=scales(0.01))
+    if code == "EMBEDDING_LOOKUP":
+        y = w.op(code, w.input(ints(3, 0)), weights)
+    else:
+        options = {"table": "Conv2D", "strideH": 1, "strideW": 1} if code == "CONV_2D" else {"table": "FullyConnected"}
+        y = w.op(code, w.input(x), weights, noise(4), **options)
+    w.graph.outputs = [y, w.op("DEQUANTIZE", weights)]
+    assert_as_stock(w, context=context)
+
+
+@pytest.mark.parametrize(
+    ("code", "others", "options"),
+    [
+        ("NEG", [], {}),
+        ("RESHAPE", [ints(-1)], {}),
+        ("PAD", [ints([0, 0], [1, 0], [0, 1], [0, 0])], {}),
+        ("MAX_POOL_2D", [], {"table": "Pool2D", "filterHeight": 2, "filterWidth": 2, "strideH": 1, "strideW": 1}),
+    ],
+)
+def test_a_kernel_that_does_not_rescale(code, others, options):
+    w = Writer()
+    x = w.input(integers("int8", 1, 3, 3, 2), quantization=scales(0.1, 5))
+    w.op(code, x, *others, out=w.tensor("int8", quantization=scales(0.3, -9)), **options)
+    assert_as_stock(w)
+
+
 def sparse_network():
     """A matrix of 4 by 6, in blocks of 2 by 3, of which the first is absent."""
     w = Writer()

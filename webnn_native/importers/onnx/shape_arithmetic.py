@@ -16,6 +16,7 @@ from ...ir import data_types, dims
 from ...ir.conditions import Condition
 from ...ir.data_types import Array
 from ...ir.dims import Dim
+from ..arithmetic import counted_up
 from ..source import inner_type
 from . import geometry
 from .node import OnnxNode
@@ -163,6 +164,8 @@ def _range(n: OnnxNode, start: Array, _: Array, delta: Array) -> Array | None:
     length = geometry.range_length(n)
     if not _small([length]) or _symbolic(start):
         return None
+    if start.dtype == np.float32:
+        return counted_up(start, delta, dims.number(length))
     return np.asarray(start.item() + np.arange(dims.number(length)).astype(start.dtype) * delta.item(), start.dtype)
 
 

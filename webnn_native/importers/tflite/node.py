@@ -19,6 +19,16 @@ from .quantization import dequantize, symmetric_scales
 from .tensors import StoredTensor, Unsupported, held_type
 from .variables import Key
 
+# LiteRT's kernels for these ignore quantisation parameters.
+_ON_INTEGERS = frozenset({"FLOOR_DIV", "FLOOR_MOD", "NEG", "ONE_HOT", "SCATTER_ND"})
+# Those for these take an input's to be the result's. Old converters did not always make them so.
+_NEVER_RESCALE = frozenset({
+    "AVERAGE_POOL_2D", "BROADCAST_TO", "DEPTH_TO_SPACE", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "GATHER",
+    "GATHER_ND", "MAXIMUM", "MAX_POOL_2D", "MINIMUM", "PAD", "RESHAPE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR",
+    "REVERSE_SEQUENCE", "REVERSE_V2", "SELECT", "SELECT_V2", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "SQUEEZE",
+    "STRIDED_SLICE", "TILE", "TOPK_V2", "TRANSPOSE",
+})  # fmt: skip
+
 
 class TfliteNode:
     def __init__(
@@ -68,9 +78,12 @@ class TfliteNode:
     def real(self, x: MLOperand, index: int = 0) -> MLOperand:
         """`x` has elements of that input. They stay integers if the result is such integers, and is not quantised."""
         tensor, result = self.tensor(index), self.outputs[0]
-        if tensor.is_quantized and (result.is_quantized or result.type != tensor.type):
-            return dequantize(self.b, x, tensor, self._tensors)
-        return x
+        if not tensor.is_quantized or (result.type == tensor.type and not result.is_quantized):
+            return x
+        if result.type == tensor.type and self.code in _ON_INTEGERS:
+            return x
+        is_kept = result.type == tensor.type and self.code in _NEVER_RESCALE and result.scales.size == 1
+        return dequantize(self.b, x, result if is_kept else tensor, self._tensors)
 
     def like(self, index: int, x: MLOperand) -> MLOperand:
         """A weight in the type of the activations `x`, since it may be stored in float16."""

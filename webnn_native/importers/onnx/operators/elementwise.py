@@ -11,7 +11,7 @@ from ....ir.data_types import FLOATS
 from ....ir.dims import Dim
 from ....ops import Builder, MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
-from ...division import floor_remainder, remainder
+from ...arithmetic import floor_remainder, remainder
 from ...source import inner_type
 from ..node import LOWERINGS, OnnxNode, Unsupported, as_operand, empty_tensor, lowers, refuse_type
 from ..shape_arithmetic import PREDICATES
@@ -145,7 +145,8 @@ def _pow(n: OnnxNode) -> MLOperand:
         return in_float32(n, base, lambda wide: b.pow(wide, converted(b, exponent, "float32")))
     if base.data_type not in FLOATS and exponent.data_type in FLOATS:
         # ONNX Runtime works in float64 here, and float32 would lose digits.
-        if (known := n.tensor(1).numbers()) is None or not np.isin(known, np.arange(64)).all():
+        known = n.tensor(1).numbers()
+        if known is None or not np.isin(known, np.arange(64)).all():
             raise Unsupported("of integers, with an exponent that may not be a natural number")
     return b.pow(base, converted(b, exponent, base.data_type))
 

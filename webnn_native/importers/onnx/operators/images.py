@@ -81,12 +81,17 @@ def _halves(n: OnnxNode, total: int) -> list[int]:
 
 def _with_auto_padding(n: OnnxNode, s: _Sliding) -> _Sliding:
     if not _auto_pad(n).startswith("SAME"):
-        return s
+        return s._replace(padding=[0] * len(s.padding)) if _auto_pad(n) == "VALID" else s
     totals = [
         (dims.ceil_divide(s.image[i], s.strides[i]) - 1) * s.strides[i] + s.reach(i) - s.image[i]
         for i in range(len(s.image))
     ]
-    return s._replace(padding=[pad for total in totals for pad in _halves(n, max(dims.number(total), 0))])
+    # ONNX Runtime moves the windows here, by rules that differ between its kernels. Its MaxPool refuses the first.
+    if min(dims.numbers(totals)) < -1 and n.op != "MaxPool":
+        raise Unsupported("with auto_pad, and strides that skip the end of the input")
+    if max(s.dilations) > 1 and n.op in ("LpPool", "MaxPool"):
+        raise Unsupported("with auto_pad and dilations")
+    return s._replace(padding=[pad for total in dims.numbers(totals) for pad in _halves(n, max(total, 0))])
 
 
 def _as_image(n: OnnxNode, x: MLOperand) -> MLOperand:
@@ -144,6 +149,8 @@ def _conv_transpose(n: OnnxNode) -> MLOperand:
     if wanted or _auto_pad(n).startswith("SAME"):
         sizes = wanted or [size * stride for size, stride in zip(s.image, s.strides)]
         totals = [dims.number((s.image[i] - 1) * s.strides[i] + s.reach(i) + extra[i] - sizes[i]) for i in range(2)]
+        # Only `output_shape` makes ONNX Runtime add to a result that is too small.
+        totals = totals if wanted else [max(total, 0) for total in totals]
         padding = [pad for total in totals for pad in (_halves(n, total) if total >= 0 else [0, total])]
     # What is added at the end first undoes the cut there. Beyond a stride, it can only be more of the bias.
     net = [extra[i] - padding[2 * i + 1] for i in range(2)]

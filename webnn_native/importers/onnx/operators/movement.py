@@ -9,6 +9,7 @@ from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ....passes.legalize.decompositions.movement import take
+from ...arithmetic import counted_up
 from ...source import inner_type
 from .. import geometry
 from ..node import Invalid, OnnxNode, Result, Unsupported, as_operand, empty_tensor, lowers, refuse_type
@@ -92,6 +93,8 @@ def _range(n: OnnxNode) -> Result:
         return n.empty([0])
     if dims.exceeds(length, MAX_COUNTED):
         raise Unsupported(f"of over {MAX_COUNTED:,} elements")
+    if isinstance(length, int) and start.data_type == "float32" and n.values(0).dtype != object:
+        return n.b.constant(counted_up(n.values(0), n.values(2), length))
     steps = converted(n.b, n.b._arange(length), start.data_type)
     scaled = steps if n.values(2).item() == 1 else steps * delta
     return scaled if n.values(0).item() == 0 else scaled + start

@@ -1,4 +1,4 @@
-"""The custom operator that ends SSD and EfficientDet: it decodes boxes, and keeps the best that do not overlap."""
+"""Non-maximum suppression, alone and in the custom operator that ends SSD and EfficientDet, which decodes boxes too."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from ....ops import MLOperand
 from ..file import custom_code
 from ..flatbuffer import Damaged
 from ..node import Described, HostProgram, TfliteNode, runs_on_host
+from ..tensors import Unsupported
 
 _MAX_DETECTIONS = 1 << 20
 
@@ -118,4 +119,33 @@ def _detection_postprocess(n: TfliteNode) -> HostProgram:
         {name: np.array(value, np.int64) for name, value in integers.items()}
         | {name: np.array([value], np.float32) for name, value in floats.items()},
         {f"y{index}": Described(shape, "float32") for index, shape in enumerate(shapes)},
+    )
+
+
+@runs_on_host("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def _non_max_suppression(n: TfliteNode) -> HostProgram:
+    """The indices of the boxes that are kept, for V5 their scores, and their number. Zeros fill what is left."""
+    b, has_scores, overlap = n.b, n.code.endswith("5"), np.float32(n.number(3))
+    if (has_scores and n.number(5)) or not 0 < overlap <= 1:
+        raise Unsupported("that is soft, or whose overlap is not above 0 and at most 1")
+    boxes, scores = b.reshape(n.x(0), [1, dims.product(n.shape(1)), 4]), b.reshape(n.x(1), [dims.product(n.shape(1))])
+    most, least = b.cast(b.reshape(n.stored(2), [1]), "int64"), b.reshape(n.x(4), [1])
+    nodes = """one_class = Unsqueeze(scores, first_two)
+        found = NonMaxSuppression(boxes, one_class, most, overlap, least)
+        picked = Gather<axis=1>(found, two) taken = Shape(picked) spare = Sub(most, taken)
+        widths = Concat<axis=0>(zero_v, spare) padded = Pad(picked, widths) indices = Cast<to=6>(padded)
+        own = Gather(scores, picked) kept = Pad(own, widths) size = Size(picked) count = Cast<to=6>(size)"""
+    shape = (None if n.value(2).weight is None else max(n.integer(2), 0),)
+    outputs = {
+        "indices": Described(shape, "int32"),
+        "kept": Described(shape, "float32"),
+        "count": Described((), "int32"),
+    }
+    return HostProgram(
+        nodes,
+        {"boxes": boxes._value, "scores": scores._value, "most": most._value, "least": least._value},
+        # ONNX suppresses an overlap above its threshold, and TFLite one that equals it too.
+        {name: np.array(value, np.int64) for name, value in (("first_two", [0, 1]), ("two", 2), ("zero_v", [0]))}
+        | {"overlap": np.nextafter([overlap], np.float32(0))},
+        {name: found for name, found in outputs.items() if has_scores or name != "kept"},
     )

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from ....ir.data_types import STORAGE
+from ....ir.data_types import BYTES, FLOATS, INTEGER_RANGE, STORAGE
 from ....ops import MLOperand
-from ...division import floor_quotient, floor_remainder
+from ...arithmetic import floor_quotient, floor_remainder
 from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
 from ..quantization import saturates_within
@@ -33,8 +33,8 @@ def activate(n: TfliteNode, x: MLOperand) -> MLOperand:
     name = ACTIVATIONS.get(n.option("activation"))
     if name is None:
         raise Unsupported(f"with the fused activation {n.option('activation')}")
-    if name == "TANH":
-        return n.b.tanh(x)
+    if name == "TANH":  # LiteRT's other kernels can only clamp, and leave it out.
+        return n.b.tanh(x) if n.code.endswith(("FULLY_CONNECTED", "LSTM")) else x
     # Left out where it changes nothing, the operator keeps its integer kernel.
     if name == "NONE" or saturates_within(n.outputs[0], *_RANGES[name]):
         return x
@@ -97,11 +97,15 @@ def _select(n: TfliteNode) -> MLOperand:
 
 @lowers("CAST")
 def _cast(n: TfliteNode) -> MLOperand:
-    """It takes quantised integers as they are."""
-    x = n.stored()
+    """It takes quantised integers as they are. A float that is out of range saturates, and NaN is the greatest."""
+    b, x, type = n.b, n.stored(), n.result_type
     if n.outputs[0].type == "bool":
-        return n.b.not_equal(x, n.b.constant(0, x.data_type))
-    return n.b.cast(x, n.result_type)
+        return b.not_equal(x, b.constant(0, x.data_type))
+    if x.data_type not in FLOATS or type not in (*BYTES, "int32", "uint32"):
+        return b.cast(x, type)
+    x, (lowest, highest) = b.cast(x, "float32"), INTEGER_RANGE[type]
+    inside = b.clamp(x, min_value=lowest, max_value=float(np.nextafter(np.float32(highest + 1), np.float32(0))))
+    return b.where(b.lesser(x, b.constant(highest + 1.0)), b.cast(inside, type), b.constant(highest, type))
 
 
 @lowers("BITCAST")

@@ -142,7 +142,7 @@ def _resize(n: TfliteNode) -> MLOperand:
         lower = np.floor(places + 0.5 if n.option("align_corners") and not linear else places).astype(np.int32)
         taken = b.gather(x, b.constant(lower.clip(0, old - 1)), axis=axis)
         if linear:
-            following = b.gather(x, b.constant((lower + 1).clip(0, old - 1)), axis=axis)
+            following = b.gather(x, b.constant(np.ceil(places).astype(np.int32).clip(0, old - 1)), axis=axis)
             taken += (following - taken) * (places - lower).astype(np.float32).reshape(-1, *(1,) * (3 - axis))
         x = taken
     return x

@@ -9,6 +9,7 @@ from ....ir import dims
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
+from ...arithmetic import counted_up
 from ..flatbuffer import Damaged
 from ..node import Result, TfliteNode, lowers
 from ..tensors import MAX_DENSE_BYTES, Unsupported
@@ -160,13 +161,11 @@ def _range(n: TfliteNode) -> Result:
 
 
 def _float_range(n: TfliteNode, start: np.float32, stop: np.float32, step: np.float32) -> Result:
-    """LiteRT counts the steps in float32, and adds them up one by one."""
+    """LiteRT counts the steps in float32."""
     with np.errstate(all="ignore"):
         count = np.ceil((stop - start) / step)
         if not count >= 0:
             raise ValidationError(f"RANGE cannot go from {start} to {stop} by {step}")
         if count > MAX_DENSE_BYTES // 4:
             raise Unsupported(f"of over {MAX_DENSE_BYTES >> 30} GiB")
-        terms = np.full(int(count), step)
-        terms[:1] = start
-        return n.b.constant(np.cumsum(terms, out=terms), n.result_type) if count else n.empty([0])
+        return n.b.constant(counted_up(start, step, int(count)), n.result_type) if count else n.empty([0])

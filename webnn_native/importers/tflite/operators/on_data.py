@@ -3,12 +3,13 @@
 import numpy as np
 
 from ....ir import dims
+from ....ir.data_types import FLOATS
 from ....ir.dims import Dim
 from ....ir.graph import Value
 from ....ops import MLOperand
 from ..flatbuffer import Damaged
 from ..node import Described, HostProgram, TfliteNode, runs_on_host
-from ..tensors import Unsupported
+from ..tensors import Unsupported, held_type
 
 _FAR = 2**62  # Past the end of any axis.
 
@@ -136,3 +137,24 @@ def _where(n: TfliteNode) -> HostProgram:
     is_set = n.b.not_equal(x, n.b.constant(0, x.data_type))
     found = Described((None, len(x.shape)), "int64")
     return HostProgram("columns = NonZero(x) y = Transpose(columns)", {"x": is_set._value}, {}, {"y": found})
+
+
+@runs_on_host("UNIQUE")
+def _unique(n: TfliteNode) -> HostProgram:
+    """The values in the order of their first appearance, and the place of each element among them."""
+    x = n.stored()._value
+    if x.rank != 1 or len(n.outputs) != 2:
+        raise Damaged(f"it takes a vector, and has two outputs; got {list(x.shape)}")
+    # ONNX Runtime has no kernel for most integer types.
+    wide, index_type = n.b.cast(n.stored(), "float32" if x.data_type in FLOATS else "int64"), n.outputs[1].type
+    nodes = "found, first, places = Unique<sorted=0>(wide) y = Gather(x, first) index = CastLike(places, like)"
+    outputs = {"y": Described((None,), x.data_type), "index": Described(x.shape, held_type(index_type))}
+    return HostProgram(nodes, {"x": x, "wide": wide._value}, {"like": np.zeros(1, held_type(index_type))}, outputs)
+
+
+@runs_on_host("TOPK_V2")
+def _top_k(n: TfliteNode) -> HostProgram:
+    x, shape = _data(n), (*n.shape()[:-1], None)
+    nodes = "y, places = TopK(x, k) index = Cast<to=6>(places)"
+    outputs = {"y": Described(shape, x.data_type), "index": Described(shape, "int32")}
+    return HostProgram(nodes, {"x": x, "k": _vector(n, 1)._value}, {}, outputs)

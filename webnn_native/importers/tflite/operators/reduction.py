@@ -3,6 +3,7 @@
 from ....ir import dims
 from ....ir.data_types import FLOATS
 from ....ops import MLOperand
+from ....passes.legalize.decompositions.movement import dimension
 from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
 
@@ -17,9 +18,12 @@ _LEAST_NORM = 1e-6
 def _reduce(n: TfliteNode) -> MLOperand:
     x, keep = n.x(), n.option("keep_dims")
     axes = sorted({n.axis(axis) for axis in n.integers(1)}) if x.shape else []
-    if n.code == "MEAN" and x.data_type not in FLOATS:
-        count = dims.number(dims.product(x.shape[axis] for axis in axes))
-        return n.b.reduce_sum(x, axes=axes, keep_dimensions=keep) / count
+    count = dims.product(x.shape[axis] for axis in axes)
+    # With a dynamic axis there may be no element, and then the mean of floats is 0 / 0.
+    may_be_empty = dims.names_in(count) and n.outputs[0].type == "float32"
+    if n.code == "MEAN" and (x.data_type not in FLOATS or may_be_empty):
+        total = n.b.reduce_sum(x, axes=axes, keep_dimensions=keep)
+        return total / dimension(n.b, count if x.data_type in FLOATS else dims.number(count), x.data_type)
     return getattr(n.b, _REDUCTIONS[n.code])(x, axes=axes, keep_dimensions=keep)
 
 

@@ -1,9 +1,18 @@
-"""Remainders and floored quotients, which both formats have and WebNN lacks. They are exact for floats too."""
+"""Arithmetic that both formats have and WebNN lacks, with the digits that their own runtimes give."""
 
-from ..ir.data_types import FLOATS
+import numpy as np
+
+from ..ir.data_types import FLOATS, Array
 from ..ops import Builder, MLOperand
 
 _QUOTIENT_BITS = 121  # Of one long division. A float32 has to hold its quotient.
+
+
+def counted_up(start: Array | np.generic, step: Array | np.generic, count: int) -> Array:
+    """A range. The runtimes add up its steps one by one, so a float32 one drifts."""
+    terms = np.full(count, step.item(), start.dtype)
+    terms[:1] = start.item()
+    return np.cumsum(terms, dtype=start.dtype, out=terms)
 
 
 def remainder(b: Builder, x: MLOperand, divisor: MLOperand) -> MLOperand:
