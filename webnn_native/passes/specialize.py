@@ -56,7 +56,8 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
             continue
         if outputs:
             operands.update(zip(outputs, b.call(node.op, **arguments)))
-    results = {name: result for name, value in graph.outputs.items() if (result := operand(value)) is not None}
+    kept = {name: value for name, value in graph.outputs.items() if 0 not in value.shape}
+    results = {name: result for name, value in kept.items() if (result := operand(value)) is not None}
     return b.finish(results)
 
 
