@@ -161,6 +161,8 @@ EXACT = [
     *(case(code, DIVIDENDS, DIVISORS, fed=fed) for code in ("FLOOR_DIV", "FLOOR_MOD") for fed in (1, 2)),
     *(case("CAST", FAR, out=type) for type in ("int8", "uint8", "int32", "uint32")),
     *(case("RANGE", *floats(given), fed=0) for given in ([0, 1, 0.01], [1000, 0, -0.1], [1, 1.3, 0.1])),
+    sliced([0, 2], [2, 1], [1, 1]),
+    case("SCATTER_ND", ints([1], [0], [1]), np.int8([100, -5, 100]), ints(3), fed=2, out="int8"),
     case("MAX_POOL_2D", IMAGE, table="Pool2D", filterHeight=2, filterWidth=2, fusedActivationFunction=4, **STRIDED),
 ]
 

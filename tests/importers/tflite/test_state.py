@@ -97,13 +97,14 @@ def test_the_tools_compare_runs_from_one_state(backend):
     assert_same(model.state["state:sum"], [10, 10])
 
 
-def test_a_variable_that_grows(context):
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_variable_that_grows(context, rows):
     w = once()
     variable, x = handle(w), w.input(noise(1, 2), name="x")
     past = w.op("READ_VARIABLE", variable)
     assign(w, variable, w.op("CONCATENATION", past, x, table="Concatenation"))
     assert_as_stock(
-        with_initializer(w, sum=noise(1, 2)), [{"x": noise(1, 2, seed=i)} for i in range(3)], context=context
+        with_initializer(w, sum=noise(rows, 2)), [{"x": noise(1, 2, seed=i)} for i in range(3)], context=context
     )
 
 

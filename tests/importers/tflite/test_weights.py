@@ -62,11 +62,11 @@ def test_a_quantized_table_is_read_by_rows(steps):
 
 
 @pytest.mark.parametrize("code", ["CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"])
-def test_old_weights_that_are_marked_unsigned(context, code):
+def test_weights_between_floats_are_signed(context, code):
     """The inputs lie on the steps that any kernel rounds them to."""
     w, x = Writer(), np.float32([[[[1, 0, 1, 1, 0, 1]]]])
     table = integers("int8", *((4, 1, 1, 6) if code == "CONV_2D" else (4, 6)))
-    weights = w.constant(table, type="uint8", quantization=scales(0.01))
+    weights = w.constant(table, type="uint8", quantization=scales(0.01, 7 * (code == "CONV_2D")))
     if code == "EMBEDDING_LOOKUP":
         y = w.op(code, w.input(ints(3, 0)), weights)
     else:

@@ -20,7 +20,7 @@ from .tensors import StoredTensor, read_tensor
 _DEFAULT_SIGNATURE = "serving_default"
 _SCHEMA_VERSION = 3
 _MAX_METADATA_BYTES = 16 << 20
-_HYBRID = ("CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_HYBRID = ("CONV", "CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "LSTM")  # How their codes end.
 _CALLED = {"IF": ("then", "else"), "STABLEHLO_COMPOSITE": ("decomposition",), "WHILE": ("cond", "body")}
 
 
@@ -203,11 +203,13 @@ def _with_signed_weights(operator: Operator, tensors: list[StoredTensor]) -> Ope
 
     TensorFlow 1 marked such weights as uint8. Each gets a twin in `tensors`, since other operators take it as marked.
     """
-    if operator.code not in _HYBRID or not operator.outputs or tensors[operator.outputs[0]].type not in FLOATS:
+    if not (operator.code.endswith(_HYBRID) and operator.outputs and tensors[operator.outputs[0]].type in FLOATS):
         return operator
     inputs = list(operator.inputs)
     for place, index in enumerate(inputs):
-        if place and index >= 0 and (found := tensors[index]).type == "uint8" and found.data.size:
+        if not place or index < 0 or not (found := tensors[index]).data.size:
+            continue
+        if found.type == "uint8" or (found.type == "int8" and found.zero_points.any()):
             inputs[place] = len(tensors)
             tensors.append(replace(found, name="", type="int8", zero_points=np.zeros_like(found.zero_points)))
     return operator._replace(inputs=tuple(inputs))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ....ir import dims
-from ....ir.data_types import FLOATS, INTEGER_RANGE
+from ....ir.data_types import BYTES, FLOATS, INTEGER_RANGE
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.ir_builder import IRBuilder
@@ -110,4 +110,6 @@ def _scatter_nd(n: TfliteNode) -> MLOperand:
     b._call("scatter_nd", "").check_shape(tuple(shape))
     strides = np.array([dims.product(shape[axis + 1 : depth]) for axis in range(depth)])
     flat = b.reduce_sum(indices * strides, axes=[len(indices.shape) - 1])
-    return b.reshape(_by_segment(b, n.x(1), flat, dims.product(shape[:depth]), "SUM"), shape)
+    x = n.x(1)
+    wide = b.cast(x, "int32") if x.data_type in BYTES else x
+    return b.cast(b.reshape(_by_segment(b, wide, flat, dims.product(shape[:depth]), "SUM"), shape), x.data_type)
