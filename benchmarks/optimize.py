@@ -62,12 +62,17 @@ def on_openvino(path: Path, threads: int) -> Runner:
     return lambda inputs: {name: array for port, array in request.infer(inputs).items() for name in port.names}
 
 
-def worst_error(got: list[Arrays], exact: list[Arrays]) -> float:
-    def joined(results: list[Arrays], name: str) -> Any:
-        return np.concatenate([found[name].ravel() for found in results], dtype=np.float64)
-
-    pairs = ((joined(got, name), joined(exact, name)) for name in exact[0])
-    return max(float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) for ours, theirs in pairs)
+def quality(got: list[Arrays], exact: list[Arrays]) -> tuple[str, float]:
+    """Of the first output. It is worked out here, and not by the code under test."""
+    name = next(iter(exact[0]))
+    ours, theirs = (
+        np.concatenate([found[name].reshape(-1, found[name].shape[-1]) for found in results], dtype=np.float64)
+        for results in (got, exact)
+    )
+    if name != "logits":
+        return "error of a channel", float(np.mean(np.square(ours - theirs).mean(0) / theirs.var(0)) ** 0.5)
+    ours, theirs = (logits - np.logaddexp.reduce(logits, 1, keepdims=True) for logits in (ours, theirs))
+    return "KL divergence", float((np.exp(theirs) * (theirs - ours)).sum(1).mean())
 
 
 def agreement(examples: list[Arrays], got: list[Arrays], exact: list[Arrays]) -> tuple[str, float] | None:
@@ -142,7 +147,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     for name, run in runners.items():
         got = list(map(run, unseen))
         same = agreement(unseen, got, exact)
-        rows.append({"name": name, "speed": speed(times[name], times[STOCK]), "error": worst_error(got, exact)})
+        rows.append({"name": name, "speed": speed(times[name], times[STOCK]), "error": quality(got, exact)[1]})
         rows[-1] |= {"same": same and same[1]}
     size = sum(path.stat().st_size for path in args.model.parent.glob(f"{glob.escape(args.model.name)}*"))
     return {
@@ -152,6 +157,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         "stock, ms": 1000 * statistics.median(times[STOCK]),
         "private memory that the first search adds, over the model's size": peak / size,
         "saved size, over the model's": saved.stat().st_size / size,
+        "error": quality(exact, exact)[0],
         "same": same and same[0],
         "searches": searches,
         "rows": rows,

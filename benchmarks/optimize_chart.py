@@ -28,10 +28,10 @@ def draw(models: list[dict[str, Any]], path: Path) -> None:
                 axes.plot(*zip(*points), color=color, marker=marker, label=label, clip_on=False)
         axes.axhline(1, color="black", linewidth=0.5, zorder=0)
         axes.set_title(model["model"], parse_math=False)
+        axes.set_xlabel(model["error"])
         axes.margins(0.12)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="speed", ylim=(0, None))
-    figure.supxlabel("error on unseen examples", fontsize="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=120)
 

@@ -24,7 +24,7 @@ def optimize(command):
 def test_it_writes_the_model_and_the_report(optimize):
     status, printed = optimize("fast.onnx --examples examples --max-error 0.04 --json report.json")
     report = json.loads(Path("report.json").read_text())
-    assert status == 0 and "on 2 examples" in printed and 0 < report["error"] <= 0.04
+    assert status == 0 and "on 1 unseen of 2 examples" in printed and 0 < report["error"] <= 0.04
     fast = webnn.load("fast.onnx", webnn.create_context(backend="reference"))
     fast.run({"x": noise(1, 8, 33)})
     assert "int8" in {record.data_type for record in fast.placement}

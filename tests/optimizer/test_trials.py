@@ -15,6 +15,7 @@ def taking(seconds):
 
 
 def test_a_speedup_is_the_rivals_time_over_the_models():
-    trials = Trials(webnn.load(encoder(), needs("reference")), [{}], None, 600, lambda _: None)
+    trials = Trials(webnn.load(encoder(), needs("reference")), [{}], None, None, 600, lambda _: None)
     quick, slow = taking(0.001), taking(0.05)
-    assert trials.speed(quick, slow) > 1 > trials.speed(slow, quick)
+    faster, slower = trials.speed(quick, slow), trials.speed(slow, quick)
+    assert faster.high > faster.ratio > max(faster.low, 1) and min(slower.high, 1) > slower.ratio > slower.low

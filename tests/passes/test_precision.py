@@ -187,3 +187,25 @@ def test_a_float16_file_is_not_rounded_between_its_operators(tmp_path):
     path = save_model(tmp_path / "m.onnx", nodes, {"x": [3, 8]}, {"y": [3, 8]}, {"w": noise(8, 8).astype(np.float16)})
     ops, found, expected = on_tflite(path, noise(3, 8))
     assert ops == ["cast", "cast", "matmul", "tanh", "matmul", "cast", "cast"] and error(found, expected) < 2e-3
+
+
+SIGNAL_WEIGHTS = {
+    "a filter bank": np.maximum(1 - np.abs(np.arange(128)[:, None] - np.linspace(2, 125, 32)) / 4, 0),
+    "a Fourier basis": np.hanning(256)[:, None] * np.cos(np.outer(np.arange(256), np.arange(129)) * np.pi / 128),
+}
+
+
+@pytest.mark.parametrize("name", SIGNAL_WEIGHTS)
+def test_what_analyses_a_signal_stays_exact(backend, name):
+    weights = SIGNAL_WEIGHTS[name]
+    graph, _ = build(needs(backend, precision="int8"), lambda b, x: x @ weights, noise(4, len(weights)))
+    assert graph.placement[0].data_type == "float32"
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tflite", "openvino"])
+def test_a_nan_is_not_rounded_to_a_number(backend):
+    context = needs(backend, precision="int8")
+    graph, feeds = build(context, lambda b, x: b.relu(x) @ noise(64, 64), noise(2, 64))
+    (name,) = feeds
+    with pytest.raises(TypeError, match=r"has NaN at index \[1, 3\]"):
+        context.compute(graph, {name: np.where(np.arange(128).reshape(2, 64) == 67, np.nan, feeds[name])})

@@ -13,6 +13,8 @@ LEAST_LEAD = 0.03  # Over the default, however quiet the machine is.
 
 _BEST_TIMES, _LEAST_QUIET_TIMES = 5, 3
 _CLEAR_LOSS = 1.5
+_DRIFT = 0.05  # From one build of a graph, or one second, to the next.
+_WORST_SLOWDOWN = 4.0  # When a busy machine takes a core from threads that wait for one another.
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
 _SETTLING_SECONDS, _SETTLING_ROUNDS = 1.0, 40  # A verdict waits for either.
 _LONG_RUN_SECONDS = 0.1
@@ -26,6 +28,7 @@ class Ranking(NamedTuple):
     winner: str
     seconds: dict[str, float]  # For a run of each contender, the fastest first.
     is_certain: bool  # False if the time ran out while the noise was still as large as the gaps.
+    bounds: Mapping[str, tuple[float, float]] = {}  # Between which each time would lie on a quiet machine.
 
 
 class _Times:
@@ -50,6 +53,11 @@ class _Times:
     @property
     def noise(self) -> float:
         return self.best_few[-1] / self.best_few[0] - 1
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        slowdown = 1 + self.noise if self.quiet >= _LEAST_QUIET_TIMES else _WORST_SLOWDOWN
+        return min(self.all) / slowdown / (1 + _DRIFT), self.best_few[-1] * (1 + _DRIFT)
 
 
 class _LoadWatcher:
@@ -112,7 +120,7 @@ def rank(
     first, usual = times[leader], times[default]
     leads = default not in runs or usual.best / first.best - 1 > max(LEAST_LEAD, first.noise, usual.noise)
     seconds = dict(sorted(((name, own.best) for name, own in times.items()), key=lambda item: item[1]))
-    return Ranking(leader if leads else default, seconds, is_certain)
+    return Ranking(leader if leads else default, seconds, is_certain, {name: own.bounds for name, own in times.items()})
 
 
 def time_of(run: Callable[[], object]) -> float:

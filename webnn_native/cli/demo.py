@@ -69,7 +69,8 @@ def _similarities(model: Model, inputs: dict[str, Array]) -> Array:
 
 def _show_the_gain(model: Model, inputs: dict[str, Array], exact: Array) -> None:
     print("\nLooking for a faster form with optimize(max_error=0.05) ...\n", flush=True)
-    with optimize(model, [inputs], max_error=0.05, seconds=_SEARCH_SECONDS) as fast:
+    sentences = [{name: rows[None, index] for name, rows in inputs.items()} for index in range(len(exact) + 1)]
+    with optimize(model, sentences, max_error=0.05, seconds=_SEARCH_SECONDS) as fast:
         scores = _similarities(fast, inputs)
         print(fast.optimization, end="\n\n")
     order = "the same" if np.array_equal(np.argsort(-scores), np.argsort(-exact)) else "different"

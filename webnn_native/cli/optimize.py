@@ -11,6 +11,7 @@ from ..backends.base import DEVICES
 from ..context import create_context
 from ..files import protect_inputs
 from ..optimizer import SEARCHED_PRECISIONS, optimize
+from ..optimizer.accuracy import NAMED_METRICS
 from ..optimizer.examples import BadExample
 from ..text import printable
 from . import options
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, "out", "OUT", "the .onnx file to write")
     parser.add_argument("--examples", type=Path, required=True, metavar="FOLDER", help="a file for each example")
     parser.add_argument("--max-error", type=float, default=0.05, metavar="E", help="of the worst output (%(default)s)")
+    parser.add_argument("--metric", choices=NAMED_METRICS, help="what --max-error limits, in place of the default")
     parser.add_argument("--seconds", type=float, default=300, metavar="S", help="the time limit (%(default)s)")
     options.add_output(parser, "--json", "FILE", "save the report")
     options.add_output(parser, "--plot", "FILE.png", "draw speed against error")
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     with options.blaming_the_file():
         protect_inputs(filter(None, (args.out, args.json, args.plot)), files)
         examples = [read_feeds([Feed(None, path)], model.inputs) for path in files]
-    limits = {"max_error": args.max_error, "seconds": args.seconds}
+    limits = {"max_error": args.max_error, "metric": args.metric, "seconds": args.seconds}
     try:
         fast = optimize(model, examples, backends=args.backend, precisions=args.precision, **limits)
     except BadExample as error:

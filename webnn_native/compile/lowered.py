@@ -28,6 +28,7 @@ class Lowered(NamedTuple):
     precisions: dict[Origin, str]  # Operators that run in bfloat16, int8 or int4.
     saturating: frozenset[str]  # Inputs that were narrowed to int32 and need no check.
     limits: Mapping[str, int]  # The graph is exact only while its inputs keep to these.
+    without_nan: tuple[str, ...]  # Inputs in which a NaN would be rounded to a number.
 
 
 def describe_refusals(refused: Mapping[Origin, str]) -> str:

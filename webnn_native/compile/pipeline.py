@@ -9,6 +9,7 @@ from ..passes.optimize.integer_kernels import use_integer_kernels
 from ..passes.optimize.layout import channels_last
 from ..passes.optimize.movement import cancel_movement
 from ..passes.optimize.precision import reduce_precision
+from ..passes.optimize.precision.nan import inputs_that_are_rounded
 from ..passes.optimize.precision.quantized_files import use_dynamic_kernels
 from ..passes.optimize.precision.widening import widen_float16
 from ..passes.optimize.simplify import simplify
@@ -37,6 +38,7 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     if target.layout == "nhwc":
         graph = traced("channels_last", channels_last(graph))
     graph, precisions = reduce_precision(graph, target, precision)
+    without_nan = inputs_that_are_rounded(graph, precisions)
     graph = traced("dynamic_kernels", use_dynamic_kernels(traced("reduce_precision", graph), target))
     graph, refused = legalize(graph, narrowed.target)
     refused |= narrowed.refused
@@ -56,6 +58,7 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
         precisions,
         narrowed.saturating,
         limits,
+        without_nan,
     )
 
 

@@ -62,7 +62,9 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
         )
     else:
         executable = compile_piece(Piece(lowered.graph, refused=False))
-    boundary = Boundary(executable, graph, lowered.graph, lowered.saturating, lowered.limits, str(backend))
+    boundary = Boundary(
+        executable, graph, lowered.graph, lowered.saturating, lowered.limits, lowered.without_nan, str(backend)
+    )
     executable = boundary if boundary.is_needed else executable
     program = Program(executable, with_removed_operators(sites, graph, lowered), refused, sum(held))
     if lowered.limits and fallbacks:

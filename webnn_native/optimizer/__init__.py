@@ -6,7 +6,8 @@ import numbers
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import ArrayLike
 
@@ -16,6 +17,7 @@ from ..errors import FallbackWarning, NotSupportedError
 from ..ir.data_types import Array
 from ..model import Model
 from ..ops.call import Call
+from .accuracy import NAMED_METRICS
 from .examples import read_examples
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ def optimize(
     examples: Iterable[Mapping[str, ArrayLike]],
     *,
     max_error: float = 0.05,
-    metric: Callable[[dict[str, Array], dict[str, Array]], float] | None = None,
+    metric: Literal["kl", "top1", "cosine"] | Callable[[dict[str, Array], dict[str, Array]], float] | None = None,
+    evaluate: Callable[[Model], float] | None = None,
     backends: Sequence[str] | None = None,
     precisions: Sequence[str] | None = None,
     seconds: float = 300,
@@ -40,10 +43,12 @@ def optimize(
 
     Args:
         model: From `load`. It is left as it is.
-        examples: Real inputs, each as `Model.run` takes them. One is enough to start, and 16 is a good number.
-        max_error: Of the worst output, over all the examples together: `norm(got - exact) / norm(exact)`, or for
-            integers the share that differ.
-        metric: `metric(got, exact)`, on the results of one example. Its mean then counts as the error.
+        examples: Real inputs, each as `Model.run` takes them. Half calibrate and half judge; 16 is a good number.
+        max_error: Of the worst output: each channel's error over its own spread, or for integers the share that
+            differ. For logits, 0.05 allows a KL divergence of 0.02.
+        metric: What is limited instead: the KL divergence, the share of changed top classes, one less the cosine, or
+            the mean of `metric(got, exact)`, on the results of one example.
+        evaluate: `evaluate(model)` gives a score, higher being better. `max_error` is then the share that may be lost.
         backends: Those to try. By default, all that have the device.
         precisions: Those to try, of the context's values and `"int8-static"`, which has fixed scales for activations.
             With only one, no other is mixed in, and it is used even if it is slower here.
@@ -63,8 +68,10 @@ def optimize(
     for name, number in (("max_error", max_error), ("seconds", seconds)):
         if isinstance(number, bool) or not isinstance(number, numbers.Real) or not number > 0:
             call.fail(f"{name} must be a positive number; got {number!r}")
-    if metric is not None and not callable(metric):
-        call.fail(f"metric must be a function of (got, exact); got {type(metric).__name__}")
+    if not (metric is None or callable(metric) or (isinstance(metric, str) and metric in NAMED_METRICS)):
+        call.fail(f"metric must be a function of (got, exact), or one of {', '.join(NAMED_METRICS)}; got {metric!r}")
+    if evaluate is not None and (metric is not None or not callable(evaluate)):
+        call.fail("evaluate must be a function of a model, and takes the place of metric")
     allowed = _choices(call, "precisions", precisions, SEARCHED_PRECISIONS) or SEARCHED_PRECISIONS
     named = _choices(call, "backends", backends, [info.name for info in available_backends()])
     given = read_examples(model, examples)
@@ -79,14 +86,16 @@ def optimize(
             bar.set_description_str(doing, refresh=False)
             bar.update(min((time.monotonic() - start) / seconds, 1) - bar.n)
 
-        trials = Trials(model, given, metric, seconds - (time.monotonic() - start), show)
+        trials = Trials(model, given, metric, evaluate, seconds - (time.monotonic() - start), show)
         names = _backends_to_try(trials, named, allowed)
-        search = Search(as_onnx(model._source, model.outputs), trials, float(max_error), names, allowed)
+        overridden = frozenset(name for example in given for name in example if name in model._source.defaults)
+        written = replace(as_onnx(model._source, model.outputs), overridden=overridden)
+        search = Search(written, trials, float(max_error), names, allowed)
         result = search.run()
     best = search.best
     result._optimization = Optimization(
         best.error or 0.0,
-        best.speedup,
+        best.speedup.ratio,
         result._context._candidates.first.name,
         float(max_error),
         len(given),
@@ -96,6 +105,9 @@ def optimize(
         time.monotonic() - start,
         search.ran_out_of_time,
         model._source.files,
+        best.speedup[1:],
+        len(trials.held_out),
+        best.figures,
     )
     return result
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
 
+from ..autotune.tolerances import MASK
 from ..importers.onnx.editable import EditableModel
 from ..ir.data_types import Array
 from ..passes.optimize.precision.integers import INT4_BLOCK
@@ -47,12 +48,20 @@ class Grid(NamedTuple):
 
 
 class Analysis:
-    def __init__(self, structure: Structure, examples: int, with_fixed_scales: bool, tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        examples: int,
+        learns: bool,
+        with_fixed_scales: bool,
+        unexercised: Set[str],
+        tick: Callable[[], None],
+    ) -> None:
         """Give `observe` the results of `watching` on up to `examples` examples, before asking anything else.
 
-        `tick` is called between the steps of long work, which it may end by raising.
+        Unless it `learns`, no weight depends on them. `tick` is called during long work, which it may end by raising.
         """
-        self._tick = tick
+        self._learns, self._unexercised, self._tick = learns, unexercised, tick
         self.structure = structure
         self._seen = 0
         operators = [o for o in structure.operators if with_fixed_scales or o.kind is not Kind.BETWEEN]
@@ -81,7 +90,8 @@ class Analysis:
         return self.structure.model.with_header(lambda header: [header.graph.output.add(name=name) for name in names])
 
     def observe(self, values: Mapping[str, Array]) -> None:
-        self._seen += 1
+        self._seen, model = self._seen + 1, self.structure.model
+        values = {**{name: model.weights[name].array() for name in model.overridden & model.weights.keys()}, **values}
         with np.errstate(all="ignore"):
             for name, extent in self._extents.items():
                 extent.add(values[name])
@@ -105,14 +115,14 @@ class Analysis:
         return 1  # The others are not watched.
 
     def shared_input(self, operator: Operator) -> SharedInput | None:
-        return self._shared_inputs.get(operator)
+        return self._shared_inputs.get(operator) if self._learns else None
 
     def rounded(self, operator: Operator, precision: str, smoothing: Smoothing | None = None) -> Rounded:
         """Only the last for each precision is kept, so that trials hold few copies of the weights."""
         known = self._rounded.get((operator, precision))
         if known is None or known[0] is not smoothing:
             self._tick()
-            inputs = self._channels[operator.operands[0], operator.kind] if operator.operands else None
+            inputs = self._channels[operator.operands[0], operator.kind] if operator.operands and self._learns else None
             least = self._least_scales(operator) if family(precision) == STATIC else None
             bits = _WEIGHT_BITS.get(precision, 8)
             known = smoothing, round_weights(operator, bits, inputs, smoothing, least, precision == PAIRED)
@@ -149,6 +159,8 @@ class Analysis:
             return precision in ("bfloat16", "float16", "int8")
         if kind is Kind.TABLE or kind is Kind.OTHER_PRODUCT:
             return kind is Kind.TABLE or precision in ("bfloat16", "float16")
+        if precision == STATIC and not all(map(self._has_known_range, _values_of(operator))):
+            return False
         is_float32 = all(self._extents[name].is_float32 for name in operator.operands if name in self._extents)
         if kind is Kind.BETWEEN or precision not in ("int8", "int4"):
             return is_float32 and (kind is not Kind.BETWEEN or precision == STATIC)
@@ -157,6 +169,10 @@ class Analysis:
             return precision == "int8" and is_dense and len(operator.stored.shape) <= 4
         depth = operator.stored.shape[1 - operator.output_axis]
         return depth >= _LEAST_DEPTH if precision == "int8" else is_float32 and depth % INT4_BLOCK == 0
+
+    def _has_known_range(self, name: str) -> bool:
+        extent = self._extents.get(name)
+        return name not in self._unexercised and (extent is None or 0.99 * MASK < extent.low < extent.high)
 
     @functools.cached_property
     def _shared_inputs(self) -> dict[Operator, SharedInput]:

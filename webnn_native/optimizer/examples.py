@@ -1,15 +1,19 @@
-"""Checks the examples that `optimize` is given."""
+"""Checks the examples that `optimize` is given, and holds some of them out."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import pickle
+import random
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..errors import ValidationError
 from ..model import Model
 
 MAX_EXAMPLES = 100_000
+MAX_CALIBRATING = 64
 
 
 class BadExample(ValidationError):
@@ -40,3 +44,11 @@ def read_examples(model: Model, examples: Any) -> list[Mapping[str, Any]]:
     if not found:
         raise TypeError("optimize: there are no examples; give at least one dict of real inputs")
     return found
+
+
+def split(examples: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[int]]:
+    """The places of those that calibrate, and of the others. A repeated example counts once, and a lone one judges."""
+    distinct = list({xxhash.xxh3_128_digest(pickle.dumps(example)): i for i, example in enumerate(examples)}.values())
+    random.Random(0).shuffle(distinct)  # They may come sorted, or with two kinds in turn.
+    count = min(len(distinct) // 2, MAX_CALIBRATING)
+    return sorted(distinct[:count]), sorted(distinct[count:])

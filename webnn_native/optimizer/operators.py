@@ -125,7 +125,7 @@ class Structure:
     def __init__(self, model: EditableModel) -> None:
         self.model = model
         self.makers = {name: node for node in model.nodes for name in node.output}
-        self.constants = dict(model.weights)
+        self.constants = {name: weight for name, weight in model.weights.items() if name not in model.overridden}
         self._readers: dict[str, list[onnx.NodeProto | None]] = defaultdict(list)
         for info in model.header.graph.output:
             self._readers[info.name].append(None)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Optimization:
-    """The `error` on the examples, the `speedup` over the exact model, and the `backend` that won."""
+    """The `error` to expect on unseen inputs, the `speedup` over the exact model, and the `backend` that won."""
 
     error: float
     speedup: float
@@ -47,6 +47,10 @@ class Optimization:
     _seconds: float
     _ran_out_of_time: bool
     _read: Collection[Path]
+    # A report that was pickled by release 0.2 lacks these.
+    speedup_interval: tuple[float, float] = (0.0, math.inf)
+    _held_out: int = 0
+    _figures: Mapping[str, Mapping[str, float]] | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it all as JSON."""
@@ -69,19 +73,28 @@ class Optimization:
         axes.scatter(self.error, self.speedup, s=200, facecolors="none", edgecolors="black", label="chosen")
         if math.isfinite(self._max_error):
             axes.axvline(self._max_error, color="gray", linestyle="--", label="max_error")
-        axes.set(xlabel="error on the examples", ylabel="speed over the exact model", ylim=(0, None))
+        axes.set(xlabel="error on unseen examples", ylabel="speed over the exact model", ylim=(0, None))
         figure.legend(loc="outside right upper", frameon=False)
         save_figure(path, figure, self._read)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} in {name}" for name, count in Counter(self._precisions.values()).items())
+        low, high = self.speedup_interval
+        interval = f" ({low:.2f} to {high:.2f})" if 0 < low < high else ""
+        judges = (
+            f"{self._held_out} unseen of " * bool(self._held_out)
+            + f"{self._examples} example"
+            + "s" * (self._examples > 1)
+        )
         summary = (
-            f"{self.speedup:.2f} times as fast on {printable(self.backend)}, with an error of {self.error:.3g} on "
-            f"{self._examples} example{'s' * (self._examples > 1)} (max_error is {self._max_error:g}).\n"
+            f"{self.speedup:.2f} times as fast{interval} on {printable(self.backend)}, "
+            f"with an error of {self.error:.3g} on {judges} (max_error is {self._max_error:g}).\n"
             + (f"Operators lowered: {counts}." if counts else "The model is exact.")
             + f" The search took {self._seconds:.0f} s{', and ran out of time' * self._ran_out_of_time}."
         )
         trials = (t._replace(speedup=_cell(t.speedup, ".2f"), error=_cell(t.error, ".3g")) for t in self._trials)
+        for name, figures in list((self._figures or {}).items())[:_MAX_LISTED]:
+            summary += f"\n{printable(name)}: {', '.join(_in_words(figures))}."
         parts = [summary, table(("backend", "precision", "operators", "speed", "error", "outcome"), trials)]
         if self._kept:
             rows = ((*kept[:3], _cell(kept.error, ".3g")) for kept in self._kept[:_MAX_LISTED])
@@ -89,6 +102,17 @@ class Optimization:
         if len(self._kept) > _MAX_LISTED:
             parts[-1] += f"\nand {len(self._kept) - _MAX_LISTED} more, which `save` lists"
         return "\n\n".join(parts)
+
+
+def _in_words(figures: Mapping[str, float]) -> Iterator[str]:
+    if "top1" in figures:
+        yield f"the same top class in {1 - figures['top1']:.0%} of rows, and a KL divergence of {figures['kl']:.2g}"
+    elif "channel" in figures:
+        yield f"an error of {figures['channel']:.2g} of each channel's spread"
+    if "cosine" in figures:
+        yield f"a cosine of {1 - figures['cosine']:.5f}"
+    if "differing" in figures:
+        yield f"{figures['differing']:.1%} of the values differ"
 
 
 def _cell(value: float | None, form: str) -> Any:

@@ -7,7 +7,7 @@ wrong, is worked on further. The best model and one challenger are all that is b
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..autotune.timing import LEAST_LEAD
@@ -21,9 +21,10 @@ from .operators import Kind, Operator, Structure, prepared
 from .report import Kept, Trial
 from .rewriting import Recipe, apply_recipe
 from .sensitivity import Ladder, measure_sensitivity
-from .trials import OutOfTime, Trials
+from .trials import OutOfTime, Speedup, Trials
+from .unexercised import unexercised_values
 
-_CALIBRATION_EXAMPLES, _CALIBRATION_SHARE = 64, 0.2
+_CALIBRATION_SHARE = 0.2
 _LEAST_WIN = 1 + LEAST_LEAD
 _LEAST_SHARE = 0.25  # Of the work, for which a backend has to have kernels to be worth a build.
 _MAX_GUESSES = 5
@@ -55,8 +56,9 @@ class _Plan(NamedTuple):
 class Outcome(NamedTuple):
     plan: _Plan
     recipe: Recipe
-    speedup: float
+    speedup: Speedup
     error: float | None  # None if it was too slow to be worth measuring.
+    figures: Mapping[str, Mapping[str, float]] = {}
 
 
 class Search:
@@ -72,13 +74,17 @@ class Search:
         kinds = Counter(operator.kind for operator in structure.operators)
         is_convolutional = 2 * kinds[Kind.CONVOLUTION] > kinds[Kind.PRODUCT]
         self._tries_static = STATIC in precisions and (is_convolutional or "int8" not in precisions)
-        self._analysis = Analysis(
-            structure, min(len(trials.examples), _CALIBRATION_EXAMPLES), self._tries_static, trials.tick
-        )
+        # A lone example judges, so it only shows the sizes. With no limit there is nothing to judge.
+        learns = bool(trials.calibrating) or max_error == math.inf
+        self._tries_static &= learns
+        self._watched = [trials.examples[index] for index in trials.calibrating or trials.held_out]
+        unexercised = unexercised_values(structure, self._watched) if self._tries_static else set()
+        self._analysis = Analysis(structure, len(self._watched), learns, self._tries_static, unexercised, trials.tick)
         self._sensitivities: dict[str, dict[Operator, float]] = {}
         self._fitting: dict[str, Outcome] = {}  # For each precision, the last that was within the error.
         self._model: Model | None = None
-        self.best = Outcome(_Plan(backends[0], "exact"), Recipe({}), 1.0, 0.0)
+        self.best = Outcome(_Plan(backends[0], "exact"), Recipe({}), Speedup(), 0.0)
+        self._error_when_exact = 0.0
         self.log: list[Trial] = []
         self.ran_out_of_time = False
 
@@ -113,9 +119,8 @@ class Search:
         if not analysis.structure.operators or set(self._precisions) == {"exact"}:
             return
         trials.doing, latest = "calibrating", time.monotonic() + _CALIBRATION_SHARE * trials.seconds_left
-        step = math.ceil(len(trials.examples) / _CALIBRATION_EXAMPLES)
         with trials.build(analysis.watching, self._exact_context()) as model:
-            for example in trials.examples[::step]:
+            for example in self._watched:
                 analysis.observe({**example, **trials.run(model, example)})
                 if time.monotonic() > latest:
                     break
@@ -124,20 +129,20 @@ class Search:
         trials = self._trials
         trials.doing = "running the exact model"
         self._model = trials.build(lambda: self._write(self.best.plan, self.best.recipe), self._exact_context())
-        trials.exact.extend(trials.results(self._model))
-        self.best = self.best._replace(error=trials.error_when_exact())
+        self._error_when_exact = trials.learn_exact(self._model).error
+        self.best = self.best._replace(error=self._error_when_exact)
         self.log.append(Trial(self._backends[0], "exact", 0, 1.0, self.best.error, "the speed to beat"))
 
     def _search(self) -> None:
         for stage in _STAGES:
             self._pursue([plan for precision in stage for plan in self._plans(precision)])
         for backend in self._backends[1:] if self._speed_decides or not self.best.recipe.precisions else ():
-            if self.best.speedup < _MAX_EXACT_SPEEDUP:
+            if self.best.speedup.ratio < _MAX_EXACT_SPEEDUP:
                 self._attempt(_Plan(backend, "exact"), Recipe({}))
 
     def _pursue(self, plans: Sequence[_Plan]) -> None:
         outcomes = [outcome for plan in plans if (outcome := self._attempt(plan, plan.recipe()))]
-        for outcome in sorted(outcomes, key=lambda outcome: -outcome.speedup):
+        for outcome in sorted(outcomes, key=lambda outcome: -outcome.speedup.ratio):
             if self._is_promising(outcome):
                 smoothed = self._smooth(outcome)
                 # Runtimes have the narrow floats only for a whole graph, so no operator can be spared.
@@ -147,9 +152,9 @@ class Search:
     def _is_promising(self, outcome: Outcome) -> bool:
         return outcome.error is not None and outcome.error > self._max_error and self._would_win(outcome.speedup)
 
-    def _would_win(self, speedup: float) -> bool:
+    def _would_win(self, speedup: Speedup) -> bool:
         replaces_exact = not self._speed_decides and not self.best.recipe.precisions
-        return replaces_exact or speedup > _LEAST_WIN * self.best.speedup
+        return replaces_exact or speedup.ratio > _LEAST_WIN * self.best.speedup.ratio
 
     def _plans(self, precision: str) -> list[_Plan]:
         name = family(precision)
@@ -166,7 +171,7 @@ class Search:
             return []
         # An operator that cannot bear narrower weights falls back on wider ones, where those are known to fit.
         wider = self._fitting.get(_WIDER.get(precision, ""))
-        base, error = (wider.recipe, wider.error) if wider else (Recipe({}), self._trials.error_when_exact())
+        base, error = (wider.recipe, wider.error) if wider else (Recipe({}), self._error_when_exact)
         plans = []
         for backend_name in self._backends:
             backend = self._trials.context(backend_name)._candidates.first
@@ -234,19 +239,20 @@ class Search:
         try:
             context = trials.context(plan.backend, "float16" if plan.precision == "float16" else "exact")
             model = trials.build(lambda: self._write(plan, recipe), context)
-            speedup = self.best.speedup * trials.speed(model, self._model)
+            speedup = self.best.speedup.times(trials.speed(model, self._model))
             # Without regard to speed, the recipe that lowers more is the better.
             lowers_more = not self._speed_decides and len(recipe.precisions) > len(self.best.recipe.precisions)
-            wins = lowers_more or speedup > _LEAST_WIN * self.best.speedup
+            wins = lowers_more or speedup.ratio > _LEAST_WIN * self.best.speedup.ratio
             is_first_base = plan.precision in _WIDER.values() and all(t.precision != plan.precision for t in self.log)
-            error = trials.error(model) if wins or always_measures or is_first_base else None
+            is_measured = wins or always_measures or is_first_base
+            error, figures = trials.verdict(model, self._max_error) if is_measured else (None, {})
         except (NotSupportedError, OperationError) as failure:
             self._log_failure(plan, lowered, failure)
             return None
-        outcome, fits = Outcome(plan, recipe, speedup, error), error is None or error <= self._max_error
+        outcome, fits = Outcome(plan, recipe, speedup, error, figures), error is None or error <= self._max_error
         verdict = "too wrong" if not fits else "the best so far" if wins else "no faster"
         precision = f"{plan.precision}, {note}" if note else plan.precision
-        self.log.append(Trial(plan.backend, precision, lowered, speedup, error, verdict))
+        self.log.append(Trial(plan.backend, precision, lowered, speedup.ratio, error, verdict))
         if error is not None and fits:
             self._fitting[plan.precision] = outcome
         if wins and fits:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..context import MLContext
-from .accuracy import error_of
 from .analysis import Analysis
 from .operators import Kind, Operator
 from .rewriting import Recipe, with_gates
@@ -19,6 +18,7 @@ _SHARE_OF_TIME, _MAX_SECONDS, _MAX_EXAMPLES = 0.3, 30, 8
 # Shares of the allowed error. Aiming below it leaves room for the guess to miss, and for other examples.
 _AIM, _CLOSE_ENOUGH = 0.95, 0.88
 _LEAST_GAIN = 0.02
+_TIE_BREAKING = 0.02
 
 
 def measure_sensitivity(
@@ -26,15 +26,15 @@ def measure_sensitivity(
 ) -> dict[Operator, float]:
     """The error that each operator causes when it alone goes from `safe` to `bold`.
 
-    This leaves the user's metric out, which may be too coarse to notice one operator. If time is short, it leaves out
-    the last operators too.
+    The user's metric may be too coarse to notice one operator, so the default measure breaks its ties. If time is
+    short, the last operators are left out.
     """
     operators = [operator for operator in operators if operator.kind is not Kind.NESTED]
     if not operators:
         return {}
     written, name = with_gates(analysis, safe, bold, operators)
     closed = np.zeros(len(operators), np.float32)
-    squares: list[list[float]] = [[] for _ in operators]
+    harms: list[list[tuple[float, float]]] = [[] for _ in operators]
     with trials.build(lambda: written, context, {name: closed}) as model:
         start = time.monotonic()
         allowed = min(_SHARE_OF_TIME * trials.seconds_left, _MAX_SECONDS)
@@ -44,10 +44,13 @@ def measure_sensitivity(
             for index in itertools.takewhile(lambda _: time.monotonic() < latest, range(len(operators))):
                 gates = closed.copy()
                 gates[index] = 1
-                squares[index].append(error_of([(trials.run(model, {**example, name: gates}), base)]) ** 2)
+                harms[index].append(trials.judge.harm(trials.run(model, {**example, name: gates}), base))
             if (time.monotonic() - start) * (done + 1) / done > allowed:
                 break
-    return {operator: statistics.fmean(own) ** 0.5 for operator, own in zip(operators, squares) if own}
+    means = {o: np.nan_to_num(np.mean(own, 0), nan=math.inf).clip(0, 1e12) for o, own in zip(operators, harms) if own}
+    by_metric, by_default = sum(means.values(), np.zeros(2))
+    weight = _TIE_BREAKING * by_metric / by_default if by_metric and by_default else 1.0
+    return {operator: math.sqrt(own + weight * default) for operator, (own, default) in means.items()}
 
 
 class Ladder:

@@ -1,10 +1,10 @@
 """Builds and runs the forms of a model that the search thinks of, within its time limit."""
 
-import copy
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..autotune.timing import rank
 from ..backends.base import Backend
@@ -12,8 +12,8 @@ from ..context import MLContext, create_context
 from ..errors import OperationError, ValidationError
 from ..importers.onnx.editable import EditableModel, EditedSource
 from ..model import Model
-from .accuracy import Metric, Results, error_of
-from .examples import BadExample
+from .accuracy import Judge, Metric, Results, Verdict, as_number
+from .examples import BadExample, split
 
 _TIMED_SHAPES = 3
 
@@ -22,12 +22,24 @@ class OutOfTime(Exception):
     pass
 
 
+class Speedup(NamedTuple):
+    """The best estimate, and an interval that allows for a busy machine."""
+
+    ratio: float = 1.0
+    low: float = 1.0
+    high: float = 1.0
+
+    def times(self, other: "Speedup") -> "Speedup":
+        return Speedup(self.ratio * other.ratio, self.low * other.low, self.high * other.high)
+
+
 class Trials:
     def __init__(
         self,
         original: Model,
         examples: Sequence[Mapping[str, Any]],
-        metric: Metric | None,
+        metric: Metric | str | None,
+        evaluate: Callable[[Model], float] | None,
         seconds: float,
         show: Callable[[str], None],
     ) -> None:
@@ -35,7 +47,9 @@ class Trials:
         self.examples = examples
         self.exact: list[Results] = []
         self.doing = ""
-        self._original, self._metric, self._show = original, metric, show
+        self.calibrating, self.held_out = split(examples)
+        self.judge = Judge(original.outputs, metric)
+        self._original, self._evaluate, self._exact_score, self._show = original, evaluate, math.nan, show
         self._deadline = time.monotonic() + seconds
         # A runtime cannot be stopped in a build or a run, so none is begun that is likely to end too late.
         self.slowest_build = self._last_run = 0.0
@@ -86,25 +100,42 @@ class Trials:
         self._last_run = time.monotonic() - start
         return results
 
-    def results(self, model: Model) -> Iterator[Results]:
-        return (self.run(model, example) for example in self.examples)
+    def learn_exact(self, model: Model) -> Verdict:
+        """Keeps the results that all others are held against. A metric need not give 0 for these."""
+        for example in self.examples:
+            self.exact.append(self.run(model, example))
+            self.judge.observe(self.exact[-1])
+        if self._evaluate is not None:
+            self._exact_score = as_number(self._evaluate(model), "evaluate")
+            if not 0 < abs(self._exact_score) < math.inf:
+                raise TypeError(
+                    f"optimize: evaluate gives the exact model {self._exact_score}, which has no share to lose"
+                )
+        return Verdict(self.judge.verdict((self.exact[index],) * 2 for index in self.held_out).error)
 
-    def error(self, model: Model) -> float:
-        return error_of(zip(self.results(model), self.exact), self._metric)
+    def verdict(self, model: Model, max_error: float) -> Verdict:
+        """On the examples that calibration did not see. The others have to be within `max_error` too."""
 
-    def error_when_exact(self) -> float:
-        """A metric need not give 0."""
-        if self._metric is None or not self.exact:
-            return 0.0
-        return error_of(((copy.deepcopy(results), results) for results in self.exact), self._metric)
+        def on(indices: Sequence[int], is_bound: bool) -> Verdict:
+            return self.judge.verdict(((self.run(model, self.examples[i]), self.exact[i]) for i in indices), is_bound)
 
-    def speed(self, model: Model, rival: Model) -> float:
+        verdict = on(self.held_out, is_bound=True)
+        if self._evaluate is not None:
+            lost = (self._exact_score - as_number(self._evaluate(model), "evaluate")) / abs(self._exact_score)
+            return verdict._replace(error=math.inf if math.isnan(lost) else max(lost, 0.0))
+        if verdict.error <= max_error < math.inf and self.calibrating:
+            seen = on(self.calibrating, is_bound=False)
+            return seen if seen.error > max_error else verdict
+        return verdict
+
+    def speed(self, model: Model, rival: Model) -> Speedup:
         """How many times as fast as `rival`."""
         runs: dict[str, Callable[[], object]] = {
             name: functools.partial(self._run_timed, own) for name, own in (("new", model), ("old", rival))
         }
-        seconds = rank(runs, "old", threads=self.own_backend.settings.threads).seconds
-        return seconds["old"] / seconds["new"]
+        ranking = rank(runs, "old", threads=self.own_backend.settings.threads)
+        old, new = ranking.bounds["old"], ranking.bounds["new"]
+        return Speedup(ranking.seconds["old"] / ranking.seconds["new"], old[0] / new[1], old[1] / new[0])
 
     def _run_timed(self, model: Model) -> None:
         for example in self._timed:

@@ -1,9 +1,10 @@
-"""Checks and converts the integers that go into and come out of a runtime that lacks some of them."""
+"""Checks and converts what goes into and comes out of a runtime that cannot hold every value."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
+from ..errors import ValidationError
 from ..ir import arrays
 from ..ir.data_types import Array
 from ..ir.graph import Graph
@@ -28,6 +29,7 @@ class Boundary(Executable):
         narrowed: Graph,
         saturating: Container[str],
         limits: Mapping[str, int],
+        without_nan: Sequence[str],
         backend: str,
     ) -> None:
         self._executable, self._saturating, self._limits, self._backend = executable, saturating, limits, backend
@@ -35,20 +37,26 @@ class Boundary(Executable):
         self._widened = {
             n: v.data_type for n, v in declared.outputs.items() if v.data_type != narrowed.outputs[n].data_type
         }
-        self.is_needed = bool(self._narrowed or self._widened or limits)
+        self._without_nan = without_nan
+        self.is_needed = bool(self._narrowed or self._widened or limits or without_nan)
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         results = self._executable.run(inputs | self._narrow(inputs))
         return results | {name: self._widen(name, results[name]) for name in self._widened}
 
     def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
-        narrowed = self._narrow({name: inputs[name].on_host() for name in (*self._narrowed, *self._limits)})
+        narrowed = self._narrow(
+            {name: inputs[name].on_host() for name in (*self._narrowed, *self._limits, *self._without_nan)}
+        )
         results = {name: Buffer() for name in self._widened}
         self._executable.dispatch({**inputs, **{n: Buffer(a) for n, a in narrowed.items()}}, {**outputs, **results})
         for name, result in results.items():
             outputs[name].hold(self._widen(name, result.on_host()))
 
     def _narrow(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        for name in (name for name in self._without_nan if np.isnan(inputs[name].min(initial=0))):
+            index = np.argwhere(np.isnan(inputs[name]))[0].tolist()
+            raise ValidationError(f"input {name!r} has NaN at index {index}, which int8 and int4 cannot carry")
         for name, limit in self._limits.items():
             array = inputs[name]
             if int(array.min(initial=0)) < -limit or int(array.max(initial=0)) > limit:

@@ -34,6 +34,8 @@ class EditableModel:
     weights: Mapping[str, Weight]
     metadata: Mapping[str, str]
     files: frozenset[Path]  # What the weights were read from.
+    overridden: frozenset[str] = frozenset()  # Weights that runs give other values, so they are no constants.
+    cut_inputs: frozenset[str] = frozenset()  # Those that it no longer has, but that a run may still give.
 
     @classmethod
     def of(cls, source: OnnxSource, outputs: Mapping[str, MLOperandDescriptor | None]) -> EditableModel:
@@ -70,7 +72,7 @@ class EditableModel:
             else:
                 graph.initializer.append(tensor_proto(tensor, name))
         nodes = [with_weights_inside(node, file.node_tensors) for node in file.nodes]
-        return cls(header, nodes, weights, source.metadata, source.files)
+        return cls(header, nodes, weights, source.metadata, source.files, cut_inputs=source.cut_inputs)
 
     def with_header(self, change: Callable[[onnx.ModelProto], object]) -> EditableModel:
         header = onnx.ModelProto()
@@ -139,12 +141,16 @@ class EditedSource(OnnxSource):
 
     def __init__(self, model: EditableModel, name: str) -> None:
         self.model = model = model.pruned()
-        large = {name: weight for name, weight in model.weights.items() if weight.nbytes >= _SMALL_BYTES}
+        large = {
+            name: weight
+            for name, weight in model.weights.items()
+            if weight.nbytes >= _SMALL_BYTES and name not in model.overridden
+        }
         small = {name: weight for name, weight in model.weights.items() if name not in large}
         super().__init__(replace(model.without_inputs(set(large)), weights=small).serialized(), None, name)
         lent = {name: Tensor(weight.data_type, weight.shape, weight=weight) for name, weight in large.items()}
         cast(dict[str, Tensor], self.file.initializers).update(lent)
-        self.files = model.files
+        self.files, self.cut_inputs = model.files, model.cut_inputs
 
     @property
     def content(self) -> bytes:

@@ -14,6 +14,7 @@ INT4_BLOCK = 32
 PAIR_LIMIT = 128
 
 _ELEMENTS_AT_ONCE = 1 << 20
+_SAMPLED_ROWS = 16
 _LEAST_SCALE = {"int8": float(np.finfo(np.float32).tiny), "int4": 2.0**-24}
 
 
@@ -25,7 +26,7 @@ class IntegerWeights(NamedTuple):
 
 
 def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False) -> IntegerWeights | None:
-    """int8 with a scale for each row, or int4 with one for each block. None if no scale can hold the weight.
+    """int8 with a scale for each row, or int4 with one for each block. None if it has to stay as it is.
 
     A weight that was dequantised from this very form gets its own integers back.
     """
@@ -35,6 +36,8 @@ def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False) -> I
         return array.reshape(weight.shape[0], blocks, -1)
 
     values = grouped(weight.array())
+    if _analyses_signals(values):
+        return None
     with np.errstate(all="ignore"):
         scales = scales_for(values.min(2).astype(np.float32), values.max(2).astype(np.float32), data_type)
         if limits_pairs:
@@ -55,6 +58,19 @@ def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False) -> I
         rounded, f"rounded to {data_type}{' in pairs' * limits_pairs}", [weight], weight.shape, data_type
     )
     return IntegerWeights(integers, Weight.copying(scales, "float32"))
+
+
+def _analyses_signals(weights: Array) -> bool:
+    """Whether these are a filter bank or a Fourier basis. A loud band would round the quiet ones beside it away."""
+    rows = weights[:: len(weights) // _SAMPLED_ROWS + 1].astype(np.float64)
+    rows = rows.reshape(len(rows), -1)
+    if not np.isfinite(rows).all() or not len(rows := rows[rows.any(1)]):
+        return False
+    if rows.min() >= 0 and np.mean(rows < 1e-3 * rows.max(1, keepdims=True)) > 0.5:
+        return True
+    power = np.abs(np.fft.rfft(rows)) ** 2
+    are_tones = np.sort(power)[:, -power.shape[1] // 8 :].sum(1) > 0.9 * power.sum(1)
+    return bool(are_tones.all()) and len(set(power.argmax(1))) > max(len(rows) // 4, 1)
 
 
 def largest_pairs(rows: Array) -> Array:
