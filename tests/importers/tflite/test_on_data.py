@@ -25,7 +25,7 @@ def host(request, monkeypatch):
     if request.param == "onnxruntime":
         require_installed("onnxruntime")
     else:
-        monkeypatch.setattr("webnn_native.backends.onnxruntime.host.has_runtime", lambda: False)
+        monkeypatch.setattr("webnn_native.backends.host.has_runtime", lambda: False)
 
 
 def total(w, x):
