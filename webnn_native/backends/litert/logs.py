@@ -20,9 +20,9 @@ SHOW_VARIABLE = "WEBNN_NATIVE_RUNTIME_LOGS"
 
 # How its lines start, in the syntax that Python and C++ share.
 _CHATTER = (
-    r"(?:INFO|VERBOSE): (?:\[\w+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
+    r"(?:INFO|VERBOSE): (?:\[[\w/]+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
     r"|I0000 [\d:.]+ +\d+ \w+\.cc:\d+\] |WARNING: Logging before InitGoogle|Warning: maxDynamic\w+ artificially"
-    r"|WARNING: \[npu_registry\.cc"
+    r"|WARNING: \[[\w/]*npu_registry\.cc"
 )
 
 
