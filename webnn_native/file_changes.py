@@ -42,8 +42,3 @@ def check_mappings() -> None:
             f"{file} was written over while this process was stopped, or had no memory left to copy it. "
             "Nothing can run until the models and graphs that use it are destroyed"
         )
-
-
-# For checkouts whose extension has not been rebuilt yet.
-for _name in ("lost_file", "guard_file", "start_log_filter", "start_log_filter_at_exit", "stop_log_filter_at_exit"):
-    vars(_native).setdefault(_name, lambda *_: None)
