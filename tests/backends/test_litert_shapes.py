@@ -77,9 +77,10 @@ def test_many_shapes_from_many_threads(loads):
 @pytest.mark.parametrize("cached", [False, True])
 def test_standard_error_has_only_what_the_program_wrote(tmp_path, cached):
     needs("tflite")
+    options = {"device": "cpu"} if sys.platform == "win32" else {}  # Under Wine, looking for a GPU prints real errors.
     code = f"""
 import sys, numpy as np, webnn_native as webnn
-context = webnn.create_context(backend="tflite", cache_dir={str(tmp_path) if cached else None!r})
+context = webnn.create_context(backend="tflite", cache_dir={str(tmp_path) if cached else None!r}, **{options})
 b = webnn.MLGraphBuilder(context)
 context.compute(b.build({{"y": b.input("x", [1, 1024]) @ np.ones((1024, 1024))}}), {{"x": np.ones((1, 1024))}})
 print("mine", file=sys.stderr)"""
