@@ -227,6 +227,32 @@ def test_a_loaded_model_keeps_its_answers(context, tmp_path, form, change):
     assert context.compute(graph, {"x": np.ones((1, ROWS))})["y"][0, 0] == ROWS + 1
 
 
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+@pytest.mark.parametrize("change", ["overwrite", "truncate"])
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("location", ["initializer", "attribute"])
+def test_a_model_with_host_steps_keeps_its_answers(tmp_path, location, cached, change):
+    for value in (1, 2):
+        (folder := tmp_path / str(value)).mkdir()
+        table = np.full((ROWS, ROWS), value, np.float32)
+        nodes = [
+            helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(table)),
+            helper.make_node("Cast", ["x"], ["keep"], to=onnx.TensorProto.BOOL),
+            helper.make_node("Compress", ["w", "keep"], ["y"], axis=0),
+        ]
+        nodes, constants = (nodes, {}) if location == "attribute" else (nodes[1:], {"w": table})
+        path = save_model(folder / "m.onnx", nodes, {"x": [ROWS]}, {"y": ["n", ROWS]}, constants)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="w.bin", convert_attribute=True)
+    context, feed = needs("onnxruntime", cache_dir=tmp_path / "cache" if cached else None), {"x": np.ones(ROWS)}
+    running = webnn.load(tmp_path / "1" / "m.onnx", context)
+    running.run(feed)
+    waiting = webnn.load(tmp_path / "1" / "m.onnx", context)
+    apply(change, tmp_path / "1" / "w.bin", tmp_path / "2" / "w.bin")
+    assert_same(running.run(feed)["y"], np.ones((ROWS, ROWS)))
+    with contextlib.suppress(webnn.OperationError) if cached else contextlib.nullcontext():
+        assert_same(waiting.run(feed)["y"], np.ones((ROWS, ROWS)))
+
+
 @pytest.mark.parametrize("form", ["onnx", "external", "attribute", "tflite"])
 def test_a_warm_start_never_takes_new_weights_for_the_old(tmp_path, form):
     (path, data), (_, other) = save(tmp_path / "a", 1, form), save(tmp_path / "b", 2, form)
