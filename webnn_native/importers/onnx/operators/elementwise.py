@@ -79,9 +79,29 @@ def _expm1(b: Builder, x: MLOperand) -> MLOperand:
     )  # Only the series is sure to keep NaN.
 
 
+def _held_and_excess(b: Builder, x: MLOperand) -> tuple[MLOperand, MLOperand]:
+    """For a function that tends to `log(2 * x)`, which would overflow: `x` held down, and the log of the rest."""
+    return b.clamp(x, max_value=2.0**60), b.log(b.clamp(x, min_value=2.0**60) * 2.0**-60)
+
+
+def _acosh(b: Builder, x: MLOperand) -> MLOperand:
+    x, excess = _held_and_excess(b, x)
+    return _log1p(b, x - 1 + b.sqrt(x - 1) * b.sqrt(x + 1)) + excess
+
+
 def _asinh(b: Builder, x: MLOperand) -> MLOperand:
-    size = b.abs(x)
-    return b.sign(x) * _log1p(b, size + size / (b.sqrt(1 + 1 / (size * size)) + 1 / size))
+    size, excess = _held_and_excess(b, b.abs(x))
+    return b.sign(x) * (_log1p(b, size + size / (b.sqrt(1 + 1 / (size * size)) + 1 / size)) + excess)
+
+
+def _cosh(b: Builder, x: MLOperand) -> MLOperand:
+    root = b.exp(b.abs(x) * 0.5)  # exp(x) overflows before its half does.
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+def _sinh(b: Builder, x: MLOperand) -> MLOperand:
+    up, down = _expm1(b, x * 0.5), _expm1(b, x * -0.5)
+    return (up - down) * 0.5 * (up + down + 2)
 
 
 def _atan(b: Builder, x: MLOperand) -> MLOperand:
@@ -102,15 +122,15 @@ def tanh_gelu(b: Builder, x: MLOperand) -> MLOperand:
 
 _FORMULAS: dict[str, Callable[[Builder, MLOperand], MLOperand]] = {
     "Acos": lambda b, x: 2 * _atan(b, b.sqrt(1 - x) / b.sqrt(1 + x)),
-    "Acosh": lambda b, x: b.log(x + b.sqrt(x - 1) * b.sqrt(x + 1)),
+    "Acosh": _acosh,
     "Asin": lambda b, x: _atan(b, x / b.sqrt((1 - x) * (1 + x))),
     "Asinh": _asinh,
     "Atan": _atan,
     "Atanh": lambda b, x: (_log1p(b, x) - _log1p(b, -x)) * 0.5,
-    "Cosh": lambda b, x: (b.exp(x) + b.exp(-x)) * 0.5,
+    "Cosh": _cosh,
     "Expm1": _expm1,
     "Log1p": _log1p,
-    "Sinh": lambda b, x: (_expm1(b, x) - _expm1(b, -x)) * 0.5,
+    "Sinh": _sinh,
 }
 
 
@@ -230,6 +250,7 @@ LOWERINGS.update(
         "Elu": lambda n: n.b.elu(n[0], alpha=n.attribute("alpha", 1.0)),
         "HardSigmoid": lambda n: n.b.hard_sigmoid(n[0], alpha=n.attribute("alpha", 0.2), beta=n.attribute("beta", 0.5)),
         "LeakyRelu": lambda n: n.b.leaky_relu(n[0], alpha=n.attribute("alpha", 0.01)),
+        "Selu": lambda n: n.b.elu(n[0], alpha=n.attribute("alpha", 1.6732632)) * n.attribute("gamma", 1.050701),
         "com.microsoft.QuickGelu": lambda n: n[0] * n.b.sigmoid(n.b.linear(n[0], alpha=n.attribute("alpha", 1.702))),
     }
 )
