@@ -86,9 +86,27 @@ def _channels_resampled(b, x):
     return b.resample2d(image, mode="linear", axes=[2, 3], sizes=[1, 6])
 
 
+def _image_read_twice(other):
+    def write(b, x):
+        image = b.tanh(x)
+        convolved = b.conv2d(image, b.constant(noise(3, 3, 3, 3)), padding=[1] * 4, input_layout="nhwc")
+        return b.reduce_mean(convolved) + b.softmax(other(b, image), 1)
+
+    return write
+
+
+def _hard_sigmoid_of_steps(b, x):
+    parameters = b.constant(np.full((1,) * 4, 1 / 16, np.float32)), b.constant(np.zeros((1,) * 4, np.int8))
+    weights = b.dequantize_linear(*map(b.constant, (np.ones((1, 5), np.int8), [[1.0]], np.zeros((1, 1), np.int8))))
+    product = b.dequantize_linear(x, *parameters) @ weights
+    return b.hard_sigmoid(b.dequantize_linear(b.quantize_linear(product, *parameters), *parameters), alpha=0.17, beta=1)
+
+
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "image that is also joined": (noise(7, 3, 3, 3), _image_read_twice(lambda b, x: b.concat([x, -x], 0))),
+    "hard sigmoid of steps": (np.arange(-84, 84, dtype=np.int8).reshape(3, 7, 8, 1), _hard_sigmoid_of_steps),
     "sum shifted by row": (noise(2, 16, 5), lambda b, x: b.reduce_l1(x, axes=[0]) - noise(16, 1)),
     "sum with a slope by row": (
         noise(4, 4, 4),

@@ -3,7 +3,7 @@ import pytest
 
 import webnn_native as webnn
 
-from ..helpers import assert_as_reference, needs, run
+from ..helpers import assert_as_reference, needs, noise, run
 from .misread_graphs import MISREAD
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
@@ -31,3 +31,16 @@ def test_a_scalar_input_beside_a_named_one(backend):
     for rows in (2, 5):
         feeds = {"factor": np.array(2, np.float32), "x": np.ones((rows, 3), np.float32)}
         np.testing.assert_array_equal(context.compute(graph, feeds)["y"], np.full((rows, 3), 2))
+
+
+def test_a_channels_last_image_that_is_also_reshaped_into_an_output(backend):
+    def results(context):
+        b = webnn.MLGraphBuilder(context)
+        image = b.tanh(b.input("x", [7, 3, 3, 3]))
+        convolved = b.conv2d(image, b.constant(noise(8, 3, 3, 3)), padding=[1] * 4, input_layout="nhwc")
+        graph = b.build({"convolved": convolved, "view": b.reshape(image, [3, 7, 3, 3])})
+        return context.compute(graph, {"x": noise(7, 3, 3, 3)})
+
+    found = results(needs(backend, threads=1))
+    for name, expected in results(needs("reference")).items():
+        np.testing.assert_allclose(found[name], expected, 1e-4, 2e-5)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...ir import dims
-from ...ir.data_types import INTEGER_RANGE, NIBBLES, STORAGE, Array
+from ...ir.data_types import INTEGER_RANGE, NIBBLES, STORAGE, Array, value_range
 from ...ir.dims import Dim
 from ...ir.graph import Graph, Node, Value
 from .library import import_runtime, tensor_over
@@ -122,6 +122,13 @@ class Emitter:
     def rounded_here(self, x: Operand) -> Port:
         """Changes no float, but stops a rewrite across it, such as of `(x - a) * b` into `x * b - a * b`."""
         return self.op("Maximum", -math.inf, x)
+
+    def copied(self, x: Value) -> Value:
+        """The same numbers, in memory of their own."""
+        copy = Value(x.shape, x.data_type)
+        self.bind(copy, self.op("Maximum", self.filled(value_range(held_type(x.data_type))[0], x.data_type), x))
+        self.varying.add(copy)
+        return copy
 
     def absolute(self, x: Operand) -> Port:
         """OpenVINO moves the Abs of a vector in front of the Concat that made it, even if that has other readers."""

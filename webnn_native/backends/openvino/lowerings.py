@@ -90,7 +90,18 @@ def _clamp(e: Emitter, input: Value, min_value: float, max_value: float) -> Port
         return e.op("Maximum", float(min_value), input)
     if min_value == -math.inf:
         return e.op("Minimum", float(max_value), input)
-    return e.op("Clamp", input, min=float(min_value), max=float(max_value))
+    # On quantised values it would round the bounds to whole steps.
+    x = e.rounded_here(input) if e.integer_kernels and _is_dequantized(e, input) else input
+    return e.op("Clamp", x, min=float(min_value), max=float(max_value))
+
+
+def _is_dequantized(e: Emitter, x: Value) -> bool:
+    """Whether it is, but for a scale, a shift or a movement."""
+    while node := e.maker(x, "add", "sub", "mul", "div", "max_pool2d", "relu", "reshape", "slice", "transpose"):
+        if len(terms := e.varying.intersection(node.inputs)) != 1:
+            return False
+        (x,) = terms
+    return e.maker(x, "concat", "dequantize_linear") is not None
 
 
 def _prelu(e: Emitter, input: Value, slope: Value) -> Port:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
+from .aliases import needed_copies
 from .emitter import ELEMENT_TYPES, PRODUCTS, Emitter
 from .library import import_runtime
 from .lowerings import LOWERINGS
@@ -17,9 +18,11 @@ class WrittenModel(NamedTuple):
 
 def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: bool = False) -> WrittenModel:
     ov, e = import_runtime(), Emitter(graph, rounds_float16=rounds_float16, integer_kernels=integer_kernels)
-    unfused = misfused_results(graph, e.varying)
+    unfused, copies = misfused_results(graph, e.varying), needed_copies(graph)
     for index, node in enumerate(graph.nodes):
-        made = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
+        stand_ins = {value: e.copied(value) for value in copies.get(node, ()) if value in e.varying}
+        reader = node.with_inputs(tuple(stand_ins.get(value, value) for value in node.inputs))
+        made = LOWERINGS[node.op](e, **reader.arguments(lambda value: value))
         for value, port in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             e.bind(value, e.rounded_here(port) if value in unfused else port)
             if node.op in PRODUCTS:  # To find its kernel in the compiled model.
