@@ -47,6 +47,7 @@ def create_context(
     fallback: bool = True,
     cache_dir: str | os.PathLike[str] | None = None,
     backend_options: Mapping[str, Any] | None = None,
+    skip_padding: bool = False,
 ) -> "MLContext":
     """Choose where graphs will run.
 
@@ -64,6 +65,8 @@ def create_context(
             If not, it raises `NotSupportedError`.
         cache_dir: A folder in which backends may keep compiled graphs. Nothing lasting is written without one.
         backend_options: Options that only the chosen backend has.
+        skip_padding: True says that nobody reads a model's outputs at the positions which its `attention_mask` hides.
+            They become zeros and cost no time. A model for which a trial does not show that to be safe runs whole.
     """
     call = Call(None, "create_context", "")
     if not isinstance(backend, str):
@@ -90,6 +93,7 @@ def create_context(
         "device": demanded,
         "accelerated": accelerated,
         "fallback": fallback,
+        "skip_padding": call.flag("skip_padding", skip_padding),
         **vars(settings),
     }
     arguments["backend_options"] = arguments.pop("options")

@@ -28,6 +28,7 @@ from .importers.state import State, has_state
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
 from .ops import MLOperand
+from .padding import PaddingSkipper
 from .placement import Placement
 from .runtime.executable import DeviceLost
 from .signature import MLOperandDescriptor, check_names
@@ -59,6 +60,7 @@ class Model:
         for name, variable in self._state.variables.items() if self._state else ():
             del self._inputs[name]
             self._outputs = {key: found for key, found in self._outputs.items() if key != variable.output}
+        self._skipper = PaddingSkipper(compiled, self._inputs) if context._arguments.get("skip_padding") else None
         self._last_placement = Placement(())  # Kept past `destroy`.
         self._token = os.urandom(16).hex()  # Tells a worker that two pickles are of one model.
         context._adopt(self)
@@ -96,7 +98,8 @@ class Model:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Build whatever these inputs need, and run it. Inputs are taken as by `MLContext.compute`, and bool too."""
         try:
-            run = self._live()[1].run
+            compiled = self._live()[1]
+            run = (self._skipper or compiled).run
             return run(inputs) if (state := self._state) is None else state.run(run, inputs)
         except DeviceLost as error:
             self._context._lose(str(error))
@@ -152,7 +155,7 @@ class Model:
 
     def destroy(self) -> None:
         """Let go of the model's builds and weights. A run that is under way finishes first."""
-        self._last_placement, self._parts, self._state = self.placement, None, None
+        self._last_placement, self._parts, self._state, self._skipper = self.placement, None, None, None
 
     def __enter__(self) -> Self:
         return self

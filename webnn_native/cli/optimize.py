@@ -38,6 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="repeatable; all by default. A single one is used even if it is slower here",
     )
     group.add_argument("--device", choices=DEVICES, help="the best one that there is, by default")
+    group.add_argument(
+        "--skip-padding", action="store_true", help="hidden positions cost no time and count in no error"
+    )
     group.add_argument("--threads", type=int, metavar="N", help="on the CPU; the runtime chooses by default")
 
 
@@ -47,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         raise options.UsageError("--plot needs Matplotlib; install it with: pip install matplotlib")
     files = _example_files(args.examples)
-    model = options.load_model(args, create_context(device=args.device, threads=args.threads))
+    model = options.load_model(
+        args, create_context(device=args.device, threads=args.threads, skip_padding=args.skip_padding)
+    )
     with options.blaming_the_file():
         protect_inputs(filter(None, (args.out, args.json, args.plot)), files)
         examples = [read_feeds([Feed(None, path)], model.inputs) for path in files]

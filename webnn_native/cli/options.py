@@ -101,6 +101,9 @@ def add_context_options(parser: argparse.ArgumentParser, several_backends: bool 
     group.add_argument("--device", choices=DEVICES, help="the best one that there is, by default")
     group.add_argument("--precision", choices=PRECISIONS, help="exact by default, but float16 on an NPU")
     group.add_argument("--threads", type=int, metavar="N", help="on the CPU; the runtime chooses by default")
+    group.add_argument(
+        "--skip-padding", action="store_true", help="give zeros where the attention mask hides a position"
+    )
     group.add_argument("--no-fallback", action="store_true", help="fail rather than run anything on another backend")
     add_cache_dir(group)
     group.add_argument("--no-cache", action="store_true", help="neither read nor write compiled graphs")
@@ -159,6 +162,7 @@ def context_options(args: argparse.Namespace) -> dict[str, Any]:
         "device": args.device,
         "precision": args.precision,
         "threads": args.threads,
+        "skip_padding": args.skip_padding,
         "fallback": not args.no_fallback,
         "cache_dir": None if args.no_cache else args.cache_dir,
         "backend_options": dict(args.backend_option),

@@ -17,6 +17,7 @@ from ..errors import FallbackWarning, NotSupportedError
 from ..ir.data_types import Array
 from ..model import Model
 from ..ops.call import Call
+from ..padding import padding_of
 from .accuracy import NAMED_METRICS
 from .examples import read_examples
 
@@ -108,8 +109,14 @@ def optimize(
         best.speedup[1:],
         len(trials.held_out),
         best.figures,
+        0.0 if model._skipper else _share_of_padding(model, given),
     )
     return result
+
+
+def _share_of_padding(model: Model, examples: Sequence[Mapping[str, Any]]) -> float:
+    paddings = (padding_of(example, model.outputs) for example in examples)
+    return sum(1 - float(padding.visible.mean()) for padding in paddings if padding) / len(examples)
 
 
 def _choices(call: Call, name: str, given: Any, choices: Sequence[str]) -> list[str] | None:

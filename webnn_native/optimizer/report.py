@@ -12,6 +12,7 @@ from ..text import printable, table
 from ..tools.reports import save_figure, save_json
 
 _MAX_LISTED = 20
+_NOTABLE_PADDING = 0.1
 
 
 class Trial(NamedTuple):
@@ -51,6 +52,7 @@ class Optimization:
     speedup_interval: tuple[float, float] = (0.0, math.inf)
     _held_out: int = 0
     _figures: Mapping[str, Mapping[str, float]] | None = None
+    _padding: float = 0.0  # The share of the examples' positions, if it was not skipped.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it all as JSON."""
@@ -95,6 +97,11 @@ class Optimization:
         trials = (t._replace(speedup=_cell(t.speedup, ".2f"), error=_cell(t.error, ".3g")) for t in self._trials)
         for name, figures in list((self._figures or {}).items())[:_MAX_LISTED]:
             summary += f"\n{printable(name)}: {', '.join(_in_words(figures))}."
+        if _NOTABLE_PADDING < self._padding < 1:
+            summary += (
+                f"\n{self._padding:.0%} of the examples' positions are padding. With skip_padding=True on the context, "
+                f"it would be up to {1 / (1 - self._padding):.1f} times as fast again."
+            )
         parts = [summary, table(("backend", "precision", "operators", "speed", "error", "outcome"), trials)]
         if self._kept:
             rows = ((*kept[:3], _cell(kept.error, ".3g")) for kept in self._kept[:_MAX_LISTED])

@@ -119,7 +119,7 @@ class Search:
         if not analysis.structure.operators or set(self._precisions) == {"exact"}:
             return
         trials.doing, latest = "calibrating", time.monotonic() + _CALIBRATION_SHARE * trials.seconds_left
-        with trials.build(analysis.watching, self._exact_context()) as model:
+        with trials.build(analysis.watching, self._exact_context(), whole=True) as model:
             for example in self._watched:
                 analysis.observe({**example, **trials.run(model, example)})
                 if time.monotonic() > latest:

@@ -40,11 +40,12 @@ def measure_sensitivity(
         allowed = min(_SHARE_OF_TIME * trials.seconds_left, _MAX_SECONDS)
         latest = start + trials.seconds_left / 2
         for done, example in enumerate(trials.examples[:_MAX_EXAMPLES], 1):
-            base = trials.run(model, {**example, name: closed})
+            base = trials.judged(trials.run(model, {**example, name: closed}), example)
             for index in itertools.takewhile(lambda _: time.monotonic() < latest, range(len(operators))):
                 gates = closed.copy()
                 gates[index] = 1
-                harms[index].append(trials.judge.harm(trials.run(model, {**example, name: gates}), base))
+                got = trials.judged(trials.run(model, {**example, name: gates}), example)
+                harms[index].append(trials.judge.harm(got, base))
             if (time.monotonic() - start) * (done + 1) / done > allowed:
                 break
     means = {o: np.nan_to_num(np.mean(own, 0), nan=math.inf).clip(0, 1e12) for o, own in zip(operators, harms) if own}

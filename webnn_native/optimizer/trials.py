@@ -12,6 +12,7 @@ from ..context import MLContext, create_context
 from ..errors import OperationError, ValidationError
 from ..importers.onnx.editable import EditableModel, EditedSource
 from ..model import Model
+from ..padding import padding_of
 from .accuracy import Judge, Metric, Results, Verdict, as_number
 from .examples import BadExample, split
 
@@ -48,7 +49,7 @@ class Trials:
         self.exact: list[Results] = []
         self.doing = ""
         self.calibrating, self.held_out = split(examples)
-        self.judge = Judge(original.outputs, metric)
+        self.judge, self._has_own_metric = Judge(original.outputs, metric), callable(metric)
         self._original, self._evaluate, self._exact_score, self._show = original, evaluate, math.nan, show
         self._deadline = time.monotonic() + seconds
         # A runtime cannot be stopped in a build or a run, so none is begun that is likely to end too late.
@@ -81,14 +82,19 @@ class Trials:
         return Model(EditedSource(model, self._original._name), context)
 
     def build(
-        self, write: Callable[[], EditableModel], context: MLContext, more: Mapping[str, Any] | None = None
+        self,
+        write: Callable[[], EditableModel],
+        context: MLContext,
+        more: Mapping[str, Any] | None = None,
+        whole: bool = False,
     ) -> Model:
-        """It has run once. `more` has the inputs that the examples lack."""
+        """It has run once. `more` has the inputs that the examples lack. If `whole`, it skips no padding."""
         self._require(self.slowest_build)
         written = write()
         self._require(self.slowest_build)
         start = time.monotonic()
         model = self.load(written, context)
+        model._skipper = None if whole else model._skipper
         self._run(model, {**self.examples[0], **more} if more else self.examples[0])
         self.slowest_build, self._last_run = max(self.slowest_build, time.monotonic() - start), 0.0
         return model
@@ -100,10 +106,19 @@ class Trials:
         self._last_run = time.monotonic() - start
         return results
 
+    def judged(self, results: Results, inputs: Mapping[str, Any]) -> Results:
+        """Without the positions that nobody reads, but for a metric of the user's, which gets zeros there."""
+        original = self._original
+        if original._skipper is None or (padding := padding_of(inputs, original.outputs)) is None:
+            return results
+        if self._has_own_metric:
+            return padding.hide(results)
+        return {n: value[padding.visible][None] if padding.spans(n, value) else value for n, value in results.items()}
+
     def learn_exact(self, model: Model) -> Verdict:
         """Keeps the results that all others are held against. A metric need not give 0 for these."""
         for example in self.examples:
-            self.exact.append(self.run(model, example))
+            self.exact.append(self.judged(self.run(model, example), example))
             self.judge.observe(self.exact[-1])
         if self._evaluate is not None:
             self._exact_score = as_number(self._evaluate(model), "evaluate")
@@ -117,7 +132,10 @@ class Trials:
         """On the examples that calibration did not see. The others have to be within `max_error` too."""
 
         def on(indices: Sequence[int], is_bound: bool) -> Verdict:
-            return self.judge.verdict(((self.run(model, self.examples[i]), self.exact[i]) for i in indices), is_bound)
+            return self.judge.verdict(
+                ((self.judged(self.run(model, self.examples[i]), self.examples[i]), self.exact[i]) for i in indices),
+                is_bound,
+            )
 
         verdict = on(self.held_out, is_bound=True)
         if self._evaluate is not None:

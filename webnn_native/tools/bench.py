@@ -144,7 +144,7 @@ def bench(
     if names is not None and not names:
         call.fail("backends must name at least one")
     feeds = feeds_for(target, inputs)
-    reference, stock = record(target, feeds), stock_for(target)
+    reference, stock = record(target, feeds, bool(context_options.get("skip_padding"))), stock_for(target)
     starts: dict[_Key, Callable[[], _Started]] = {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
@@ -212,7 +212,7 @@ def _start_backend(
     def build() -> Run:
         nonlocal built
         built, run = again_on(target, feeds, context)
-        if isinstance(built, Model) and reference.on_host:  # Only a run tells the shapes of its pieces.
+        if isinstance(built, Model) and (reference.on_host or reference.padding):  # Only a run tells its shapes.
             built.warmup(feeds)
         elif isinstance(built, Model):
             built = built.build(inputs=feeds)
@@ -228,7 +228,7 @@ def _start_backend(
 
 def _finished(started: _Started, times: Sequence[float], peer: Sequence[float] | None, reference: Recording) -> _Row:
     median, p95 = map(float, np.percentile(times, [50, 95]))
-    outputs = as_arrays(started.run())
+    outputs = reference.hide(as_arrays(started.run()))
     differences = reference.differences(outputs, started.tolerances.with_steps)
     error = np.inf
     if not any(found.problem for found in differences.values()):

@@ -17,6 +17,7 @@ from ..errors import FallbackWarning
 from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Origin, Value
 from ..ir.weights import Weight
+from ..padding import Padding, padding_of
 from ..runtime.executable import Executable, HostExecutable
 from .differences import Difference, Tolerance, incomparable
 from .targets import Target, again_on, as_arrays
@@ -41,6 +42,7 @@ class Recording(NamedTuple):
     outputs: dict[str, Array]
     pieces: list[Piece]
     on_host: list[Origin]
+    padding: Padding | None = None  # Its hidden positions are zeros in `outputs`, and count in no difference.
 
     @property
     def whole(self) -> Piece | None:
@@ -63,11 +65,16 @@ class Recording(NamedTuple):
             name: rule(self.value_of(name)).compare(result, self.outputs[name])
             if name in self.outputs
             else incomparable("the reference has no such part")
-            for name, result in results.items()
+            for name, result in self.hide(results).items()
         }
 
+    def hide(self, results: Mapping[str, Array]) -> Mapping[str, Array]:
+        return self.padding.hide(results) if self.padding else results
 
-def record(target: Target, feeds: Mapping[str, Array], disturbed: bool = False) -> Recording:
+
+def record(
+    target: Target, feeds: Mapping[str, Array], skip_padding: bool = False, disturbed: bool = False
+) -> Recording:
     """If `disturbed`, each sum is rounded as another runtime might round it, which shows how much that matters."""
     backend = _Recorder(disturbed)
     with (
@@ -76,8 +83,10 @@ def record(target: Target, feeds: Mapping[str, Array], disturbed: bool = False) 
     ):
         context._candidates = context._candidates._replace(chains=[[backend]])
         copy, run = again_on(target, feeds, context)
-        outputs = as_arrays(run())
-        return Recording(outputs, backend.pieces, [origin for origin, s in copy.placement._sites if s.backend == HOST])
+        padding = padding_of(feeds, target.outputs) if skip_padding else None
+        outputs = as_arrays(padding.hide(run()) if padding else run())
+        on_host = [origin for origin, site in copy.placement._sites if site.backend == HOST]
+        return Recording(outputs, backend.pieces, on_host, padding)
 
 
 class _Recorder(ReferenceBackend):

@@ -22,9 +22,16 @@ _VACUOUS_SHARE = 0.1  # Of an output's size. If rounding may explain that much, 
 
 
 class Baseline:
-    def __init__(self, target: Target, feeds: dict[str, Array], rtol: float | None, atol: float | None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        feeds: dict[str, Array],
+        rtol: float | None,
+        atol: float | None,
+        skip_padding: bool = False,
+    ) -> None:
         self.target, self.feeds, self.rtol, self.atol = target, feeds, rtol, atol
-        self.recording = record(target, feeds)
+        self.recording = record(target, feeds, skip_padding)
         self.outputs = self.recording.outputs
 
     def tolerances(self, precision: str, half: bool = False) -> Tolerances:
@@ -58,7 +65,7 @@ class Baseline:
         spread, expected = self._spread(output), self.outputs[output]
         if spread == np.inf or actual.shape != expected.shape or not spread:
             return spread == np.inf
-        return root_mean_square(errors(actual, expected)) <= _SPREADS * spread
+        return root_mean_square(errors(self.recording.hide({output: actual})[output], expected)) <= _SPREADS * spread
 
     def is_unstable(self, output: str) -> bool:
         """Whether it is random, or so sensitive that no two runtimes have to agree on it."""
@@ -77,4 +84,4 @@ class Baseline:
 
     @functools.cached_property
     def _disturbed(self) -> Recording:
-        return record(self.target, self.feeds, disturbed=True)
+        return record(self.target, self.feeds, self.recording.padding is not None, disturbed=True)

@@ -65,7 +65,7 @@ def parity(
         "atol": atol,
     }
     try:
-        baseline = Baseline(target, feeds, rtol, atol)
+        baseline = Baseline(target, feeds, rtol, atol, bool(context_options.get("skip_padding")))
     except IndexError as error:
         rejected = Mismatch("reference", None, None, "outside", [f"the model rejects these inputs: {error}"])
         return ParityReport([Comparison("reference", "cpu", "failed", None, "", rejected)], settings, files_of(target))
