@@ -102,9 +102,16 @@ def _hard_sigmoid_of_steps(b, x):
     return b.hard_sigmoid(b.dequantize_linear(b.quantize_linear(product, *parameters), *parameters), alpha=0.17, beta=1)
 
 
+def _query_read_again(b, x):
+    query = b.tanh(x)
+    total = b.softmax(query @ b.transpose(b.sin(x), permutation=[0, 1, 3, 2]) * 0.25, 3) @ b.cos(x) + query
+    return total * total
+
+
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "query read again after its attention": (noise(2, 17, 5, 8), _query_read_again),
     "image that is also joined": (noise(7, 3, 3, 3), _image_read_twice(lambda b, x: b.concat([x, -x], 0))),
     "hard sigmoid of steps": (np.arange(-84, 84, dtype=np.int8).reshape(3, 7, 8, 1), _hard_sigmoid_of_steps),
     "sum shifted by row": (noise(2, 16, 5), lambda b, x: b.reduce_l1(x, axes=[0]) - noise(16, 1)),

@@ -92,16 +92,6 @@ def _quantization_slack(node, inputs):
     return 1.0 if x.error.any() else np.where(near_tie, 1 + np.minimum(steps, 2**32) * 1e-6, 0)
 
 
-def _is_huge_swish(a, b):
-    """The one hole in finite values that docs/parity.md lists: it is not worth a clamp in every swish."""
-    return any(
-        x.array.shape == gate.array.shape
-        and np.abs(x.array).max() > 1e26
-        and np.allclose(gate.array, 1 / (1 + np.exp(-x.array)))
-        for x, gate in ((a, b), (b, a))
-    )
-
-
 def _check_inputs(node, inputs):
     op, first = node.op, inputs[0].array
     for value, (array, error) in zip(node.inputs, inputs):
@@ -117,8 +107,6 @@ def _check_inputs(node, inputs):
             least, most = (1e-37, np.inf) if op in ELEMENTWISE | _EXACT | {"softmax"} else (1e-15, 1e12)
             if ((size > most) | ((size < least) & (size > 0))).any():
                 raise Unspecified
-    if op == "mul" and node.data_type == "float32" and _is_huge_swish(*inputs):
-        raise Unspecified
     if op in ("div", "reciprocal", "pow", "tan"):  # A bound means nothing if there is a pole within it.
         array, error = inputs[op == "div"]
         margin = 4 * error + (np.abs(array) * 1e-5 if op == "tan" else 0)

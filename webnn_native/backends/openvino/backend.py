@@ -14,7 +14,7 @@ from ...ir.dims import NeedsNumber
 from ...ir.graph import Graph, Origin
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
-from . import kernel_caches, library, precision
+from . import kernel_caches, library, precision, snippets
 from .model import write_model
 from .request import Request
 from .table import BFLOAT16_TARGET, TARGET
@@ -121,6 +121,8 @@ class OpenVinoBackend(Backend):
             # Pinned, every model would take the same first cores, however busy they are.
             config |= {"NUM_STREAMS": "1", "ENABLE_CPU_PINNING": False}
             config["CPU_RUNTIME_CACHE_CAPACITY"] = str(kernel_caches.capacity(graph))
+            if snippets.crashes_on(graph):
+                config["SNIPPETS_MODE"] = "DISABLE"
             if self.settings.threads:
                 config |= {"INFERENCE_NUM_THREADS": self.settings.threads, "ENABLE_HYPER_THREADING": True}
         return config | dict(self._own_config)
