@@ -111,6 +111,10 @@ def _query_read_again(b, x):
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "image scaled by column": (
+        noise(5, 5, 8, 3),
+        lambda b, x: b.conv2d(x * noise(5, 1, 3), b.constant(noise(2, 5, 3, 3))),
+    ),
     "query read again after its attention": (noise(2, 17, 5, 8), _query_read_again),
     "image that is also joined": (noise(7, 3, 3, 3), _image_read_twice(lambda b, x: b.concat([x, -x], 0))),
     "hard sigmoid of steps": (np.arange(-84, 84, dtype=np.int8).reshape(3, 7, 8, 1), _hard_sigmoid_of_steps),

@@ -112,6 +112,9 @@ def _prelu(e: Emitter, input: Value, slope: Value) -> Port:
 def _reduce(op: str) -> Lowering:
     def lower(e: Emitter, input: Value, axes: Sizes, keep_dimensions: bool) -> Port:
         axes = sorted(axes)
+        if all(input.shape[axis] == 1 for axis in axes):  # It would make this a reshape, and may misplace the axes.
+            x = e.absolute(input) if op in ("ReduceL1", "ReduceL2") else e.port(input)
+            return x if keep_dimensions else e.squeeze(x, axes)
         if e.maker(input, "reduce_mean", "reduce_sum"):  # It would merge the stages of a long sum again.
             return e.op(op, e.rounded_here(input), axes, keep_dims=keep_dimensions)
         if keep_dimensions and e.maker(input, "reshape"):  # It would move the reshape behind, and misplace the axes.
@@ -168,6 +171,16 @@ def _margin(e: Emitter, x: Value) -> int:
     return margin
 
 
+def _is_scaled_by_position(e: Emitter, image: Value) -> bool:
+    """Whether it is a product with a constant that varies along another axis than the channels."""
+    channels = 1
+    while move := e.maker(image, "transpose"):
+        image, channels = move.inputs[0], move.options["permutation"][channels]
+    product = e.maker(image, "mul")
+    factors = [] if product is None else [value for value in product.inputs if value not in e.varying]
+    return any(size != 1 and axis != channels for f in factors for axis, size in enumerate(f.shape, 4 - f.rank))
+
+
 def _convolution(op: str) -> Lowering:
     def lower(
         e: Emitter,
@@ -181,6 +194,8 @@ def _convolution(op: str) -> Lowering:
         **sliding: Sizes,
     ) -> Port:
         x, kernel, sizes = e.port(input), e.port(filter), list(filter.shape)
+        if _is_scaled_by_position(e, input):  # It would scale the filter instead, if the shapes happen to fit.
+            x = e.rounded_here(x)
         reaches = dims.numbers(map(windows.reach, filter.sizes[2:], sliding["dilations"]))
         is_padded_apart = op == "Convolution" and any(pad >= reaches[i // 2] for i, pad in enumerate(padding))
         if is_padded_apart:  # Its rewrites of small filters forget padding that fills a whole window.
