@@ -23,7 +23,8 @@ _STATEMENTS = [
     "{a}.add_(1)", "{a}.mul_(-0.5)", "{a}.copy_({b}.clone())", "{a}[0] = 3", "{a}[..., 1:] *= 2", "{a}.relu_()",
     "{a}.add_({b} * 2)", "{a}.clamp_(-1, 1)", "{a}.uniform_()", "{a}.normal_()", "{a}[-1].zero_()", "{a}.t_()",
     "{a}.unsqueeze_(0)", "torch.add({b}, 1, out={a}) if {a}.shape == {b}.shape else None", "{a}.data.sub_(2)",
-    "{a}[torch.tensor([0])] += 1", "{a}.mul_(scale)", "{a}.bernoulli_(0.5)",
+    "{a}[torch.tensor([0])] += 1", "{a}.mul_(scale)", "{a}.bernoulli_(0.5)", "{a}.tril_()",
+    "{a}.masked_fill_({b} > 0, 2)", "{a}.cumsum_(0)",
 ]  # fmt: skip
 _BREAKS = ["torch._dynamo.graph_break()", "if {a}.sum() > 0.123: {b}.add_(1)"]
 

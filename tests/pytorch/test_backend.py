@@ -108,6 +108,20 @@ def test_inputs_that_overlap_only_in_a_later_call():
     assert_like_eager(lambda a, b: (a.add_(1), b * 2)[1], *makers)
 
 
+def test_writes_to_views_with_dynamic_shapes():
+    def overlapping():
+        x = torch.randn(5, 4)
+        return x[1:], x.t()
+
+    assert_like_eager(lambda a, b: a.relu_().sum() + b, overlapping, dynamic=True)
+    assert_like_eager(lambda a, b: (a.data.sub_(2), b * 2)[1], overlapping, dynamic=True)
+    assert_like_eager(lambda x: x[..., -1].add_(1), lambda: [torch.randn(6, 4)[1:]], dynamic=True)
+
+
+def test_a_write_keeps_the_strides():
+    assert_like_eager(lambda x: (torch.add(x, 1, out=x.t() * 2), (x.t() * 2).tril_()), lambda: [torch.randn(3, 3)])
+
+
 def test_sizes_and_numbers_that_vary(exports):
     def function(x, count, factor):
         half = x[:, : -(-x.shape[1] // 2)]
@@ -147,6 +161,14 @@ def test_writes_through_views_that_have_no_inverse():
 def test_an_empty_cache_does_not_split_the_graph(exports):
     assert_like_eager(lambda past, x: torch.cat([past, x * 2], 1).tanh(), lambda: (torch.empty(0), torch.randn(2, 3)))
     assert len(exports) == 1
+
+
+def test_global_pooling_in_channels_last_is_no_hazard(exports):
+    def function(x):
+        return functional.adaptive_avg_pool2d((x * 2).relu_(), 1).add_(1)
+
+    assert_like_eager(function, lambda: [torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)])
+    assert exports
 
 
 def test_types_that_stay_eager(exports):

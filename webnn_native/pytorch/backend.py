@@ -7,7 +7,7 @@ around it. `partition` then gives WebNN the operators that it computes as PyTorc
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning
 from .fast_paths import expand_fast_paths
-from .hazards import Hazards
+from .hazards import Hazards, cannot_be_traced, changes_layouts, overlap
 from .partition import partition
 from .piece import fall_back
 
@@ -37,13 +37,14 @@ def compile_graph(
             stacklevel=1,
         )
         return graph.forward
+    if cannot_be_traced(graph, example_inputs):
+        return graph.forward
     try:
         return _compile(graph, example_inputs, context)
     except RestartAnalysis:  # Dynamo is asked to trace again, with a Python float as a constant.
         raise
     except Exception as error:
-        if not _overlap(example_inputs, range(len(example_inputs))):  # It refuses some writes to shared memory.
-            fall_back(context, error)
+        fall_back(context, error)
         return graph.forward
 
 
@@ -53,10 +54,11 @@ def _compile(graph: GraphModule, example_inputs: Sequence[Any], context: MLConte
 
     def compile_aten(aten: GraphModule, inputs: Sequence[Any]) -> Any:
         nonlocal is_faithful
-        # AOTAutograd merges inputs that overlap and unwraps tensor subclasses, after which positions mean other things.
+        facts = torch._guards.TracingContext.get().fw_metadata
+        written.extend(index for index, fact in enumerate(facts.input_info) if fact.mutates_data)
+        # AOTAutograd unwraps tensor subclasses, after which positions mean other things.
         is_faithful = len(inputs) == len(example_inputs) and hazards.survive(aten.graph)
-        facts = torch._guards.TracingContext.get().fw_metadata.input_info
-        written.extend(index for index, fact in enumerate(facts) if fact.mutates_data)
+        is_faithful = is_faithful and not changes_layouts(graph.graph, aten.graph, written, facts.output_info)
         weights = [i for i, example in enumerate(example_inputs) if _is_weight(example) and i not in written]
         return make_boxed_func(partition(aten, weights, context) if is_faithful else aten)
 
@@ -76,7 +78,7 @@ def _compile(graph: GraphModule, example_inputs: Sequence[Any], context: MLConte
     if not written:
         return compiled
     # Nothing guards a graph that was traced with separate inputs against a call in which they share memory.
-    return lambda *args: (graph.forward if _overlap(args, written) else compiled)(*args)
+    return lambda *args: (graph.forward if overlap(args, written) else compiled)(*args)
 
 
 def _records_gradients(graph: GraphModule) -> bool:
@@ -87,18 +89,3 @@ def _records_gradients(graph: GraphModule) -> bool:
 def _is_weight(example: Any) -> bool:
     """Dynamo marks a module's buffers as static inputs."""
     return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
-
-
-def _overlap(args: Sequence[Any], written: Collection[int]) -> bool:
-    """By address, since two storages may wrap one NumPy array."""
-    storages = {
-        index: arg.untyped_storage()
-        for index, arg in enumerate(args)
-        if isinstance(arg, torch.Tensor) and arg.layout == torch.strided
-    }
-    spans = {index: (storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for index, storage in storages.items()}
-    return any(
-        index != other and start < spans[index][1] and spans[index][0] < end
-        for index in spans.keys() & written
-        for other, (start, end) in spans.items()
-    )
