@@ -37,10 +37,8 @@ def compile_graph(
             stacklevel=1,
         )
         return graph.forward
-    if cannot_be_traced(graph, example_inputs):
-        return graph.forward
     try:
-        return _compile(graph, example_inputs, context)
+        return graph.forward if cannot_be_traced(graph, example_inputs) else _compile(graph, example_inputs, context)
     except RestartAnalysis:  # Dynamo is asked to trace again, with a Python float as a constant.
         raise
     except Exception as error:
