@@ -56,7 +56,7 @@ class Machine:
                 feeds = {key: x.astype(np.float16).astype(x.dtype) for key, x in feeds.items()}
             return real.run(names, feeds, *rest)
 
-        return types.SimpleNamespace(run=run)
+        return types.SimpleNamespace(_sess=types.SimpleNamespace(run=run))
 
 
 @pytest.fixture
