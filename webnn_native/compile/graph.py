@@ -210,7 +210,7 @@ class CompiledGraph(Executable):
         """
         backends = {site.backend for site in program.sites.values()}
         if not self._candidates.fallback or not (isinstance(error, PastLimit) or "openvino" in backends):
-            raise error
+            raise OverflowError(*error.args) from None
         cause = str(error) if isinstance(error, PastLimit) else "openvino has no int64, and an input does not fit int32"
         program = self._on_the_cpu.program(sizes).as_fallback(cause)
         self._sites = program.sites
