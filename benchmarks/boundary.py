@@ -1,4 +1,4 @@
-"""The cost of crossing into a runtime: narrowing int64 against NumPy, and one tiny operator against a stock session."""
+"""The cost of crossing into a runtime: narrowing int64 against NumPy, and one tiny operator against a session."""
 
 import statistics
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import baseline_session, interleave, speed
 
 import webnn_native as webnn
 from webnn_native.ir.arrays import convert
@@ -42,10 +42,10 @@ def one_operator() -> list[object]:
     graph = builder.build({"y": builder.relu(builder.input("x", [4]))})
     with tempfile.TemporaryDirectory() as folder:
         graph.export(Path(folder, "relu.onnx"))
-        stock = stock_session(Path(folder, "relu.onnx"), threads=2)
+        baseline = baseline_session(Path(folder, "relu.onnx"), threads=2)
     inputs = {"x": np.ones(4, np.float32)}
     times = interleave(
-        {"peer": lambda: stock.run(None, inputs), "ours": lambda: context.compute(graph, inputs)},
+        {"peer": lambda: baseline.run(None, inputs), "ours": lambda: context.compute(graph, inputs)},
         rounds=60,
         repeats=500,
     )

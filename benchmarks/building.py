@@ -1,4 +1,4 @@
-"""What building costs: from a file to the first answer beside stock ONNX Runtime, and how our passes scale.
+"""What building costs: from a file to the first answer beside ONNX Runtime, and how our passes scale.
 
 Each MODEL.onnx needs one set of inputs in MODEL.npz beside it.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import baseline_session, interleave, speed
 
 import webnn_native as webnn
 
@@ -19,10 +19,10 @@ def first_answer(path: Path) -> list[object]:
     inputs, context = dict(np.load(path.with_suffix(".npz"))), webnn.create_context(backend="onnxruntime", threads=2)
     runs = {
         "ours": lambda: webnn.load_onnx(path, context).run(inputs),
-        "stock": lambda: stock_session(path, threads=2).run(None, inputs),
+        "baseline": lambda: baseline_session(path, threads=2).run(None, inputs),
     }
     times = interleave(runs, rounds=5)
-    return [f"first answer, {path.stem}", "stock", statistics.median(times["stock"]), 1 / speed(*times.values())]
+    return [f"first answer, {path.stem}", "baseline", statistics.median(times["baseline"]), 1 / speed(*times.values())]
 
 
 def through_every_pass(operators: int, path: Path) -> None:

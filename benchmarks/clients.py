@@ -3,7 +3,7 @@
     pip install rapidocr magika piper-tts fastembed
     python benchmarks/clients.py [--threads N] [--rounds N] [CLIENT ...]
 
-Each does a whole job, its own pre- and post-processing included, on stock ONNX Runtime and under each patch in turn.
+Each does a whole job, its own pre- and post-processing included, on ONNX Runtime and under each patch in turn.
 With `--rounds 0` it only compares the answers. Piper's voice and MiniLM come from the Hugging Face Hub.
 """
 
@@ -82,8 +82,8 @@ CLIENTS = {client.__name__: client for client in (rapidocr, magika, piper, faste
 
 
 @contextlib.contextmanager
-def stock_with(threads: int) -> Iterator[None]:
-    """Stock sessions at the same threads, which do not spin after a run and slow whatever is timed next."""
+def baseline_with(threads: int) -> Iterator[None]:
+    """Baseline sessions at the same threads, which do not spin after a run and slow whatever is timed next."""
     import onnxruntime
 
     initialize = onnxruntime.InferenceSession.__init__
@@ -115,19 +115,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
     for client in args.clients:
-        with stock_with(args.threads):
-            jobs = {"stock": CLIENTS[client]()}
-            answers = {"stock": jobs["stock"]()}
+        with baseline_with(args.threads):
+            jobs = {"baseline": CLIENTS[client]()}
+            answers = {"baseline": jobs["baseline"]()}
         for name in args.patch or PATCHES:
             with webnn.patch_onnxruntime(threads=args.threads, **PATCHES[name]):
                 jobs[name] = CLIENTS[client]()
                 answers[name] = jobs[name]()  # Inside, since a client may make its sessions when it first needs them.
         times = interleave(jobs, args.rounds) if args.rounds else {}
         for name in list(jobs)[1:]:
-            line = f"{client:10} {name:8} {compared(answers[name], answers['stock']):28}"
+            line = f"{client:10} {name:8} {compared(answers[name], answers['baseline']):28}"
             if times:
-                ours, stock = times[name], times["stock"]
-                line += f"{1000 * statistics.median(ours):8.1f} ms, {speed(ours, stock):.2f} times as fast as stock"
+                ours, baseline = times[name], times["baseline"]
+                line += f"{1000 * statistics.median(ours):8.1f} ms, {speed(ours, baseline):.2f} times as fast"
             print(line, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""`Decoder` beside a loop over stock ONNX Runtime, llama.cpp and onnxruntime-genai. Linux only.
+"""`Decoder` beside a loop over ONNX Runtime, llama.cpp and onnxruntime-genai. Linux only.
 
 Each reads a prompt and then makes greedy tokens, in a process of its own, and they take turns. A row is left out
 unless its peer's file is given.
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import psutil
 from tabulate import tabulate
-from timing import stock_session
+from timing import baseline_session
 
 THREADS, TOKENS, PROMPTS = 2, 64, (128, 1024)
 MAX_LENGTH = 2048
@@ -43,8 +43,8 @@ def ours(path: Path, backend: str, precision: str) -> Generate:
     return generate
 
 
-def stock_loop(path: Path) -> Generate:
-    session = stock_session(path, THREADS)
+def baseline_loop(path: Path) -> Generate:
+    session = baseline_session(path, THREADS)
     inputs, outputs = {found.name: found.shape for found in session.get_inputs()}, session.get_outputs()
 
     def generate(new: list[int]) -> Iterator[int]:
@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the model in Q8_0, for llama.cpp")
     parser.add_argument("--llama-bench", default="llama-bench", help="the program")
     parser.add_argument("--genai", type=Path, help="the folder of onnxruntime-genai's int4 export")
-    parser.add_argument("--no-exact", action="store_true", help="leave out the rows against stock ONNX Runtime")
+    parser.add_argument("--no-exact", action="store_true", help="leave out the rows against ONNX Runtime")
     parser.add_argument("--backend", default="fastest")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -152,7 +152,7 @@ def main() -> None:
     text = [int(token) for token in Tokenizer.from_file(str(args.tokenizer)).compile().encode(english).ids]
 
     exact, int8 = ((args.model, args.backend, precision) for precision in ("exact", "int8"))
-    pairs = {} if args.no_exact else {"exact, over stock ONNX Runtime": (exact, (measure, stock_loop, args.model))}
+    pairs = {} if args.no_exact else {"exact, over ONNX Runtime": (exact, (measure, baseline_loop, args.model))}
     if args.gguf:
         pairs["int8, over llama.cpp Q8_0"] = int8, (llama_bench, args.llama_bench, args.gguf)
     if args.genai:

@@ -1,4 +1,4 @@
-"""Whole models on the WebGPU and TFLite GPU paths, beside stock ONNX Runtime on the original file.
+"""Whole models on the WebGPU and TFLite GPU paths, beside ONNX Runtime on the original file.
 
 Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A time includes the copies to and from the GPU.
 """
@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, relative_error, stock_session
+from timing import baseline_session, interleave, relative_error
 
 import webnn_native as webnn
 
 
-def stock_on_webgpu(path: Path) -> Any:
+def baseline_on_webgpu(path: Path) -> Any:
     """With its default settings, so it puts on the CPU what it likes. Our context has registered the plug-in."""
     import onnxruntime
 
@@ -31,10 +31,10 @@ def stock_on_webgpu(path: Path) -> Any:
 
 def measure(path: Path, contexts: dict[str, webnn.MLContext], threads: int, rounds: int) -> list[list[object]]:
     inputs = dict(np.load(path.with_suffix(".npz")))
-    stock = {"stock, CPU": stock_session(path, threads), "stock, WebGPU": stock_on_webgpu(path)}
-    names = [output.name for output in stock["stock, CPU"].get_outputs()]
+    baseline = {"baseline, CPU": baseline_session(path, threads), "baseline, WebGPU": baseline_on_webgpu(path)}
+    names = [output.name for output in baseline["baseline, CPU"].get_outputs()]
     runs = {
-        name: lambda session=session: dict(zip(names, session.run(None, inputs))) for name, session in stock.items()
+        name: lambda session=session: dict(zip(names, session.run(None, inputs))) for name, session in baseline.items()
     }
     shares = {}
     for name, context in contexts.items():
@@ -42,7 +42,7 @@ def measure(path: Path, contexts: dict[str, webnn.MLContext], threads: int, roun
         devices = [record.device for record in graph.placement if record.backend]
         shares[name] = f"{devices.count('gpu')} of {len(devices)}"
         runs[name] = functools.partial(context.compute, graph, inputs)
-    expected, times = runs["stock, CPU"](), interleave(runs, rounds, repeats=3)
+    expected, times = runs["baseline, CPU"](), interleave(runs, rounds, repeats=3)
     return [
         [path.stem, name, 1000 * statistics.median(times[name]), relative_error(run(), expected), shares.get(name)]
         for name, run in runs.items()

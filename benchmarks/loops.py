@@ -9,7 +9,7 @@ import numpy as np
 import onnx.parser
 import psutil
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import baseline_session, interleave, speed
 
 import webnn_native as webnn
 
@@ -29,10 +29,10 @@ def appending(backend: str, steps: int) -> list[Any]:
     ours = functools.partial(
         webnn.load(parsed(APPENDING), webnn.create_context(backend=backend, threads=2)).run, inputs
     )
-    theirs = functools.partial(stock_session(parsed(APPENDING), 2).run, None, inputs)
+    theirs = functools.partial(baseline_session(parsed(APPENDING), 2).run, None, inputs)
     np.testing.assert_array_equal(ours()["y"], theirs()[0])
-    times = interleave({"ours": ours, "stock": theirs}, rounds=7)
-    return [backend, steps, 1e6 * statistics.median(times["ours"]) / steps, speed(times["ours"], times["stock"])]
+    times = interleave({"ours": ours, "baseline": theirs}, rounds=7)
+    return [backend, steps, 1e6 * statistics.median(times["ours"]) / steps, speed(times["ours"], times["baseline"])]
 
 
 def threads_added(backend: str, steps: int = 300) -> list[Any]:

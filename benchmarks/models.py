@@ -1,6 +1,6 @@
-"""Speed and error of whole models, beside stock ONNX Runtime and OpenVINO on the original file.
+"""Speed and error of whole models, beside ONNX Runtime and OpenVINO on the original file.
 
-Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as stock ONNX Runtime.
+Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as ONNX Runtime.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, relative_error, speed, stock_session
+from timing import baseline_session, interleave, relative_error, speed
 
 import webnn_native as webnn
 
@@ -34,8 +34,8 @@ def on_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[]
 
 def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
     inputs = dict(np.load(path.with_suffix(".npz")))
-    stock = stock_session(path, args.threads)
-    expected = dict(zip((output.name for output in stock.get_outputs()), stock.run(None, inputs)))
+    baseline = baseline_session(path, args.threads)
+    expected = dict(zip((output.name for output in baseline.get_outputs()), baseline.run(None, inputs)))
     ours, graphs = {}, {}
     for name in args.backend or ("fastest", "onnxruntime", "tflite", "openvino"):
         context = webnn.create_context(backend=name, device="cpu", threads=args.threads)
@@ -43,12 +43,12 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
         ours[name] = functools.partial(context.compute, graphs[name], inputs)
     model = webnn.load_onnx(path, webnn.create_context(backend="fastest", device="cpu", threads=args.threads))
     ours["Model.run"] = functools.partial(model.run, inputs)
-    peers = {"stock": functools.partial(stock.run, None, inputs)}
+    peers = {"baseline": functools.partial(baseline.run, None, inputs)}
     if not args.no_openvino:
         peers["OpenVINO"] = on_openvino(path, inputs, args.threads)
     times = interleave(ours | peers, args.rounds, args.repeats)
-    row = {"model": path.stem, "stock, ms": 1000 * statistics.median(times["stock"])}
-    row |= {name: speed(own, times["stock"]) for name, own in times.items() if name != "stock"}
+    row = {"model": path.stem, "baseline, ms": 1000 * statistics.median(times["baseline"])}
+    row |= {name: speed(own, times["baseline"]) for name, own in times.items() if name != "baseline"}
     if "fastest" in graphs:
         row["fastest took"] = statistics.mode(r.backend for r in graphs["fastest"].placement if r.backend)
     return row | {"error": f"{max(relative_error(run(), expected) for run in ours.values()):.0e}"}
@@ -65,7 +65,7 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore", webnn.FallbackWarning)
     rows = [measure(path, args) for path in args.models]
-    speeds = [name for name, value in rows[0].items() if isinstance(value, float) and name != "stock, ms"]
+    speeds = [name for name, value in rows[0].items() if isinstance(value, float) and name != "baseline, ms"]
     mean = {"model": "geometric mean"} | {name: statistics.geometric_mean(row[name] for row in rows) for name in speeds}
     print(tabulate([*rows, mean], "keys", "github", floatfmt=".2f", disable_numparse=[len(rows[0]) - 1]))
 

@@ -1,7 +1,7 @@
-"""Speed against error for one model: `optimize`, beside stock ONNX Runtime, its `quantize_dynamic`, and OpenVINO.
+"""Speed against error for one model: `optimize`, beside ONNX Runtime, its `quantize_dynamic`, and OpenVINO.
 
 The search sees one folder of examples, each an .npz file, and the errors are measured on another. A speed is how many
-times as fast as stock ONNX Runtime in float32. `optimize_chart.py` draws the saved results. Linux only.
+times as fast as ONNX Runtime in float32. `optimize_chart.py` draws the saved results. Linux only.
 """
 
 import argparse
@@ -19,22 +19,22 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, private_megabytes, speed, stock_session
+from timing import baseline_session, interleave, private_megabytes, speed
 
 import webnn_native as webnn
 
 Arrays = dict[str, Any]
 Runner = Callable[[Arrays], Arrays]
 
-STOCK = "ONNX Runtime, float32"
+BASELINE = "ONNX Runtime, float32"
 
 
 def read_examples(folder: Path) -> list[Arrays]:
     return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
 
 
-def on_stock(path: Path, threads: int) -> Runner:
-    session = stock_session(path, threads)
+def on_baseline(path: Path, threads: int) -> Runner:
+    session = baseline_session(path, threads)
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs)))
 
@@ -46,7 +46,7 @@ def with_quantize_dynamic(path: Path, folder: Path, threads: int) -> Runner:
     model = onnx.load(path)
     del model.graph.value_info[:]  # The quantiser transposes weights, and then trips over their recorded shapes.
     quantize_dynamic(model, folder / "dynamic.onnx")
-    return on_stock(folder / "dynamic.onnx", threads)
+    return on_baseline(folder / "dynamic.onnx", threads)
 
 
 def on_openvino(path: Path, threads: int) -> Runner:
@@ -135,26 +135,26 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
             peak = added
             fast.save(saved := folder / "saved.onnx")
     runners["saved, and loaded again"] = webnn.load(saved, context()).run
-    runners["saved, on stock ONNX Runtime"] = on_stock(saved, args.threads)
+    runners["saved, on ONNX Runtime"] = on_baseline(saved, args.threads)
     runners['precision="int8", no examples'] = webnn.load(args.model, context(backend="tflite", precision="int8")).run
-    runners[STOCK] = on_stock(args.model, args.threads)
+    runners[BASELINE] = on_baseline(args.model, args.threads)
     runners["quantize_dynamic"] = with_quantize_dynamic(args.model, folder, args.threads)
     if not args.no_openvino:
         runners["OpenVINO's defaults"] = on_openvino(args.model, args.threads)
 
     times = interleave({name: functools.partial(run, unseen[0]) for name, run in runners.items()}, args.rounds, 2)
-    exact, rows = list(map(runners[STOCK], unseen)), []
+    exact, rows = list(map(runners[BASELINE], unseen)), []
     for name, run in runners.items():
         got = list(map(run, unseen))
         same = agreement(unseen, got, exact)
-        rows.append({"name": name, "speed": speed(times[name], times[STOCK]), "error": quality(got, exact)[1]})
+        rows.append({"name": name, "speed": speed(times[name], times[BASELINE]), "error": quality(got, exact)[1]})
         rows[-1] |= {"same": same and same[1]}
     size = sum(path.stat().st_size for path in args.model.parent.glob(f"{glob.escape(args.model.name)}*"))
     return {
         "format_version": 1,
         "model": args.model.stem,
         "threads": args.threads,
-        "stock, ms": 1000 * statistics.median(times[STOCK]),
+        "baseline, ms": 1000 * statistics.median(times[BASELINE]),
         "private memory that the first search adds, over the model's size": peak / size,
         "saved size, over the model's": saved.stat().st_size / size,
         "error": quality(exact, exact)[0],

@@ -12,7 +12,7 @@ from tabulate import tabulate
 # By the start of a row's name: its label, colour and marker.
 SERIES = {
     "optimize": ("webnn_native.optimize", "#1f5fa8", "o"),
-    "ONNX Runtime": ("stock ONNX Runtime", "black", "s"),
+    "ONNX Runtime": ("ONNX Runtime", "black", "s"),
     "quantize_dynamic": ("its quantize_dynamic", "#c4622d", "^"),
     "OpenVINO": ("OpenVINO's defaults", "#8a939d", "D"),
 }

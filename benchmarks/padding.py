@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, speed, stock_session
+from timing import baseline_session, interleave, speed
 
 import webnn_native as webnn
 from webnn_native.cli.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ def main() -> None:
     # English that is always at hand.
     sentences = re.split(r"(?<=\.) (?=[A-Z])", " ".join(" ".join(topics.values()).split()))
     rows = [row[:LONGEST] for row in map(Tokenizer(args.tokenizer).encode, sentences[: 3 * SENTENCES])]
-    padded, session = batches(rows[:SENTENCES]), stock_session(args.model, THREADS)
+    padded, session = batches(rows[:SENTENCES]), baseline_session(args.model, THREADS)
 
     def load(**options: Any) -> webnn.Model:
         return webnn.load(args.model, webnn.create_context(device="cpu", threads=THREADS, **options))

@@ -1,6 +1,6 @@
-"""Speed of models as their makers ship them, beside stock ONNX Runtime, on one length and on ever new lengths.
+"""Speed of models as their makers ship them, beside ONNX Runtime, on one length and on ever new lengths.
 
-Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as stock ONNX Runtime.
+Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. A speed is how many times as fast as ONNX Runtime.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, relative_error, speed, stock_session
+from timing import baseline_session, interleave, relative_error, speed
 
 import webnn_native as webnn
 
@@ -34,28 +34,28 @@ def longer(model: webnn.Model, inputs: dict[str, Any], more: int) -> dict[str, A
 def measure(path: Path, backend: str, threads: int, rounds: int) -> list[Any]:
     inputs = {n: a.astype(object) if a.dtype.kind == "U" else a for n, a in np.load(path.with_suffix(".npz")).items()}
     model = webnn.load(path, webnn.create_context(backend=backend, threads=threads))
-    runs = {"ours": model.run, "stock": functools.partial(stock_session(path, threads).run, None)}
+    runs = {"ours": model.run, "baseline": functools.partial(baseline_session(path, threads).run, None)}
     model.warmup(inputs)
     calls = {name: functools.partial(run, inputs) for name, run in runs.items()}
-    seconds = min(interleave({"stock": calls["stock"]}, 2)["stock"])
+    seconds = min(interleave({"baseline": calls["baseline"]}, 2)["baseline"])
     same = interleave(calls, rounds, repeats=math.ceil(SECONDS_A_TURN / seconds))
     is_whole = any("the whole model" in record.reason for record in model.placement)
-    results = dict(zip(model.outputs, calls["stock"]()))
+    results = dict(zip(model.outputs, calls["baseline"]()))
     floats = {name: a for name, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.any()}
     try:
         error = f"{relative_error(calls['ours'](), floats):.0e}" if floats else ""
     except ValueError:  # A model that samples gives another length at each run.
         error = "random"
-    row = [path.stem, "whole" if is_whole else "translated", error, 1000 * statistics.median(same["stock"])]
-    row.append(speed(same["ours"], same["stock"]))
+    row = [path.stem, "whole" if is_whole else "translated", error, 1000 * statistics.median(same["baseline"])]
+    row.append(speed(same["ours"], same["baseline"]))
     try:
         batches = [longer(model, inputs, more) for more in range(1, rounds + 2)]
-        runs["stock"](batches[-1])
+        runs["baseline"](batches[-1])
     except Exception:  # It has no free axis, or takes only some lengths.
         return [*row, None]
     queues = {name: iter(batches) for name in runs}
     new = interleave({name: lambda name=name: runs[name](next(queues[name])) for name in runs}, rounds)
-    return [*row, speed(new["ours"], new["stock"])]
+    return [*row, speed(new["ours"], new["baseline"])]
 
 
 def main() -> None:
@@ -70,7 +70,7 @@ def main() -> None:
     print(
         tabulate(
             rows,
-            ["model", "runs", "error", "stock, ms", "speed", "on a new length"],
+            ["model", "runs", "error", "baseline, ms", "speed", "on a new length"],
             floatfmt=("", "", "", ".3g", ".2f", ".2f"),
             disable_numparse=[2],
         )

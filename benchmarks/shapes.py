@@ -1,4 +1,4 @@
-"""`Model.run` on inputs whose shapes keep changing, beside one stock ONNX Runtime session. Linux only.
+"""`Model.run` on inputs whose shapes keep changing, beside one ONNX Runtime session. Linux only.
 
 An encoder gets batches of mixed sizes and lengths. A decoder gets a prompt, and then generates greedy tokens.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
-from timing import interleave, private_megabytes, relative_error, speed, stock_session
+from timing import baseline_session, interleave, private_megabytes, relative_error, speed
 
 import webnn_native as webnn
 
@@ -24,11 +24,11 @@ CONTEXTS = ("auto", "tflite", "fastest", "fastest,int8")
 
 
 def runner(kind: str, path: Path) -> Run:
-    if kind != "stock":
+    if kind != "baseline":
         backend, _, precision = kind.partition(",")
         options = {"backend": backend, "precision": precision or None, "device": "cpu", "threads": THREADS}
         return webnn.load(path, webnn.create_context(**options)).run
-    session = stock_session(path, THREADS)
+    session = baseline_session(path, THREADS)
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs)))
 
@@ -47,16 +47,16 @@ def memory_after_batches(kind: str, path: Path) -> float:
 
 
 def encode(path: Path) -> list[list[object]]:
-    runs = {kind: runner(kind, path) for kind in ("stock", *CONTEXTS)}
+    runs = {kind: runner(kind, path) for kind in ("baseline", *CONTEXTS)}
     feeds = {kind: iter([batches()[0], *batches()]) for kind in runs}  # The first is the untimed call.
     times = interleave({kind: lambda kind=kind: runs[kind](next(feeds[kind])) for kind in runs}, BATCHES)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = dict(zip(runs, pool.starmap(memory_after_batches, [(kind, path) for kind in runs], chunksize=1)))
     rows = []
     for kind in CONTEXTS:
-        error = max(relative_error(runs[kind](batch), runs["stock"](batch)) for batch in batches()[::20])
-        note = f"error {error:.0e}; private memory {memory[kind] / memory['stock']:.2f} of stock's"
-        rows.append([path.stem, f"{BATCHES} mixed batches, on {kind}", sum(times["stock"]) / sum(times[kind]), note])
+        error = max(relative_error(runs[kind](batch), runs["baseline"](batch)) for batch in batches()[::20])
+        note = f"error {error:.0e}; private memory {memory[kind] / memory['baseline']:.2f} of the baseline's"
+        rows.append([path.stem, f"{BATCHES} mixed batches, on {kind}", sum(times["baseline"]) / sum(times[kind]), note])
     return rows
 
 
@@ -81,10 +81,10 @@ def decode(path: Path) -> list[object]:
         for name, found in declared.items()
         if name.startswith("past_key_values")
     }
-    runs = {kind: functools.partial(generate, runner(kind, path), empty) for kind in ("auto", "stock")}
+    runs = {kind: functools.partial(generate, runner(kind, path), empty) for kind in ("auto", "baseline")}
     times = interleave(runs, ROUNDS)
-    note = "the same tokens" if runs["auto"]() == runs["stock"]() else "OTHER TOKENS"
-    return [path.stem, f"a prompt and {TOKENS} tokens, on auto", speed(times["auto"], times["stock"]), note]
+    note = "the same tokens" if runs["auto"]() == runs["baseline"]() else "OTHER TOKENS"
+    return [path.stem, f"a prompt and {TOKENS} tokens, on auto", speed(times["auto"], times["baseline"]), note]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""From starting Python to the first answer, beside stock ONNX Runtime.
+"""From starting Python to the first answer, beside ONNX Runtime.
 
 Each MODEL.onnx needs one set of inputs in MODEL.npz beside it. "Cold" fills an empty cache, and "warm" finds it full.
 """
@@ -15,7 +15,7 @@ from tabulate import tabulate
 from timing import interleave, speed
 
 START = "import sys, numpy; inputs = dict(numpy.load(sys.argv[1].removesuffix('.onnx') + '.npz')); "
-STOCK = """import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2
+BASELINE = """import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2
 ort.InferenceSession(sys.argv[1], options).run(None, inputs)"""
 OURS = """import webnn_native as webnn
 webnn.load(sys.argv[1], webnn.create_context(threads=2, cache_dir=sys.argv[2] or None)).run(inputs)"""
@@ -30,13 +30,13 @@ def measure(path: Path, rounds: int) -> list[object]:
             start(OURS, empty)
 
     with tempfile.TemporaryDirectory() as full:
-        times = interleave({"stock": lambda: start(STOCK), "warm": lambda: start(OURS, full)}, rounds)
-    slow = interleave({"stock": lambda: start(STOCK), "no cache": lambda: start(OURS), "cold": cold}, 3)
+        times = interleave({"baseline": lambda: start(BASELINE), "warm": lambda: start(OURS, full)}, rounds)
+    slow = interleave({"baseline": lambda: start(BASELINE), "no cache": lambda: start(OURS), "cold": cold}, 3)
     ratios = [
-        speed(times["stock"], times["warm"]),
-        *(speed(slow["stock"], slow[name]) for name in ("no cache", "cold")),
+        speed(times["baseline"], times["warm"]),
+        *(speed(slow["baseline"], slow[name]) for name in ("no cache", "cold")),
     ]
-    return [path.stem, statistics.median(times["stock"]), *ratios]
+    return [path.stem, statistics.median(times["baseline"]), *ratios]
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as bytecode:
         os.environ |= {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
         rows = [measure(path, args.rounds) for path in args.models]
-    print(tabulate(rows, ["model", "stock, s", "warm", "no cache", "cold"], "github", floatfmt=".2f"))
+    print(tabulate(rows, ["model", "baseline, s", "warm", "no cache", "cold"], "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

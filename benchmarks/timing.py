@@ -1,4 +1,4 @@
-"""What the benchmarks share: interleaved timing, and the stock ONNX Runtime session that they compare with."""
+"""What the benchmarks share: interleaved timing, and the ONNX Runtime session that they compare with."""
 
 import os
 import statistics
@@ -12,7 +12,7 @@ import numpy as np
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def stock_session(model: Path | bytes, threads: int) -> Any:
+def baseline_session(model: Path | bytes, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -15,7 +15,7 @@ import pytest
 import webnn_native as webnn
 
 from .backends.test_plugin import install
-from .importers.onnx.models import assert_same, floats, save, stock
+from .importers.onnx.models import assert_same, baseline, floats, save
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
@@ -130,8 +130,8 @@ def test_export_formats(run, dense, tmp_path):
     coremltools = pytest.importorskip("coremltools")
     run("export_formats.py", dense, tmp_path / "out", "--dim", "batch=2")
     feeds, stem = {"x": floats(2, 16)}, tmp_path / "out" / "model-exported"
-    assert_same(stock(f"{stem}.onnx", feeds), stock(dense, feeds))
-    assert_same(interpreter.Interpreter(f"{stem}.tflite").get_signature_runner()(**feeds), stock(dense, feeds))
+    assert_same(baseline(f"{stem}.onnx", feeds), baseline(dense, feeds))
+    assert_same(interpreter.Interpreter(f"{stem}.tflite").get_signature_runner()(**feeds), baseline(dense, feeds))
     description = coremltools.utils.load_spec(f"{stem}.mlpackage").description
     assert (description.input[0].name, description.output[0].name) == ("x", "y")
 

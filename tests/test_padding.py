@@ -9,7 +9,7 @@ import webnn_native as webnn
 from webnn_native.compile.model import CompiledModel
 
 from .helpers import needs
-from .importers.onnx.models import floats, save, stock
+from .importers.onnx.models import baseline, floats, save
 
 ENCODER = """g (int64[b, s] input_ids, int64[b, s] attention_mask) => (float[b, s, 32] hidden, float[b, 32] pooled) {{
     x = Gather(table, input_ids) keep = Cast<to=1>(attention_mask)
@@ -40,7 +40,7 @@ def batch(lengths=(40, 3, 5, 4, 39, 12), seed=0):
 
 
 def assert_skipped(found, path, feeds):
-    expected = stock(path, feeds)
+    expected = baseline(path, feeds)
     np.testing.assert_allclose(found["hidden"], expected["hidden"] * feeds["attention_mask"][..., None], atol=2e-5)
     np.testing.assert_allclose(found["pooled"], expected["pooled"], atol=2e-5)
 
@@ -56,7 +56,7 @@ def positions(monkeypatch):
 @pytest.mark.parametrize("compiles_for_each_shape", [False, True])
 def test_hidden_positions_are_zeros_and_cost_little(backend, tmp_path, positions, compiles_for_each_shape):
     context = needs(backend, skip_padding=True)
-    context._candidates.first.takes_named_dimensions &= not compiles_for_each_shape
+    context._candidates.first.takes_dynamic_dimensions &= not compiles_for_each_shape
     model = webnn.load(path := encoder(tmp_path), context)
     model.run(batch())
     positions.clear()

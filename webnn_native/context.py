@@ -59,7 +59,7 @@ def create_context(
         accelerated: False keeps to the CPU, unless `device` says otherwise.
         precision: `"exact"` computes in the graph's own types. `"float16"` lets a backend compute float32 in float16,
             and makes the reference round every result to float16. None is `"float16"` on an NPU, else `"exact"`.
-            `"bfloat16"`, `"int8"` and `"int4"` let it do products and convolutions so, where that is no slower.
+            `"bfloat16"`, `"int8"` and `"int4"` let it do matmuls and convolutions so, where that is no slower.
         threads: How many threads a run may use on the CPU. None leaves it to the runtime.
         fallback: Whether what the backend or device cannot run goes to a CPU backend, with a `FallbackWarning`.
             If not, it raises `NotSupportedError`.

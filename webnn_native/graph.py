@@ -40,7 +40,7 @@ class MLGraph:
         return self._last_placement if (compiled := self._compiled) is None else Placement(compiled.sites())
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph for a stock runtime, in the format that the path's suffix names.
+        """Write the graph for its format's own runtime, in the format that the path's suffix names.
 
         That is `.onnx`, `.tflite` or `.mlpackage`, whichever backend runs the graph. `x.onnx` keeps its weights of 128
         bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.

@@ -30,7 +30,7 @@ def load(
     """Load an ONNX or TFLite model, to run on `context` (a default one, if None).
 
     `source` is the path of an `.onnx` or `.tflite` file, its bytes, an `onnx.ModelProto`, or
-    `"hf://OWNER/REPO[@REVISION][/FILE]"` for a model on the Hugging Face Hub. `dims` fixes named dimensions.
+    `"hf://OWNER/REPO[@REVISION][/FILE]"` for a model on the Hugging Face Hub. `dims` fixes dynamic dimensions.
     `outputs` may name inner values, which cuts off the rest of the model.
 
     Raises `OperationError` for what is not a readable model, and `NotSupportedError`, which lists every operator in

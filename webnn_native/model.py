@@ -123,7 +123,7 @@ class Model:
         return await asyncio.to_thread(self.run, inputs)
 
     def build(self, dims: Mapping[str, int] | None = None, *, inputs: Mapping[str, ArrayLike] | None = None) -> MLGraph:
-        """The model as a graph, in which bool is uint8. `dims` fixes named dimensions, and the rest stay named.
+        """The model as a graph, in which bool is uint8. `dims` fixes dynamic dimensions, and the rest stay named.
 
         `inputs` is example data instead. It fixes every shape, and the value of any input that decides one.
         """

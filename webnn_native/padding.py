@@ -63,7 +63,7 @@ class PaddingSkipper:
             return self._model.run(inputs)
         feeds, (count, width) = self._model.read_inputs(inputs), padding.visible.shape
         lengths = width - padding.visible[:, ::-1].argmax(1)  # A row that is all hidden keeps its width.
-        groups = _groups(lengths) if self._model.candidates.first.takes_named_dimensions else _buckets(lengths, width)
+        groups = _groups(lengths) if self._model.candidates.first.takes_dynamic_dimensions else _buckets(lengths, width)
         if lengths.min() < width and not (len(groups) == 1 and groups[0][1] == width):
             if width.bit_length() not in self._tried:
                 self._is_allowed = self._passes_trial(feeds, padding, lengths)

@@ -138,7 +138,7 @@ class Signature:
         self._last: tuple[list[tuple[int, ...]], dict[str, int]] | None = None
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], Mapping[str, int]]:
-        """The arrays as an executable takes them, and the sizes of the named dimensions."""
+        """The arrays as an executable takes them, and the sizes of the dynamic dimensions."""
         if is_ready(inputs, self._storage):
             return inputs, self.sizes(inputs)
         check_names(inputs, self._declared, "input")

@@ -86,7 +86,7 @@ def test_a_doubtful_choice_is_not_remembered(clock, tmp_path):
     assert len(clock[1]) == 2
 
 
-def test_named_dimensions_are_autotuned_at_the_first_run_with_the_cost_of_new_shapes(clock):
+def test_dynamic_dimensions_are_autotuned_at_the_first_run_with_the_cost_of_new_shapes(clock):
     seconds, rankings = clock
     seconds[TFLITE], context = 0.001, needs("fastest")
     builder = webnn.MLGraphBuilder(context)

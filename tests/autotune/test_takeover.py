@@ -1,4 +1,4 @@
-"""Named dimensions on "auto" with an accelerator, for which a real CPU runtime stands in."""
+"""Dynamic dimensions on "auto" with an accelerator, for which a real CPU runtime stands in."""
 
 import threading
 
@@ -18,7 +18,7 @@ from ..helpers import in_new_process, needs, noise, save_small_model
 class Accelerator(OnnxRuntimeBackend):
     def __init__(self, device="npu", takes_names=False):
         super().__init__("cpu", Settings(threads=1, precision="exact"))
-        self.device, self.takes_named_dimensions = device, takes_names
+        self.device, self.takes_dynamic_dimensions = device, takes_names
         self.built, self.may_finish = [], threading.Event()
         self.may_finish.set()
 

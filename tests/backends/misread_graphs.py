@@ -127,7 +127,7 @@ MISREAD = {
         noise(3, 1, 3, 3, 1),
         lambda b, x: b.tanh(b.relu(x @ b.transpose(x, permutation=[0, 1, 2, 4, 3])) + noise(1, 1, 1, 1, 3)),
     ),
-    "product of a named width shifted by column": (
+    "product of a dynamic width shifted by column": (
         noise(5, 16),
         lambda b, x: x @ b.transpose(x) + noise(5) + noise(5, seed=1),
     ),

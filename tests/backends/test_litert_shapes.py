@@ -1,4 +1,4 @@
-"""One LiteRT interpreter for every size of the named dimensions."""
+"""One LiteRT interpreter for every size of the dynamic dimensions."""
 
 import concurrent.futures
 import subprocess

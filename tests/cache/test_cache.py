@@ -113,7 +113,7 @@ def test_a_cache_dir_that_is_a_file(compiler, tmp_path):
 @pytest.mark.parametrize(("takes_names", "kind"), [(True, "tflite"), (False, "xnnpack")])
 def test_shapes_share_one_copy_of_the_weights(tmp_path, takes_names, kind):
     context, weight = needs("tflite", cache_dir=tmp_path), noise(*SHAPE)
-    context._candidates.first.takes_named_dimensions = takes_names
+    context._candidates.first.takes_dynamic_dimensions = takes_names
     builder = webnn.MLGraphBuilder(context)
     graph = builder.build({"y": builder.input("x", ["rows", 1024]) @ weight + noise(1100)})
     for rows in (1, 7, 64, 1):

@@ -16,7 +16,7 @@ from webnn_native.backends.interrupts import interruptibly
 from webnn_native.compile import model as compiled_model
 
 from ..helpers import in_new_process, needs
-from ..importers.onnx.models import assert_matches_stock, assert_same, floats, save, stock
+from ..importers.onnx.models import assert_matches_baseline, assert_same, baseline, floats, save
 from ..importers.onnx.test_host import BODIES, PICKED, WEIGHTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
@@ -49,7 +49,7 @@ def is_whole(model):
 def test_a_model_with_steps_is_one_session(context, tmp_path, name):
     text = f"g (float[n, 4] x) => (y) {{ sine = Sin(x) {BODIES[name].replace('(x', '(sine')} }}"
     path = save(tmp_path, text, step=np.float32(1.5), **WEIGHTS)
-    assert is_whole(assert_matches_stock(context, path, {"x": floats(3, 4) + 1}, {"x": floats(5, 4) - 0.5}))
+    assert is_whole(assert_matches_baseline(context, path, {"x": floats(3, 4) + 1}, {"x": floats(5, 4) - 0.5}))
 
 
 def test_one_graph_and_a_lower_precision_are_translated(context, tmp_path):
@@ -65,7 +65,7 @@ def test_inputs_are_converted_and_checked(context, tmp_path):
     with pytest.raises(TypeError, match=r"input 'x' must have the shape \[5, 4\]"):
         model.run({"x": floats(3, 4)})
     for given in (x.tolist(), x.astype(">f4"), np.asfortranarray(x), x.astype(np.float64)):
-        assert_same(model.run({"x": given}), stock(path, {"x": x}))
+        assert_same(model.run({"x": given}), baseline(path, {"x": x}))
         assert is_whole(model)
     with pytest.raises(TypeError, match=r"input 'x' must have the shape \[5, 4\]"):
         model.run({"x": floats(3, 4)})
@@ -83,7 +83,7 @@ def test_outputs_share_no_memory(context, tmp_path):
     model, feeds = webnn.load(path := save(tmp_path, text, k=floats(2)), context), {"x": np.float32([3, 4])}
     for array in model.run(feeds).values():
         array *= 2
-    assert_same(model.run(feeds), stock(path, {"x": np.float32([3, 4])}))
+    assert_same(model.run(feeds), baseline(path, {"x": np.float32([3, 4])}))
 
 
 def test_the_placement_follows_the_branch_of_the_last_run(context, tmp_path):
@@ -129,7 +129,7 @@ def test_a_loop_that_appends(context, tmp_path, item, backend):
     model = webnn.load(path, needs(backend))
     for count in (1, 4, 0, 3):
         feeds = {"n": np.array(count), "x": floats(6)}
-        found, expected = model.run(feeds), stock(path, feeds)
+        found, expected = model.run(feeds), baseline(path, feeds)
         assert type(found["y"]) is list and len(found["y"]) == count
         assert_same(*({**dict(enumerate(results["y"])), "last": results["last"]} for results in (found, expected)))
     if backend == "onnxruntime":
@@ -180,7 +180,7 @@ def test_threads_do_not_grow_with_the_steps(tmp_path, backend):
 
 def test_fastest_times_the_whole_against_the_pieces(context, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled_model, "_LEAST_SECONDS_IN_PIECES", 0)
-    model = assert_matches_stock(needs("fastest"), save(tmp_path, PICKED, **WEIGHTS), {"x": floats(5, 4)})
+    model = assert_matches_baseline(needs("fastest"), save(tmp_path, PICKED, **WEIGHTS), {"x": floats(5, 4)})
     assert any("fastest: whole" in record.reason and "in pieces" in record.reason for record in model.placement)
 
 

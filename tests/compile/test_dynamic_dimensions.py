@@ -10,13 +10,13 @@ import webnn_native as webnn
 from webnn_native.ir import dims
 
 from ..importers.onnx.models import (
-    assert_matches_stock,
+    assert_matches_baseline,
     assert_same,
+    baseline,
     floats,
     integers,
     is_built_for_each_shape,
     save,
-    stock,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
@@ -141,7 +141,7 @@ def decode(run, steps):
 def test_greedy_decoding_from_an_empty_cache(context, decoder):
     model = webnn.load_onnx(decoder, context)
     assert model.outputs["keys"].shape == ("batch", "total", 8)
-    assert decode(model.run, 4) == decode(lambda feeds: stock(decoder, feeds), 4)
+    assert decode(model.run, 4) == decode(lambda feeds: baseline(decoder, feeds), 4)
 
 
 def test_onnx_runtime_builds_once(onnxruntime, decoder, monkeypatch):
@@ -160,7 +160,7 @@ def test_export_keeps_the_names_or_asks_for_numbers(onnxruntime, decoder, tmp_pa
     dimensions = onnx.load(tmp_path / "out.onnx").graph.input[0].type.tensor_type.shape.dim
     assert [dim.dim_param for dim in dimensions] == ["batch", "seq"]
     feeds = {"ids": integers(0, 11, 3, 2), "cache": floats(3, 5, 8)}
-    assert_same(stock(tmp_path / "out.onnx", feeds), stock(decoder, feeds))
+    assert_same(baseline(tmp_path / "out.onnx", feeds), baseline(decoder, feeds))
     pytest.importorskip("ai_edge_litert")
     with pytest.raises(webnn.NotSupportedError, match="--dim"):
         graph.export(tmp_path / "out.tflite")
@@ -192,14 +192,14 @@ FOLLOWED = {
 def test_shape_arithmetic_is_followed(context, tmp_path, name):
     body, weights = FOLLOWED[name]
     path = save(tmp_path, f"g (float[batch, seq, 4] x) => (float[] y) {{ {body} }}", **weights)
-    model = assert_matches_stock(context, path, {"x": floats(1, 3, 4)}, {"x": floats(2, 8, 4)})
+    model = assert_matches_baseline(context, path, {"x": floats(1, 3, 4)}, {"x": floats(2, 8, 4)})
     assert model.build().inputs["x"].shape == ("batch", "seq", 4)
 
 
 @pytest.mark.parametrize("end", [3, 70])
 def test_a_slice_is_right_on_both_sides_of_its_end(context, tmp_path, end):
     path = save(tmp_path, "g (float[n] x) => (float[m] y) { y = Slice(x, a, b) }", a=[1], b=[end])
-    assert_matches_stock(context, path, *({"x": floats(n)} for n in (0, 1, 2, 3, 70, 71)))
+    assert_matches_baseline(context, path, *({"x": floats(n)} for n in (0, 1, 2, 3, 70, 71)))
 
 
 @pytest.fixture
@@ -209,7 +209,7 @@ def unfollowed(tmp_path):
 
 
 def test_what_cannot_be_followed_is_built_for_each_shape(context, unfollowed):
-    model = assert_matches_stock(context, unfollowed, *({"x": floats(n), "z": floats(n)} for n in (5, 9)))
+    model = assert_matches_baseline(context, unfollowed, *({"x": floats(n), "z": floats(n)} for n in (5, 9)))
     assert "built for each shape: Resize [shrink]" in model.placement[0].reason
     with pytest.raises(TypeError, match=r"input 'z'.*n is 5 in input 'x'"):
         model.run({"x": floats(5), "z": floats(6)})

@@ -1,4 +1,4 @@
-"""Small decoders in the forms that exporters give, and a plain loop over stock ONNX Runtime to compare with."""
+"""Small decoders in the forms that exporters give, and a plain loop over ONNX Runtime to compare with."""
 
 import numpy as np
 import onnx
@@ -186,7 +186,7 @@ def with_standard_attention(folder):
     return _save(folder, text, opset=23)
 
 
-def stock_logits(path, ids, inputs=None):
+def baseline_logits(path, ids, inputs=None):
     """After each of `ids`, from one run with no past."""
     runtime = pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()
@@ -204,4 +204,4 @@ def prompt(count, seed=0):
 def assert_greedy(path, ids, tokens, inputs=None):
     """Each of `tokens` is the likeliest after all that came before it."""
     assert tokens
-    assert tokens == stock_logits(path, ids + tokens[:-1], inputs)[len(ids) - 1 :].argmax(axis=1).tolist()
+    assert tokens == baseline_logits(path, ids + tokens[:-1], inputs)[len(ids) - 1 :].argmax(axis=1).tolist()

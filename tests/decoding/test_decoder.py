@@ -1,4 +1,4 @@
-"""`Decoder`, against stock ONNX Runtime on the same files."""
+"""`Decoder`, against ONNX Runtime on the same files."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from webnn_native.backends.litert import packed
 from ..helpers import needs
 from ..importers.onnx.models import floats, save
 from . import models
-from .models import assert_greedy, prompt, stock_logits
+from .models import assert_greedy, baseline_logits, prompt
 
 AUDIO = {"encoder_hidden_states": floats(1, 7, 64)}
 FORMS = {
@@ -58,16 +58,16 @@ def test_greedy_tokens_and_logits(backend, tmp_path, form):
     assert {record.backend for record in decoder.placement} == {backend, None}
 
     decoder.reset(5)
-    assert_close(decoder.feed([3, 4, 5]), stock_logits(path, [*ids[:5], 3, 4, 5], inputs)[-1])
+    assert_close(decoder.feed([3, 4, 5]), baseline_logits(path, [*ids[:5], 3, 4, 5], inputs)[-1])
     decoder.reset()
     assert list(decoder.generate(ids, max_new_tokens=8)) == tokens
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tflite"])
-def test_a_long_text_needs_few_builds_and_little_room(path, backend):
+def test_a_long_text_needs_few_builds_and_little_capacity(path, backend):
     decoder, ids = webnn.Decoder(webnn.load(path, needs(backend, threads=1)), max_length=100_000), prompt(250)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=20)))
-    assert decoder._engine._room <= 512
+    assert decoder._engine._capacity <= 512
     assert len(decoder._engine.step.compiled._by_shape._entries) <= 4
 
 
@@ -89,7 +89,7 @@ def test_attention_that_is_not_recognised_runs_as_it_is_written(tmp_path):
     decoder, ids = webnn.Decoder(webnn.load(path, needs("onnxruntime")), max_length=20), prompt(6)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=5)))
     decoder.reset(3)
-    assert_close(decoder.feed([9]), stock_logits(path, [*ids[:3], 9])[-1])
+    assert_close(decoder.feed([9]), baseline_logits(path, [*ids[:3], 9])[-1])
     assert copies_its_cache(decoder)
 
 
@@ -105,7 +105,7 @@ def test_lower_precisions(path, backend, precision):
     ids = prompt(5)
     decoder = webnn.Decoder(webnn.load(path, needs(backend, precision=precision, threads=1)), max_length=8)
     decoder.feed(ids[:4])
-    found, exact = decoder.feed(ids[4:]), stock_logits(path, ids)[-1]
+    found, exact = decoder.feed(ids[4:]), baseline_logits(path, ids)[-1]
     assert np.linalg.norm(found - exact) < (0.6 if precision == "int4" else 0.1) * np.linalg.norm(exact)
 
 
@@ -121,7 +121,7 @@ def test_an_optimised_model(path, model):
     cache = {f"past_key_values.{slot}": floats(1, 2, 5, 16) for slot in models.SLOTS}
     fast = webnn.optimize(model, [{"input_ids": [[3]], **cache}], max_error=1, backends=["tflite"], precisions=["int8"])
     decoder, ids = webnn.Decoder(fast, max_length=8), prompt(5)
-    found, exact = decoder.feed(ids), stock_logits(path, ids)[-1]
+    found, exact = decoder.feed(ids), baseline_logits(path, ids)[-1]
     assert np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
     assert not copies_its_cache(decoder)
     assert ("tflite", "int8") in {(record.backend, record.data_type) for record in decoder.placement}
@@ -134,11 +134,11 @@ def test_plain_runs_of_group_query_attention_build_once(tmp_path):
         results = model.run({"input_ids": [[7]], "attention_mask": [[1] * total], **cache})
         cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
         assert not any("built for each shape" in record.reason for record in model.placement)
-    assert_close(results["logits"][0, 0], stock_logits(tmp_path / "model.onnx", [7] * 3)[-1])
+    assert_close(results["logits"][0, 0], baseline_logits(tmp_path / "model.onnx", [7] * 3)[-1])
 
 
 def test_a_batch_of_prompts_after_a_past(tmp_path):
-    """Stock ONNX Runtime refuses this, so each sequence is compared by itself."""
+    """ONNX Runtime refuses this, so each sequence is compared by itself."""
     path, ids = models.from_genai(tmp_path), np.reshape(prompt(8), (2, 4))
     model = webnn.load(path, needs("onnxruntime"))
     cache = {f"past_key_values.{slot}": np.zeros((2, 2, 0, 16), np.float32) for slot in models.SLOTS}
@@ -146,7 +146,7 @@ def test_a_batch_of_prompts_after_a_past(tmp_path):
         results = model.run({"input_ids": ids[:, end - 2 : end], "attention_mask": np.ones((2, end), int), **cache})
         cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
     for row, found in zip(ids, results["logits"]):
-        assert_close(found, stock_logits(path, row)[2:])
+        assert_close(found, baseline_logits(path, row)[2:])
 
 
 def test_a_cache_with_other_names(tmp_path):
@@ -180,7 +180,7 @@ def test_inputs_hold_until_they_are_replaced(tmp_path, make):
     for wrong in ({"encoder_hidden_states": floats(1, 4, 63)}, {"input_ids": [[1]]}):
         with pytest.raises(TypeError, match=next(iter(wrong))):
             decoder.feed([2], wrong)
-    assert_close(decoder.feed([2]), stock_logits(path, [1, 2], {"encoder_hidden_states": audio})[-1])
+    assert_close(decoder.feed([2]), baseline_logits(path, [1, 2], {"encoder_hidden_states": audio})[-1])
 
 
 def test_the_encoder_s_cache_in_place_of_its_output(tmp_path):
@@ -194,7 +194,7 @@ def test_the_encoder_s_cache_in_place_of_its_output(tmp_path):
         for kind in ("key", "value")
     }
     decoder = webnn.Decoder(webnn.load(path, needs("onnxruntime")), max_length=9)
-    assert_close(decoder.feed([1, 2], cache), stock_logits(path, [1, 2], AUDIO)[-1])
+    assert_close(decoder.feed([1, 2], cache), baseline_logits(path, [1, 2], AUDIO)[-1])
 
 
 def test_length_counts_what_was_given(path, model):
@@ -202,7 +202,7 @@ def test_length_counts_what_was_given(path, model):
     tokens = decoder.generate(ids, max_new_tokens=100)
     given = [next(tokens), next(tokens)]
     assert decoder.length == 6
-    assert_close(decoder.feed([5]), stock_logits(path, [*ids, *given, 5])[-1])
+    assert_close(decoder.feed([5]), baseline_logits(path, [*ids, *given, 5])[-1])
     assert_greedy(path, [*ids, *given, 5], list(decoder.generate([], max_new_tokens=100)))
     assert decoder.length == 9
 
@@ -228,7 +228,7 @@ def test_a_refused_feed_changes_nothing(path, model, ids, error):
     with pytest.raises(error):
         decoder.feed(ids)
     assert decoder.length == 2
-    assert_close(decoder.feed([3]), stock_logits(path, [1, 2, 3])[-1])
+    assert_close(decoder.feed([3]), baseline_logits(path, [1, 2, 3])[-1])
 
 
 @pytest.mark.parametrize("make", [models.written_out, models.from_genai])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ..importers.onnx.models import floats, save, stock
+from ..importers.onnx.models import baseline, floats, save
 from . import models
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
@@ -71,7 +71,9 @@ def test_transcribe(example, tmp_path, tokenizer, capsys):
     script["main"]()
     features = script["log_mel"](script["read_sound"](sound), 80).astype(np.float32)
     assert features[0, :, 50].argmax() == 11  # The band around 440 Hz.
-    inputs = {"encoder_hidden_states": stock(encoder, {"input_features": features})["y"]}
+    inputs = {"encoder_hidden_states": baseline(encoder, {"input_features": features})["y"]}
     tokens = tokens_in(capsys.readouterr().out)[:8]
     assert tokens
-    assert tokens == models.stock_logits(decoder, [46, 47, 48, 49, *tokens], inputs)[3:-1, :46].argmax(axis=1).tolist()
+    assert (
+        tokens == models.baseline_logits(decoder, [46, 47, 48, 49, *tokens], inputs)[3:-1, :46].argmax(axis=1).tolist()
+    )

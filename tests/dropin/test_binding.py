@@ -38,7 +38,7 @@ def test_io_binding_reads_and_writes_the_clients_memory(ort, both):
         both[0].io_binding().bind_output("y", "cuda")
 
 
-def test_the_stock_class_and_its_subclasses_bind_either_session(ort, both):
+def test_the_baseline_class_and_its_subclasses_bind_either_session(ort, both):
     class Subclass(ort.IOBinding):
         def first(self):
             return self.copy_outputs_to_cpu()[0]

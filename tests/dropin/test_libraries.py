@@ -1,4 +1,4 @@
-"""Real clients under the patch, on small random models, against their own answers with stock ONNX Runtime."""
+"""Real clients under the patch, on small random models, against their own answers with ONNX Runtime."""
 
 import pickle
 

@@ -24,29 +24,29 @@ def import_client(ort, tmp_path, monkeypatch):
 
 
 def test_names_that_were_imported_before_are_replaced_and_put_back(ort, path, import_client):
-    client, stock = import_client(), ort.InferenceSession
-    earlier = stock(path, providers=CPU)
+    client, baseline = import_client(), ort.InferenceSession
+    earlier = baseline(path, providers=CPU)
     with patch_onnxruntime(backend="reference"):
         kinds = ort.InferenceSession, client.InferenceSession, client.Session
         sessions = [kind(path, providers=CPU) for kind in kinds]
-        assert client.saved is stock
+        assert client.saved is baseline
         assert all(isinstance(session, client.InferenceSession) for session in (*sessions, earlier))
-    assert ort.InferenceSession is client.InferenceSession is client.Session is stock
+    assert ort.InferenceSession is client.InferenceSession is client.Session is baseline
     for session in sessions:
         np.testing.assert_array_equal(session.run(["y"], FEED)[0], Y)
         assert isinstance(session, InferenceSession) and session.model.placement[0].backend == "reference"
 
 
-def test_a_name_that_was_imported_inside_makes_stock_sessions_afterwards(ort, path, import_client):
-    stock = ort.InferenceSession
+def test_a_name_that_was_imported_inside_makes_baseline_sessions_afterwards(ort, path, import_client):
+    baseline = ort.InferenceSession
     with patch_onnxruntime():
         from onnxruntime import InferenceSession as local
 
         client = import_client()
-    assert client.InferenceSession is client.saved is stock and type(local(path, providers=CPU)) is stock
+    assert client.InferenceSession is client.saved is baseline and type(local(path, providers=CPU)) is baseline
 
 
-def test_the_patchs_options_win_and_our_backend_gets_the_stock_class(ort, path):
+def test_the_patchs_options_win_and_our_backend_gets_the_baseline_class(ort, path):
     (options := ort.SessionOptions()).intra_op_num_threads = 3
     with patch_onnxruntime(backend="reference"):
         with patch_onnxruntime(backend="onnxruntime", device="cpu", threads=1):
@@ -64,10 +64,10 @@ def test_the_patchs_options_win_and_our_backend_gets_the_stock_class(ort, path):
 
 
 def test_a_mistake_in_the_options_patches_nothing(ort):
-    stock = ort.InferenceSession
+    baseline = ort.InferenceSession
     with pytest.raises(TypeError, match="backend"):
         patch_onnxruntime(backend="cuda")
-    assert ort.InferenceSession is stock
+    assert ort.InferenceSession is baseline
 
 
 def test_a_subclass_from_before_the_patch_is_ours_only_inside_it(ort, path, tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_subclass_from_before_the_patch_is_ours_only_inside_it(ort, path, tmp_
     assert not isinstance(after, InferenceSession)
 
 
-def test_a_subclass_from_inside_the_patch_is_stock_afterwards(ort, path):
+def test_a_subclass_from_inside_the_patch_is_baseline_afterwards(ort, path):
     with patch_onnxruntime():
         kind = type("Subclass", (ort.InferenceSession,), {})
     session = kind(path, providers=CPU)
@@ -99,7 +99,7 @@ def test_a_subclass_from_inside_the_patch_is_stock_afterwards(ort, path):
     assert isinstance(session, kind) and session.model is None
 
 
-def test_any_subclass_may_be_left_to_stock(ort, path):
+def test_any_subclass_may_be_left_to_baseline(ort, path):
     options, zeros = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.zeros(4, np.float32))
     options.add_initializer("w", zeros)
     before = type("Before", (ort.InferenceSession,), {})

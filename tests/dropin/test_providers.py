@@ -45,7 +45,7 @@ def test_providers_and_threads_choose_the_context(ort, path):
         ([("DmlExecutionProvider", {"device_id": None})], None),
     ],
 )
-def test_forms_that_stock_forgives_run_on_the_cpu(path, providers, options):
+def test_forms_that_baseline_forgives_run_on_the_cpu(path, providers, options):
     session = InferenceSession(path, [], providers, options)
     assert_all_same(session.run(["y"], FEED), [Y])
     assert (session._providers, session._provider_options) == (CPU, {CPU[0]: {}})

@@ -36,7 +36,7 @@ def saved(folder, holder="initializer"):
     return folder / "m.onnx"
 
 
-def assert_left_to_stock(model, options, wanted):
+def assert_left_to_baseline(model, options, wanted):
     with pytest.warns(webnn.FallbackWarning, match="own engine"):
         session = InferenceSession(model, options, CPU)
     assert_all_same(session.run(None, {"x": X}), [wanted])
@@ -51,7 +51,7 @@ def test_a_shared_initializer(ort, options, tmp_path, holder):
     for _ in range(2):  # Finding out leaves the options as they were.
         assert InferenceSession(path, options, CPU).model is not None
     options.add_initializer("w", value)
-    assert_left_to_stock(path, options, X + OTHER)
+    assert_left_to_baseline(path, options, X + OTHER)
 
 
 @pytest.mark.parametrize("way", ["initializer", "w.bin", "./w.bin"])
@@ -65,12 +65,12 @@ def test_external_weights_from_memory(ort, options, tmp_path, way):
         options.add_external_initializers_from_files_in_memory([way], [content], [len(content)])
     path = saved(tmp_path, "file")
     assert InferenceSession(path, ort.SessionOptions(), CPU).model is not None
-    assert_left_to_stock(path, options, ort.InferenceSession(path, options, CPU).run(None, {"x": X})[0])
+    assert_left_to_baseline(path, options, ort.InferenceSession(path, options, CPU).run(None, {"x": X})[0])
 
 
 def test_an_entry_that_changes_the_arithmetic(options, tmp_path):
     options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
-    assert_left_to_stock(saved(tmp_path), options, X + W)
+    assert_left_to_baseline(saved(tmp_path), options, X + W)
 
 
 def test_bytes_with_the_folder_of_their_data(options, tmp_path):
@@ -105,7 +105,7 @@ def test_free_dimension_overrides(ort, options, way):
     assert isinstance(ours, type(theirs)) and sessions[0].model is not None
 
 
-def test_an_exporter_sees_which_sizes_stock_cannot_infer(ort, options):
+def test_an_exporter_sees_which_sizes_baseline_cannot_infer(ort, options):
     text = """(float[N, 4] x) => (float[N, "lost"] y, float[N, "found"] z) <int64[1] one = {1}> {
         s = Shape(x) t = Div(s, one) y = Reshape(x, t) z = Neg(x) }"""
     content, options.graph_optimization_level = parse(text).SerializeToString(), ort.GraphOptimizationLevel(0)
@@ -114,10 +114,10 @@ def test_an_exporter_sees_which_sizes_stock_cannot_infer(ort, options):
     assert InferenceSession(content, providers=CPU).get_outputs()[0].shape == ["N", 4]
 
 
-def test_the_optimised_model_is_written_and_may_be_in_stocks_own_format(options, tmp_path):
+def test_the_optimised_model_is_written_and_may_be_in_baselines_own_format(options, tmp_path):
     options.optimized_model_filepath = str(tmp_path / "m.ort")
     assert InferenceSession(saved(tmp_path), options, CPU).model is not None
-    assert_left_to_stock(tmp_path / "m.ort", None, X + W)
+    assert_left_to_baseline(tmp_path / "m.ort", None, X + W)
 
 
 def test_a_profile(options, path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Exported files, in the stock runtimes."""
+"""Exported files, in the baseline runtimes."""
 
 import json
 
@@ -11,7 +11,7 @@ import webnn_native as webnn
 from ..helpers import assert_same, build, noise
 
 
-def stock(path, feeds):
+def baseline(path, feeds):
     if path.suffix == ".onnx":
         onnx.checker.check_model(path, full_check=True)
         session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -28,7 +28,7 @@ def path(request, tmp_path):
     return tmp_path / "模型" / f"modèle{request.param}"
 
 
-def test_the_stock_runtime_gives_the_same_answers_by_the_same_names(context, path):
+def test_the_baseline_runtime_gives_the_same_answers_by_the_same_names(context, path):
     b = webnn.MLGraphBuilder(context)
     image, ids = b.input("image:0", [1, 3, 8, 8]), b.input("ids", [2], "int64")
     features = b.gelu(b.conv2d(image, b.constant(noise(6, 3, 3, 3)), padding=[1, 1, 1, 1]))
@@ -36,7 +36,7 @@ def test_the_stock_runtime_gives_the_same_answers_by_the_same_names(context, pat
     graph = b.build({"z/features": features, "rows": rows, "again": rows, "best": b.arg_max(rows, 1)})
     feeds = {"image:0": noise(1, 3, 8, 8), "ids": np.array([8, -2])}
     graph.export(path)
-    found, expected = stock(path, feeds), context.compute(graph, feeds)
+    found, expected = baseline(path, feeds), context.compute(graph, feeds)
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(found[name], array, atol=2e-5, strict=True)
@@ -47,7 +47,7 @@ def test_an_output_named_as_an_input_is_recorded(tmp_path):
     b.build({"state": b.input("state", [2]) + 1}).export(tmp_path / "m.onnx")
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "m.onnx").metadata_props}
     name = metadata["webnn_native.renamed_outputs"]["state"]
-    assert_same(stock(tmp_path / "m.onnx", {"state": np.zeros(2, np.float32)})[name], [1, 1])
+    assert_same(baseline(tmp_path / "m.onnx", {"state": np.zeros(2, np.float32)})[name], [1, 1])
 
 
 def test_a_failed_export_keeps_the_old_file(path, monkeypatch):

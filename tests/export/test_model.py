@@ -9,7 +9,7 @@ import webnn_native as webnn
 from webnn_native.importers.onnx import editable
 
 from ..helpers import needs, noise
-from ..optimizer.models import Sketch, run_in_stock
+from ..optimizer.models import Sketch, run_in_baseline
 
 
 def masked_product():
@@ -26,7 +26,7 @@ def check_same(path, model, inputs):
     onnx.checker.check_model(path)
     again, expected = webnn.load(path, needs("reference")), model.run(inputs)
     assert (again.inputs, again.outputs, again.metadata) == (model.inputs, model.outputs, model.metadata)
-    for name, found in run_in_stock(path, inputs).items():
+    for name, found in run_in_baseline(path, inputs).items():
         np.testing.assert_allclose(found, expected[name], atol=1e-5, strict=True)
 
 

@@ -94,6 +94,6 @@ def noise_for(model, seed, count=8):
     return [{name: random.standard_normal(found.shape, np.float32)} for _ in range(count)]
 
 
-def run_in_stock(path, inputs):
+def run_in_baseline(path, inputs):
     session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs)))

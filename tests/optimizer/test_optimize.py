@@ -19,7 +19,7 @@ from webnn_native.tools.inputs import made_up_inputs
 
 from ..decoding import models as decoders
 from ..helpers import needs, noise
-from .models import Sketch, encoder, noise_for, picture_classifier, run_in_stock, sentences, sound_encoder
+from .models import Sketch, encoder, noise_for, picture_classifier, run_in_baseline, sentences, sound_encoder
 
 
 @pytest.fixture(autouse=True)
@@ -123,13 +123,13 @@ def test_weights_are_smaller_where_onnx_runtime_would_overflow(make, precision, 
 
 @pytest.mark.parametrize("precision", ["exact", "float16", "bfloat16", "int8", "int4", "int8-static"])
 @pytest.mark.parametrize(("make", "opset"), [(encoder, 11), (encoder, 20), (sound_encoder, 11)])
-def test_a_saved_model_runs_in_stock_onnx_runtime(precision, make, opset, tmp_path):
+def test_a_saved_model_runs_in_baseline_onnx_runtime(precision, make, opset, tmp_path):
     model = webnn.load(make(opset), needs("tflite"))
     examples = sentences(0, 2) if make is encoder else noise_for(model, 0, 2)
     fast = webnn.optimize(model, examples, precisions=[precision], max_error=math.inf)
     fast.save(path := tmp_path / "fast.onnx")
     onnx.checker.check_model(path)
-    assert error_of((run_in_stock(path, x), model.run(x)) for x in examples) <= 1.5 * fast.optimization.error + 1e-5
+    assert error_of((run_in_baseline(path, x), model.run(x)) for x in examples) <= 1.5 * fast.optimization.error + 1e-5
     assert (fast.optimization.error > 0) == (precision != "exact")
     assert set(fast.optimization._precisions.values()) <= {precision, "int8" if precision == "int8-static" else ""}
 
@@ -161,13 +161,13 @@ def test_static_int8_exports_with_no_float_operator_inside(make, tmp_path):
     fast.build().export(tmp_path / "npu.tflite")
     from ai_edge_litert.interpreter import Interpreter
 
-    stock = Interpreter(str(tmp_path / "npu.tflite"))
-    kinds = {tensor["index"]: tensor["dtype"] for tensor in stock.get_tensor_details()}
-    made = [(op["op_name"], kinds[op["outputs"][0]]) for op in stock._get_ops_details()]
+    baseline = Interpreter(str(tmp_path / "npu.tflite"))
+    kinds = {tensor["index"]: tensor["dtype"] for tensor in baseline.get_tensor_details()}
+    made = [(op["op_name"], kinds[op["outputs"][0]]) for op in baseline._get_ops_details()]
     inside = made[made.index(("QUANTIZE", np.int8)) : -1]
     assert {kind for _, kind in inside} == {np.int8} and len(inside) >= len(made) - 2
     (example,) = noise_for(model, 1, 1)
-    got, exact = stock.get_signature_runner()(**example)["y"], model.run(example)["y"]
+    got, exact = baseline.get_signature_runner()(**example)["y"], model.run(example)["y"]
     assert np.linalg.norm(got - exact) < 0.05 * np.linalg.norm(exact)
 
 

@@ -205,7 +205,7 @@ def test_dispatch_takes_int64_tensors(strict):
     assert strict.read_tensor(y).tolist() == [HIGHEST, LOWEST]
 
 
-def test_named_dimensions(lenient):
+def test_dynamic_dimensions(lenient):
     b = webnn.MLGraphBuilder(lenient)
     x = b.input("x", ["n"], "int64")
     graph = b.build({"y": b.max(x, b.constant(0, "int64")), "big": b.identity(b.constant([2**40], "int64"))})

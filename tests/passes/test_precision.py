@@ -9,7 +9,7 @@ import webnn_native as webnn
 from webnn_native.ir.weights import Weight
 from webnn_native.passes.optimize.precision.integers import to_integers
 
-from ..export.test_graph import stock
+from ..export.test_graph import baseline
 from ..helpers import build, lowered_ops, needs, noise, require_installed, run, save_model
 
 
@@ -66,7 +66,7 @@ def test_large_neighbouring_weights_do_not_overflow(quantizing, rows, depth):
     assert error(found, x @ weights + noise(24)) < 0.01
 
 
-def test_named_dimensions(quantizing):
+def test_dynamic_dimensions(quantizing):
     context = quantizing("int8")
     b = webnn.MLGraphBuilder(context)
     graph = b.build({"y": layers(b, b.input("x", ["batch", "length", 64]))})
@@ -130,7 +130,7 @@ def test_export_writes_the_precision_that_was_named(tmp_path, suffix, precision,
     graph, feeds = build(needs("reference", precision=precision), lambda b, x: b.relu(x @ weights), x)
     graph.export(tmp_path / f"m{suffix}")
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < share * weights.nbytes
-    assert error(stock(tmp_path / f"m{suffix}", feeds)["y"], np.maximum(x @ weights, 0)) < most
+    assert error(baseline(tmp_path / f"m{suffix}", feeds)["y"], np.maximum(x @ weights, 0)) < most
 
 
 def test_export_refuses_bfloat16(tmp_path):

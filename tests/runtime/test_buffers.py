@@ -6,7 +6,7 @@ import pytest
 import webnn_native as webnn
 from webnn_native.runtime.buffer import Buffer
 from webnn_native.runtime.executable import HostExecutable
-from webnn_native.runtime.plan import Call, Plan
+from webnn_native.runtime.plan import Invocation, Plan
 
 from ..helpers import assert_same, floats, in_new_process, needs, noise, require_installed, save_small_model
 
@@ -26,7 +26,7 @@ class Doubling(HostExecutable):
 
 
 def test_a_plan_overwrites_a_donated_input_only_after_its_last_use():
-    steps = [Call(Doubling(), {"x": "b"}, {"y": "twice b"}), Call(Doubling(), {"x": "a"}, {"y": "twice a"})]
+    steps = [Invocation(Doubling(), {"x": "b"}, {"y": "twice b"}), Invocation(Doubling(), {"x": "a"}, {"y": "twice a"})]
     plan = Plan({"a": "a", "b": "b"}, steps, {"p": "twice b", "q": "twice a", "old": "a", "again": "twice b"}, {})
     a, b, old, again = Buffer(floats([1])), Buffer(floats([10])), Buffer(), Buffer()
     plan.dispatch({"a": a, "b": b}, {"p": a, "q": b, "old": old, "again": again})

@@ -1,4 +1,4 @@
-"""`bench` beside the stock runtimes. Nothing here depends on how long anything takes."""
+"""`bench` beside the baseline runtimes. Nothing here depends on how long anything takes."""
 
 import json
 
@@ -18,7 +18,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize(("runtime", "name"), [("onnxruntime", "stock ONNX Runtime"), ("tflite", "stock LiteRT")])
-def test_the_stock_runtime_has_a_row_outside_the_results(model, tmp_path, runtime, name):
+def test_the_baseline_runtime_has_a_row_outside_the_results(model, tmp_path, runtime, name):
     require_installed(runtime)
     if runtime == "tflite":
         model.build({"batch": 2}).export(tmp_path / "m.tflite")
@@ -26,14 +26,16 @@ def test_the_stock_runtime_has_a_row_outside_the_results(model, tmp_path, runtim
     report = webnn.bench(model, backends=["reference"], runs=1)
     report.save(tmp_path / "bench.json")
     saved = json.loads((tmp_path / "bench.json").read_text())
-    stock, (ours,) = saved["stock"], saved["results"]
+    baseline, (ours,) = saved["stock"], saved["results"]
     assert [result.backend for result in report.results] == ["reference"] and saved["format_version"] == 1
-    assert (stock["backend"], stock["speed"], stock["within_tolerance"]) == (name, 1, True) and stock["error"] < 1e-5
-    assert np.isclose(ours["speed"], stock["median"] / ours["median"])
+    assert (baseline["backend"], baseline["speed"], baseline["within_tolerance"]) == (name, 1, True) and baseline[
+        "error"
+    ] < 1e-5
+    assert np.isclose(ours["speed"], baseline["median"] / ours["median"])
     assert f"as fast as {name}" in str(report) and "error: the largest difference" in str(report)
 
 
-def test_a_graph_has_no_stock_row_and_a_low_precision_has_its_own_tolerance():
+def test_a_graph_has_no_baseline_row_and_a_low_precision_has_its_own_tolerance():
     graph, feeds = build(needs("reference"), lambda b, x: x @ b.constant(noise(64, 64)), noise(4, 64))
     report = webnn.bench(graph, feeds, backends=["reference"], runs=1, precision="int4")
     assert report.results[0].error > 0.01 and "stock" not in str(report) and "beyond" not in str(report)

@@ -39,14 +39,14 @@ def test_parity_passes_and_names_a_planted_fault(text, monkeypatch):
     assert (found.op, found.cause) == ("softsign", "operator")
 
 
-def test_an_output_that_follows_from_the_last_bits_is_not_compared_with_stock():
+def test_an_output_that_follows_from_the_last_bits_is_not_compared_with_baseline():
     text = """(float[8,512] x, float[512,8] w) => (float[8,8] y) <float big = {100000}> {
         p = MatMul(x, w) q = Mul(p, big) y = Sin(q) }"""
     report = webnn.parity(model_of(text), **ON_ONNX_RUNTIME)
     assert [found.status for found in report._comparisons] == ["ok", "skipped"] and "not be compared" in str(report)
 
 
-def test_a_model_that_is_all_on_the_host_is_compared_with_stock():
+def test_a_model_that_is_all_on_the_host_is_compared_with_baseline():
     report = webnn.parity(model_of("(double[n] x) => (double[n] y) { y = Sqrt(x) }"), {"x": [2.0]}, **ON_ONNX_RUNTIME)
     assert [found.status for found in report._comparisons] == ["ok", "ok"]
 

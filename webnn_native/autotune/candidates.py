@@ -37,7 +37,8 @@ class Candidates(NamedTuple):
         return LazyList(
             chain[:1]
             for chain in self.chains
-            if chain[0].takes_named_dimensions and (chain[0].device == self.first.device or not self.device_is_demanded)
+            if chain[0].takes_dynamic_dimensions
+            and (chain[0].device == self.first.device or not self.device_is_demanded)
         )
 
     def proven_on_the_cpu(self) -> Sequence[Backend] | None:

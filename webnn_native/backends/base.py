@@ -33,8 +33,8 @@ class Backend(ABC):
     name: str
     # None for a backend that takes any graph as it was built, with no passes.
     target: Target | None
-    takes_named_dimensions = False
-    takes_empty_operands = True  # In operators that only move or map elements, when a named dimension is 0.
+    takes_dynamic_dimensions = False
+    takes_empty_operands = True  # In operators that only move or map elements, when a dynamic dimension is 0.
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.

@@ -12,7 +12,7 @@ from ..errors import NotSupportedError
 from ..importers.plan import HostStep
 from ..runtime.host import Appended, OnHost, Runner
 from .base import Settings
-from .onnxruntime.session import session_options, stock_session_class
+from .onnxruntime.session import original_session_class, session_options
 
 _WITHOUT_ARRAYS = re.compile(r"bfloat16|float[468]_.*|u?int[24]|complex\d+")
 # Some of ONNX Runtime's kernels find only when they run that they lack a case.
@@ -57,7 +57,7 @@ class Host:
         # Rewriting a few nodes gains nothing.
         options.graph_optimization_level = type(options.graph_optimization_level).ORT_DISABLE_ALL
         try:
-            return stock_session_class()(model, options, providers=["CPUExecutionProvider"])
+            return original_session_class()(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions have no common base.
             raise NotSupportedError(f"(ONNX Runtime: {str(error).rpartition(' : ')[2].strip()})") from error
 

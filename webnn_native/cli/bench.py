@@ -1,4 +1,4 @@
-"""Time a model on each backend and device, in turns, beside the stock runtime."""
+"""Time a model on each backend and device, in turns, beside the baseline runtime."""
 
 import argparse
 

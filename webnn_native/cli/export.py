@@ -1,4 +1,4 @@
-"""Write a model as .onnx, .tflite or .mlpackage, for a stock runtime.
+"""Write a model as .onnx, .tflite or .mlpackage, for its format's own runtime.
 
 The last two need a number for every dimension, from --dim or from the shapes of --inputs or --feed.
 """

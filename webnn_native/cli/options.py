@@ -137,7 +137,7 @@ def add_model_options(parser: argparse.ArgumentParser, required: bool = True) ->
         type=_dimension,
         default=[],
         metavar="NAME=N",
-        help="fix a named dimension; repeatable",
+        help="fix a dynamic dimension; repeatable",
     )
     parser.add_argument(
         "--feed",

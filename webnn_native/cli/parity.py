@@ -19,7 +19,7 @@ _FOR_A_MODEL = ("inputs", "feed", "dim", "cut", "expected", "rtol", "atol", "rep
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser, required=False)
     parser.add_argument(
-        "--expected", type=Path, metavar="FILE.npz", help="outputs from elsewhere, in place of the stock runtime's"
+        "--expected", type=Path, metavar="FILE.npz", help="outputs from elsewhere, in place of the baseline's"
     )
     parser.add_argument("--rtol", type=float, help="relative tolerance; by default it follows the type and precision")
     parser.add_argument("--atol", type=float, help="absolute tolerance; by default it follows the values' size too")

@@ -10,7 +10,7 @@ from ..ir.data_types import STORAGE
 from ..ir.graph import Graph
 from ..ir.weights import Weight
 from ..passes.legalize.ranks import ELEMENTWISE
-from ..runtime.plan import Call, Plan, Slot
+from ..runtime.plan import Invocation, Plan, Slot
 from ..runtime.program import Program
 
 _SAFE_WHEN_EMPTY = ELEMENTWISE | {"concat", "expand", "reshape", "slice", "split", "transpose", "_arange"}
@@ -38,5 +38,5 @@ def for_sizes(graph: Graph, sizes: Mapping[str, int], compile: Callable[[Graph],
     for value in (value for name, value in graph.outputs.items() if name not in outputs):
         shape = [dims.evaluate(dim, sizes) for dim in value.shape]
         empty[value] = Weight.copying(np.zeros(shape, STORAGE[value.data_type]), value.data_type)
-    plan = Plan(inputs, [Call(program.executable, inputs, outputs)] if program else [], graph.outputs, empty)
+    plan = Plan(inputs, [Invocation(program.executable, inputs, outputs)] if program else [], graph.outputs, empty)
     return program._replace(executable=plan) if program else Program(plan, {}, {})

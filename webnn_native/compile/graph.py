@@ -192,7 +192,7 @@ class CompiledGraph(Executable):
             return for_sizes(graph, sizes, lambda fixed: compile_graph(fixed, chain))
 
         if self._is_dynamic and self._autotunes:  # The best accelerator, if the autotuner could not include it.
-            is_untried = first.device != "cpu" and not first.takes_named_dimensions
+            is_untried = first.device != "cpu" and not first.takes_dynamic_dimensions
             return Alternative(first, for_each_shape, True, 1 - LEAST_LEAD) if is_untried else None
         is_exempt = first.is_software or candidates.device_is_demanded or candidates.policy != "auto"
         if self._is_dynamic and serving is not first:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from ..ir.graph import Graph, Node, Origin, Value
 
 
-class Piece(NamedTuple):
+class Part(NamedTuple):
     graph: Graph
     refused: bool
 
 
-def partition(graph: Graph, refused: Container[Origin]) -> list[Piece]:
+def partition(graph: Graph, refused: Container[Origin]) -> list[Part]:
     """As few pieces as the dependencies allow, in the order in which they run."""
     groups = min((_alternate(graph, refused, first) for first in (False, True)), key=len)
     piece_of = {value: index for index, nodes in enumerate(groups) for node in nodes for value in node.outputs}
@@ -27,7 +27,7 @@ def partition(graph: Graph, refused: Container[Origin]) -> list[Piece]:
     ]
     crossing = {*graph.outputs.values()}.union(*inputs)
     return [
-        Piece(
+        Part(
             Graph(
                 {names[value]: value for value in read},
                 nodes,

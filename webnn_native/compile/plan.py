@@ -21,7 +21,7 @@ from ..runtime import control_flow
 from ..runtime.control_flow import Along
 from ..runtime.executable import Buffers, Executable
 from ..runtime.host import as_in_onnx
-from ..runtime.plan import Call, Plan
+from ..runtime.plan import Invocation, Plan
 from ..signature import OPAQUE, Signature
 from ..warner import Warner
 from .graph import CompiledGraph
@@ -82,33 +82,33 @@ class CompiledPlan(Executable):
         outputs = _numbered(body.results) if output_names is None else dict(zip(output_names, body.results))
         return Plan(self._named([*body.parameters, *body.captured]), calls, outputs, constants)
 
-    def _call(self, step: plan.Step) -> Call:
+    def _call(self, step: plan.Step) -> Invocation:
         match step:
             case plan.Piece(source, inputs, index_checks):
                 is_light = self._is_long and not any(_HEAVY.search(node.op) for node in source.graph.nodes)
                 candidates = self._candidates.with_each(Backend.on_one_thread) if is_light else self._candidates
                 self._graphs.append(CompiledGraph(source, candidates, self._warn, self._why, index_checks))
-                return Call(self._graphs[-1], inputs, source.graph.outputs)
+                return Invocation(self._graphs[-1], inputs, source.graph.outputs)
             case plan.HostStep(inputs=inputs):
                 reads = sorted(name for name, value in self._inputs.items() if value in inputs.values())
                 is_light = self._is_long and len(step.model) < _HEAVY_HOST_STEP_BYTES
                 threads = 1 if is_light else self._candidates.first.settings.threads
-                return Call(self._host.compile(step, reads, threads), inputs, step.outputs)
+                return Invocation(self._host.compile(step, reads, threads), inputs, step.outputs)
             case plan.Filled(output, array):
                 fill = _OnShapes(lambda inputs: {"0": self._empty(output, inputs) if array is None else array.copy()})
-                return Call(fill, self._named(plan.names_of([output])), _numbered([output]))
+                return Invocation(fill, self._named(plan.names_of([output])), _numbered([output]))
             case plan.Measure():
                 read: list[Slot] = [*step.guessed, *(value for value, _ in step.defines.values()), *step.sizes]
                 measure = _OnShapes(functools.partial(self._measure, step))
-                return Call(measure, self._named(read), self._named(step.defines))
+                return Invocation(measure, self._named(read), self._named(step.defines))
             case plan.Branch(condition, bodies, outputs):
                 branch = control_flow.If(self._name(condition), *map(self._body, bodies))
                 read = [condition, *bodies[0].captured, *bodies[1].captured]
-                return Call(branch, self._named(read), _numbered(outputs))
+                return Invocation(branch, self._named(read), _numbered(outputs))
             case plan.Loop():
                 return self._loop(step)
 
-    def _loop(self, step: plan.Loop) -> Call:
+    def _loop(self, step: plan.Loop) -> Invocation:
         outputs, body = _numbered(step.outputs), step.body
         loop = control_flow.Loop(
             self._body(body),
@@ -123,7 +123,7 @@ class CompiledPlan(Executable):
         )
         scanned = [value for value, _, _ in step.scanned]
         read = [step.limit, step.condition, *step.carried, *scanned, *body.captured, *step.sizes]
-        return Call(loop, self._named(read), outputs)
+        return Invocation(loop, self._named(read), outputs)
 
     def _sizes(self, names: Iterable[str], inputs: Buffers) -> dict[str, int]:
         """One that is not among the inputs counts something that never happened, so it is 0."""

@@ -11,10 +11,10 @@ from ..passes.target import Target
 from ..placement import Kind, Site
 from ..runtime.boundary import Boundary
 from ..runtime.executable import Executable
-from ..runtime.plan import Call, Plan
+from ..runtime.plan import Invocation, Plan
 from ..runtime.program import Program
 from .lowered import Prepared, describe_refusals, prepared
-from .partition import Piece, partition
+from .partition import Part, partition
 from .sites import sites_of_nodes, with_removed_operators
 from .tracing import traced
 
@@ -33,7 +33,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     refused = dict(lowered.refused)
     held: list[int] = []
 
-    def compile_piece(piece: Piece) -> Executable:
+    def compile_piece(piece: Part) -> Executable:
         if not piece.refused:
             try:
                 executable = backend.compile(finished or _finish(piece.graph, target))
@@ -55,13 +55,13 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
 
     if finished is None:
         pieces = partition(lowered.graph, lowered.refused)
-        steps = [Call(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
+        steps = [Invocation(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
         outputs = lowered.graph.outputs
         executable: Executable = Plan(
             lowered.graph.inputs, steps, outputs, {v: v.weight for v in outputs.values() if v.weight}
         )
     else:
-        executable = compile_piece(Piece(lowered.graph, refused=False))
+        executable = compile_piece(Part(lowered.graph, refused=False))
     boundary = Boundary(
         executable, graph, lowered.graph, lowered.saturating, lowered.limits, lowered.without_nan, str(backend)
     )

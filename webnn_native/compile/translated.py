@@ -45,7 +45,7 @@ class TranslatedModel:
         self._general: _Compiled | None = None
         self._by_shape: ShapeCache[_Compiled] = ShapeCache()
         self._distrusted: frozenset[Hashable] = frozenset()
-        # One translation that keeps the named dimensions serves every run, unless it could not be made.
+        # One translation that keeps the dynamic dimensions serves every run, unless it could not be made.
         self.general, self._why_specific = source.try_in_general(self._host)
         self._keeps_names = self.general is not None or source.may_keep_names
         self.outputs = {

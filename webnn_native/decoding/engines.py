@@ -22,7 +22,7 @@ from .fixed_cache import FixedCache
 from .growing_cache import GrowingCache
 from .parts import NoFixedCache
 from .roles import LENGTHS, NEW, PAST, Roles
-from .step import Steps
+from .step import TokenSteps
 
 _TIMED_LENGTH = 160
 _TOKEN = np.zeros(1, np.int64)
@@ -33,7 +33,7 @@ class Engines:
 
     def __init__(self, source: Source, candidates: Candidates, roles: Roles) -> None:
         self.roles, self._why_growing = roles, ""
-        self._steps: dict[str, Steps] = {}
+        self._steps: dict[str, TokenSteps] = {}
         self._lock = threading.Lock()
         self.note = ""  # What the autotuner found.
         try:
@@ -55,7 +55,7 @@ class Engines:
 
         def started(name: str) -> FixedCache:
             if name not in self._steps:
-                self._steps[name] = Steps(self._source, self.roles, self._candidates[name])
+                self._steps[name] = TokenSteps(self._source, self.roles, self._candidates[name])
             engine = FixedCache(self._steps[name].up_to(max_length), max_length)
             engine.give(given)
             return engine

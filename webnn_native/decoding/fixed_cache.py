@@ -15,18 +15,18 @@ from ..runtime.buffer import Buffer
 from ..runtime.program import Program
 from .given import sizes_of
 from .layers import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Mask, Writer
-from .roles import NEW, PAST, ROOM
-from .step import Step
+from .roles import CAPACITY, NEW, PAST
+from .step import TokenStep
 
 # How many tokens a step takes, where it is padded to one of a few widths. A build costs more off the CPU.
 _WIDTHS_ON_CPU, _WIDTHS_ELSEWHERE = (1, 16, 128), (1, 64)
 _WIDEST_IN_KERNEL = 256
-_LEAST_ROOM = 128
-_ROOM_MULTIPLE = 32  # Keeps each layer's part of the cache aligned to 64 bytes.
+_LEAST_CAPACITY = 128
+_CAPACITY_MULTIPLE = 32  # Keeps each layer's part of the cache aligned to 64 bytes.
 
 
 class _Call(NamedTuple):
-    """A step at one width and one room, with its memory. A runtime binds that once, since it stays the same."""
+    """A step at one width and one capacity, with its memory. A runtime binds that once, since it stays the same."""
 
     arrays: dict[str, Array]  # The inputs that the host writes.
     inputs: dict[str, Buffer]
@@ -34,15 +34,15 @@ class _Call(NamedTuple):
 
 
 class FixedCache:
-    def __init__(self, step: Step, max_length: int) -> None:
-        self.step, self._most_room = step, _rounded_up(max_length, _ROOM_MULTIPLE)
+    def __init__(self, step: TokenStep, max_length: int) -> None:
+        self.step, self._most_capacity = step, _rounded_up(max_length, _CAPACITY_MULTIPLE)
         self._on_cpu = step.backend.device == "cpu" and step.backend.name != "coreml"
         self._widths = _WIDTHS_ON_CPU if self._on_cpu else _WIDTHS_ELSEWHERE
-        self._sizes: dict[str, int] = {}  # Of the named dimensions of the user's inputs.
+        self._sizes: dict[str, int] = {}  # Of the dynamic dimensions of the user's inputs.
         self._given: dict[str, Buffer] = {}
-        self._room = 0
+        self._capacity = 0
         self._streak = 0  # How many tokens have come one by one since the last prompt.
-        self._cache: dict[str, Buffer] = {}  # By group, as `[1, heads, room, width]` unless a group is one input.
+        self._cache: dict[str, Buffer] = {}  # By group, as `[1, heads, capacity, width]` unless a group is one input.
         self._calls: dict[int, _Call] = {}
 
     def sites(self) -> list[tuple[Origin, Site]]:
@@ -73,7 +73,7 @@ class FixedCache:
             widest = 1
         width = next((width for width in self._widths if len(ids) <= width < widest), widest)
         self._streak = self._streak + 1 if len(ids) == 1 and past else 0
-        self._make_room(self._room_for(end), past)
+        self._make_capacity(self._capacity_for(end), past)
         for start in range(0, len(ids), width):
             chunk = ids[start : start + width]
             logits = self._run_step(chunk, past + start, width if pads else len(chunk))
@@ -95,8 +95,8 @@ class FixedCache:
         if step.writer is Writer.KERNEL:
             call.arrays[LAST_POSITION][0] = past + count - 1
         elif step.writer is Writer.GRAPH:
-            call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._room) < past
-            call.arrays[NEW_SLOTS][0, 0] = np.eye(self._room, width, -past)
+            call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._capacity) < past
+            call.arrays[NEW_SLOTS][0, 0] = np.eye(self._capacity, width, -past)
         step.compiled.dispatch(call.inputs, call.outputs)
         if step.writer is Writer.HOST:
             for group, buffer in self._cache.items():
@@ -109,44 +109,44 @@ class FixedCache:
         conditions = (condition for condition in self.step.conditions if condition.names() <= sizes.keys())
         return self.step.roles.takes_chunks and all(condition.holds(sizes) for condition in conditions)
 
-    def _room_for(self, length: int) -> int:
-        """Attention reads all of the room, unless the kernel is the runtime's own. Each room may need a build."""
-        doubled = max(1 << (length - 1).bit_length(), _LEAST_ROOM if self._on_cpu else 2 * _LEAST_ROOM)
+    def _capacity_for(self, length: int) -> int:
+        """Attention reads the whole capacity, unless the kernel is the runtime's own. Each may need compiling."""
+        doubled = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY if self._on_cpu else 2 * _LEAST_CAPACITY)
         if self.step.writer is Writer.KERNEL and self._on_cpu:
             # Pages that are never written cost nothing, and growing copies the cache.
-            room = self._room if length <= self._room <= 4 * doubled else 2 * doubled
+            capacity = self._capacity if length <= self._capacity <= 4 * doubled else 2 * doubled
         elif self.step.writer is not Writer.HOST or not self._on_cpu:
-            room = doubled
+            capacity = doubled
         elif not self._streak:
-            room = _rounded_up(length, max(doubled // 4, _LEAST_ROOM))
-        elif self._streak > 1 and length <= self._room <= 2 * doubled:
-            room = self._room
+            capacity = _rounded_up(length, max(doubled // 4, _LEAST_CAPACITY))
+        elif self._streak > 1 and length <= self._capacity <= 2 * doubled:
+            capacity = self._capacity
         else:
-            # A short answer gets little more room than it needs, and a long one needs few builds.
-            ahead = min(max(self._streak, _LEAST_ROOM // 2), max(length // 2, 2 * _LEAST_ROOM))
-            room = _rounded_up(length + ahead, max(doubled // 16, _LEAST_ROOM))
-        return min(room, self._most_room)
+            # A short answer gets little more capacity than it needs, and a long one needs few builds.
+            ahead = min(max(self._streak, _LEAST_CAPACITY // 2), max(length // 2, 2 * _LEAST_CAPACITY))
+            capacity = _rounded_up(length + ahead, max(doubled // 16, _LEAST_CAPACITY))
+        return min(capacity, self._most_capacity)
 
-    def _make_room(self, room: int, past: int) -> None:
+    def _make_capacity(self, capacity: int, past: int) -> None:
         """A new text starts on zeros: a NaN that the last one left would get through the mask."""
-        if room == self._room and past:
+        if capacity == self._capacity and past:
             return
         cache = {}
         for group, names in self.step.cache.items():
             values = [self.step.graph.inputs[name] for name in names]
             heads = sum(dims.product(value.shape[:2]) for value in values)
             leading = (1, heads) if self.step.writer is Writer.HOST else values[0].shape[:2]
-            memory = _zeros_for_cache(dims.numbers((*leading, room, values[0].shape[3])), values[0].data_type)
-            if kept := min(past, self._room):
+            memory = _zeros_for_cache(dims.numbers((*leading, capacity, values[0].shape[3])), values[0].data_type)
+            if kept := min(past, self._capacity):
                 memory[:, :, :kept] = self._cache[group].on_host()[:, :, :kept]
             cache[group] = Buffer(memory)
-        self._cache, self._room, self._calls = cache, room, {}
+        self._cache, self._capacity, self._calls = cache, capacity, {}
 
     def program(self, width: int) -> Program:
         return self.step.compiled.program(self._step_sizes(width))
 
     def _step_sizes(self, width: int) -> dict[str, int]:
-        sizes = {**self._sizes, str(NEW): width, str(ROOM): self._room}
+        sizes = {**self._sizes, str(NEW): width, str(CAPACITY): self._capacity}
         return {name: sizes[name] for name in self.step.graph.dimension_names()}
 
     def _bind(self, width: int) -> _Call:
@@ -194,12 +194,12 @@ def _fill(target: Array, values: Array) -> None:
 
 
 def _fill_mask(target: Array, mask: Mask, prepared: Mapping[str, Array], past: int, count: int) -> None:
-    # Finite, and with room for a score, because some devices turn infinities into NaN.
+    # Finite, and with capacity for a score, because some devices turn infinities into NaN.
     hidden = np.finfo(target.dtype).min / 2
     ages = np.arange(past, past + count)[:, None] - np.arange(past + count)
     added = np.maximum(prepared[mask.of_model], hidden) if mask.of_model else 0
     rows = np.where((ages >= 0) & (ages < (mask.window or past + count)), added, hidden)
-    room = target.shape[3] - target.shape[2]
+    capacity = target.shape[3] - target.shape[2]
     target[...] = hidden
-    target[..., :count, :past], target[..., :count, room : room + count] = rows[..., :past], rows[..., past:]
+    target[..., :count, :past], target[..., :count, capacity : capacity + count] = rows[..., :past], rows[..., past:]
     target[..., count:, :] = target[..., count - 1 : count, :]

@@ -31,7 +31,7 @@ def checked(model: Model, roles: Roles, inputs: object) -> dict[str, Array]:
 
 
 def sizes_of(roles: Roles, given: Mapping[str, Array]) -> dict[str, int]:
-    """What their named dimensions stand for."""
+    """What their dynamic dimensions stand for."""
     sizes: dict[str, int] = {}
     for name, array in given.items():
         for size, own in zip(roles.given[name], array.shape):

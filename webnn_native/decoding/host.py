@@ -41,7 +41,7 @@ class HostGraph:
         self._checks_ids = roles.ids in graph.inputs and f"the input {roles.ids!r}" not in self._lookups.values()
 
     def run(self, ids: Array, past: int, sizes: Mapping[str, int]) -> dict[str, Array]:
-        """`sizes` are those of the named dimensions of the user's inputs."""
+        """`sizes` are those of the dynamic dimensions of the user's inputs."""
         sizes = {**sizes, str(NEW): len(ids), str(PAST): past}
         if self._checks_ids and self._roles.vocabulary is not None:
             _check_rows(f"the input {self._roles.ids!r}", ids, self._roles.vocabulary)

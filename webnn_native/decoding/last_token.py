@@ -9,8 +9,8 @@ from ..passes.specialize import specialize
 from .parts import between
 from .roles import NEW
 
-_PRODUCTS = frozenset({"gemm", "matmul", "_matmul_dynamic", "_matmul_integer", "_matmul_packed"})
-_ROW_BY_ROW = ELEMENTWISE | _PRODUCTS | {"cast", "dequantize_linear", "quantize_linear", "reshape", "_dynamic_quantize"}
+_MATMULS = frozenset({"gemm", "matmul", "_matmul_dynamic", "_matmul_integer", "_matmul_packed"})
+_ROW_BY_ROW = ELEMENTWISE | _MATMULS | {"cast", "dequantize_linear", "quantize_linear", "reshape", "_dynamic_quantize"}
 
 
 def for_last_token(graph: Graph, output: str) -> Graph:
@@ -36,26 +36,26 @@ def for_last_token(graph: Graph, output: str) -> Graph:
 
 
 def _input_of_head(graph: Graph, logits: Value) -> Value | None:
-    """The one value that the last product, and all after it, is computed from, if that is done row by row."""
+    """The one value that the last matmul, and all after it, is computed from, if that is done row by row."""
     varying = set(graph.inputs.values())
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
-    wanted, has_product = {logits}, False
+    wanted, has_matmul = {logits}, False
     for node in reversed(graph.nodes):
         if wanted.isdisjoint(node.outputs):
             continue
         if not _goes_row_by_row(node, varying):
             return None
         wanted = (wanted - set(node.outputs)) | (varying & set(node.inputs))
-        has_product |= node.op in _PRODUCTS
-        if has_product and len(wanted) == 1 and NEW in (hidden := next(iter(wanted))).shape:
+        has_matmul |= node.op in _MATMULS
+        if has_matmul and len(wanted) == 1 and NEW in (hidden := next(iter(wanted))).shape:
             return hidden
     return None
 
 
 def _goes_row_by_row(node: Node, varying: set[Value]) -> bool:
-    if node.op not in _ROW_BY_ROW or (node.op in _PRODUCTS and node.inputs[1] in varying):
+    if node.op not in _ROW_BY_ROW or (node.op in _MATMULS and node.inputs[1] in varying):
         return False
     shapes = [value.shape for value in (*node.inputs, *node.outputs) if value in varying and value.shape]
     return all(isinstance(shape[-1], int) and dims.product(shape[:-1]) == NEW for shape in shapes)

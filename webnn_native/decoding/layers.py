@@ -24,7 +24,7 @@ from ..passes.rewriter import Rewriter
 from ..passes.support import Support
 from ..passes.target import Target
 from .parts import NoFixedCache
-from .roles import PAST, ROOM, Roles
+from .roles import CAPACITY, PAST, Roles
 
 # The inputs that tell a step where in the cache its tokens go.
 LAST_POSITION, KEPT_SLOTS, NEW_SLOTS = "last position", "kept slots", "new slots"
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """An input of the step, `[batch or 1, heads or 1, new, room + new]`: for the cache, and then the new tokens."""
+    """An input of the step, `[batch or 1, heads or 1, new, capacity + new]`: for the cache, and then the new tokens."""
 
     of_model: str | None  # The output that has the model's own mask, unless that hides only later tokens.
     window: int | None
@@ -165,7 +165,7 @@ class LayerRewriter(Rewriter):
     def _own_cache(self, node: Node, layer: Layer) -> MLOperand:
         given = self.arguments(node)
         if self._writer is Writer.KERNEL:
-            replaced = ("last_positions", "room", "past_key", "past_value", "mask")
+            replaced = ("last_positions", "capacity", "past_key", "past_value", "mask")
             return self._in_kernel(node.outputs[1].shape, **{n: a for n, a in given.items() if n not in replaced})
         q, k, v = unpacked(
             self, given["query"], given.get("key"), given.get("value"), given["heads"], given["key_heads"]
@@ -177,9 +177,11 @@ class LayerRewriter(Rewriter):
 
     def _in_kernel(self, shape: dims.Shape, query: MLOperand, **arguments: Any) -> MLOperand:
         names = [f"cache {len(self._cache) + index}" for index in range(2)]
-        key, value = (self.input(name, [*shape[:2], ROOM, shape[3]], query.data_type) for name in names)
+        key, value = (self.input(name, [*shape[:2], CAPACITY, shape[3]], query.data_type) for name in names)
         last = self._shared_input(LAST_POSITION, (1,), "int32")
-        result, *presents = self._cached_attention(query, last, room=ROOM, past_key=key, past_value=value, **arguments)
+        result, *presents = self._cached_attention(
+            query, last, capacity=CAPACITY, past_key=key, past_value=value, **arguments
+        )
         for name, present in zip(names, presents):
             self._cache[name], self._results[name] = [name], [present]
         return result
@@ -188,21 +190,21 @@ class LayerRewriter(Rewriter):
         of_model = None if layer.mask is None else self._model_masks.get(layer.mask)
         name = self._masks.setdefault(Mask(of_model, layer.window), f"mask {len(self._masks)}")
         heads = layer.mask.shape[:2] if layer.mask and of_model else (1, 1)
-        mask = self._shared_input(name, (*heads, q.shape[2], ROOM + q.shape[2]), q.data_type)
+        mask = self._shared_input(name, (*heads, q.shape[2], CAPACITY + q.shape[2]), q.data_type)
         keys, values = ([self._cache_for(new), new] for new in (k, v))
         return heads_together(self, attend(self, q, keys, values, node.options["scale"], mask, node.options["softcap"]))
 
     def _cache_for(self, new: MLOperand) -> MLOperand:
         (batch, heads, length, width), type = new.shape, new.data_type
         name = f"cache {sum(map(len, self._cache.values()))}"
-        cache = self.input(name, [batch, heads, ROOM, width], type)
+        cache = self.input(name, [batch, heads, CAPACITY, width], type)
         if self._writer is Writer.HOST:
             group, result = f"new rows of {width} {type}", self.reshape(new, [1, batch * heads, length, width])
         else:
-            # Products with zeros and ones, because every device has those, and few have a scatter.
-            kept = self.cast(self._shared_input(KEPT_SLOTS, (1, 1, ROOM, 1), "float32"), type)
-            slots = self.cast(self._shared_input(NEW_SLOTS, (1, 1, ROOM, length), "float32"), type)
-            group, result = name, cache * kept + self.expand(slots, [batch, heads, ROOM, length]) @ new
+            # Matmuls with zeros and ones, because every device has those, and few have a scatter.
+            kept = self.cast(self._shared_input(KEPT_SLOTS, (1, 1, CAPACITY, 1), "float32"), type)
+            slots = self.cast(self._shared_input(NEW_SLOTS, (1, 1, CAPACITY, length), "float32"), type)
+            group, result = name, cache * kept + self.expand(slots, [batch, heads, CAPACITY, length]) @ new
         self._cache.setdefault(group, []).append(name)
         self._results.setdefault(group, []).append(result)
         return cache

@@ -12,8 +12,8 @@ from ..ir.data_types import FLOATS, STORAGE, Array
 from ..ir.dims import Dim, Shape
 from ..signature import MLOperandDescriptor
 
-# How many tokens a step adds, how many came before them, and how many the cache's memory has room for.
-NEW, PAST, ROOM = map(dims.named, ("_new", "_past", "_room"))
+# How many tokens a step adds, how many came before them, and how many the cache's memory has capacity for.
+NEW, PAST, CAPACITY = map(dims.named, ("_new", "_past", "_room"))
 LENGTHS = frozenset({str(NEW), str(PAST)})
 
 # Optimum's merged form is an `If` on this input: one branch starts a cache, and the other continues it.
@@ -113,7 +113,7 @@ def find_roles(model: str, inputs: _Descriptors, outputs: _Descriptors, cache: M
     shapes = {name: (*(1,) * (len(inputs[name].shape) - 1), PAST + new if _is_mask(name) else new) for name in made}
     caches = {name: _cache_shape(shape_of(name), outputs[output]) for name, output in pairs.items()}
     if fixed := [name for name, shape in caches.items() if PAST not in shape]:
-        refuse("its cache has no named dimension to grow along", fixed)
+        refuse("its cache has no dynamic dimension to grow along", fixed)
     return Roles(
         ids,
         logits,

@@ -32,7 +32,7 @@ class _QuietAboutBuilds(Warner):
         """A growing text leaves its earlier builds behind, and that is no fault of the user's."""
 
 
-class Steps:
+class TokenSteps:
     """A model's attention layers as one backend gets them, and the steps that have been compiled from them."""
 
     def __init__(self, source: SourceGraph, roles: Roles, candidates: Candidates) -> None:
@@ -41,16 +41,16 @@ class Steps:
         graph, self.fusions = with_whole_attention(source.graph, self.target)
         self.graph = Graph(source.graph.inputs, graph.nodes, graph.outputs)
         self.layers = find_layers(self.graph, roles)
-        self._compiled: dict[tuple[Value, ...], Step] = {}
+        self._compiled: dict[tuple[Value, ...], TokenStep] = {}
         self._lock = threading.Lock()
 
-    def up_to(self, max_length: int) -> "Step":
+    def up_to(self, max_length: int) -> "TokenStep":
         """Raises `NoFixedCache`."""
         masks = dict.fromkeys(layer.mask for layer in self.layers.values() if layer.mask is not None)
         needed = tuple(mask for mask in masks if not self._hides_only_later_tokens(mask, max_length))
         with self._lock:
             if needed not in self._compiled:
-                self._compiled[needed] = Step(self, needed)
+                self._compiled[needed] = TokenStep(self, needed)
             return self._compiled[needed]
 
     def _hides_only_later_tokens(self, mask: Value, max_length: int) -> bool:
@@ -73,8 +73,8 @@ class Steps:
         return True
 
 
-class Step:
-    def __init__(self, steps: Steps, masks: tuple[Value, ...]) -> None:
+class TokenStep:
+    def __init__(self, steps: TokenSteps, masks: tuple[Value, ...]) -> None:
         self.roles, self.conditions = steps.roles, steps.source.conditions
         self._fusions, self._written = steps.fusions, {node.origin for node in steps.source.graph.nodes}
         self.backend = steps.candidates.first
@@ -124,7 +124,7 @@ class Step:
         )
 
 
-def _rewritten(steps: Steps, masks: tuple[Value, ...]) -> tuple[Writer, Rewritten]:
+def _rewritten(steps: TokenSteps, masks: tuple[Value, ...]) -> tuple[Writer, Rewritten]:
     def rewritten(writer: Writer) -> Rewritten:
         return LayerRewriter(steps.layers, masks, steps.target, writer).rewritten(steps.graph, steps.roles.logits)
 
@@ -143,9 +143,9 @@ def _rewritten(steps: Steps, masks: tuple[Value, ...]) -> tuple[Writer, Rewritte
 
 
 def _at_fixed_shapes(backend: Backend) -> Backend:
-    """With named dimensions, TFLite would run parts of each layer outside XNNPACK, and copy the cache in."""
+    """With dynamic dimensions, TFLite would run parts of each layer outside XNNPACK, and copy the cache in."""
     if backend.name != "tflite":
         return backend
     fixed = copy.copy(backend)
-    fixed.takes_named_dimensions = False
+    fixed.takes_dynamic_dimensions = False
     return fixed

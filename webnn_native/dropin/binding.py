@@ -120,13 +120,13 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 def accept_our_sessions() -> None:
     """Lets `onnxruntime.IOBinding(session)` take one of ours, on which it would fail. It is the same for any other."""
-    if (runtime := sys.modules.get("onnxruntime")) is None or "__new__" in vars(stock := runtime.IOBinding):
+    if (runtime := sys.modules.get("onnxruntime")) is None or "__new__" in vars(original := runtime.IOBinding):
         return
 
     def choose(cls: type, session: Any = None, *args: Any, **kwargs: Any) -> type:
-        return grafted(cls, IOBinding, stock) if getattr(session, "_webnn_model", None) is not None else cls
+        return grafted(cls, IOBinding, original) if getattr(session, "_webnn_model", None) is not None else cls
 
-    divert(stock, choose)
+    divert(original, choose)
 
 
 def _value_at(device_type: str, device_id: int, element_type: Any, shape: Sequence[int], address: int) -> HostValue:

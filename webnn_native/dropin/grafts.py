@@ -35,12 +35,12 @@ def ungrafted(cls: type) -> type:
     return vars(cls).get("_rootstock", cls)
 
 
-def divert(stock: Any, choose: Callable[..., type]) -> None:
-    """From now on, `choose(cls, *arguments)` gives the class of each new instance of `stock` or its subclasses.
+def divert(original: Any, choose: Callable[..., type]) -> None:
+    """From now on, `choose(cls, *arguments)` gives the class of each new instance of `the baseline` or its subclasses.
 
     It cannot be undone: Python does not restore a class whose `__new__` is deleted.
     """
-    stock.__new__ = staticmethod(lambda cls, /, *args, **kwargs: object.__new__(choose(cls, *args, **kwargs)))
+    original.__new__ = staticmethod(lambda cls, /, *args, **kwargs: object.__new__(choose(cls, *args, **kwargs)))
 
 
 def _blank(cls: type, first: type, second: type) -> Any:

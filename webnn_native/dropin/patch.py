@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
 
-from ..backends.onnxruntime.session import stock_session_class
+from ..backends.onnxruntime.session import original_session_class
 from ..context import create_context
 from ..errors import NotSupportedError
 from .binding import accept_our_sessions
@@ -16,7 +16,7 @@ from .grafts import divert, grafted
 from .session import InferenceSession
 
 _NAME = "InferenceSession"
-# Our own backend gets the stock class from the module that defines it.
+# Our own backend gets the original class from the module that defines it.
 _LEFT_ALONE = ("onnxruntime.capi.", "webnn_native.")
 
 _active: list["Patch"] = []  # The last one counts.
@@ -25,9 +25,9 @@ _changing = threading.Lock()
 
 class _EitherSession(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        """A client that checks for `onnxruntime.InferenceSession` must still accept the stock ones."""
+        """A client that checks for `onnxruntime.InferenceSession` must still accept the original ones."""
         if cls is PatchedSession:
-            return isinstance(instance, (InferenceSession, stock_session_class()))
+            return isinstance(instance, (InferenceSession, original_session_class()))
         return super().__instancecheck__(instance)
 
 
@@ -37,11 +37,11 @@ class PatchedSession(InferenceSession, metaclass=_EitherSession):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A reference may outlive the patch where it cannot be found and put back, as in a local variable or as
         # a base class. `copy` and `pickle` pass no arguments, and need one of ours.
-        if _active or not (args or kwargs) or issubclass(cls, stock_session_class()):
+        if _active or not (args or kwargs) or issubclass(cls, original_session_class()):
             return object.__new__(cls)
         if cls is PatchedSession:
-            return stock_session_class()(*args, **kwargs)
-        return object.__new__(grafted(cls, stock_session_class(), InferenceSession))
+            return original_session_class()(*args, **kwargs)
+        return object.__new__(grafted(cls, original_session_class(), InferenceSession))
 
     def _overrides(self) -> dict[str, Any]:
         return next((patch._options for patch in reversed(_active)), {})
@@ -61,7 +61,7 @@ class Patch:
             if self in _active:
                 _active.remove(self)
             if not _active:
-                _replace(PatchedSession, stock_session_class(), lambda module, name: True)
+                _replace(PatchedSession, original_session_class(), lambda module, name: True)
 
 
 def patch_onnxruntime(**context_options: Any) -> Patch:
@@ -71,24 +71,24 @@ def patch_onnxruntime(**context_options: Any) -> Patch:
     undone at the end, and the sessions that were made inside stay ours.
     """
     try:
-        stock = stock_session_class()
+        original = original_session_class()
     except ImportError as error:
         raise NotSupportedError(f"there is no ONNX Runtime to patch ({error}); use InferenceSession itself") from error
     create_context(**context_options).destroy()  # A mistake shows here, and not deep inside some library.
     patch = Patch(context_options)
     with _changing:
         _active.append(patch)
-        _replace(stock, PatchedSession, _was_imported)
-        divert(stock, _class_to_make)
+        _replace(original, PatchedSession, _was_imported)
+        divert(original, _class_to_make)
         accept_our_sessions()
     return patch
 
 
 def _class_to_make(cls: type, /, *args: Any, **kwargs: Any) -> type:
-    """A subclass that was defined before the patch, as insightface's is on import, has the stock class for its base."""
-    stock = stock_session_class()
-    is_theirs = cls is not stock and not issubclass(cls, InferenceSession)
-    return grafted(cls, PatchedSession, stock) if _active and is_theirs else cls
+    """A subclass that was defined before the patch, as insightface's is on import, has the original for its base."""
+    original = original_session_class()
+    is_theirs = cls is not original and not issubclass(cls, InferenceSession)
+    return grafted(cls, PatchedSession, original) if _active and is_theirs else cls
 
 
 def _replace(old: type, new: type, is_wanted: Callable[[ModuleType, str], bool]) -> None:
@@ -101,7 +101,7 @@ def _replace(old: type, new: type, is_wanted: Callable[[ModuleType, str], bool])
 
 
 def _was_imported(module: ModuleType, name: str) -> bool:
-    """False for a reference that was saved under another name, which is how a program keeps the stock class."""
+    """False for a reference that was saved under another name, which is how a program keeps the original class."""
     if name == _NAME:
         return True
     try:

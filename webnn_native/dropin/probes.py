@@ -1,11 +1,11 @@
-"""Stock sessions on models with no operators, through which ONNX Runtime tells what its objects keep to themselves."""
+"""Sessions on models with no operators, through which ONNX Runtime tells what its objects keep to themselves."""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..backends.onnxruntime.session import import_runtime, stock_session_class
+from ..backends.onnxruntime.session import import_runtime, original_session_class
 from ..importers.onnx.header import passing_model, tensor_type_proto
 
 _ONE_FLOAT = {"x": tensor_type_proto(1)}
@@ -16,7 +16,7 @@ def passing_session(types: Mapping[str, bytes], options: Any = None, providers: 
     options = options or import_runtime().SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level, options.optimized_model_filepath = 4, ""
-    return stock_session_class()(passing_model(types), options, list(providers), enable_fallback=False)
+    return original_session_class()(passing_model(types), options, list(providers), enable_fallback=False)
 
 
 @functools.cache

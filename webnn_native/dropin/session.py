@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.onnxruntime.session import import_runtime, stock_session_class
+from ..backends.onnxruntime.session import import_runtime, original_session_class
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
 from ..file_changes import check_unchanged
@@ -24,7 +24,7 @@ from ..warner import Warner
 from . import probes, session_options
 from .binding import IOBinding, accept_our_sessions, check_fits
 from .description import ModelMetadata, NodeArg, fills_in_names, model_metadata, node_args
-from .errors import invalid_argument, like_stock
+from .errors import invalid_argument, like_original
 from .feeds import FeedReader
 from .grafts import grafted, ungrafted
 from .opening import open_model
@@ -83,13 +83,13 @@ class InferenceSession:
                 raise NotSupportedError("the SessionOptions hold providers, whose devices cannot be read")
             model, header = open_model(found, sess_options, context)
         except NotSupportedError as error:
-            self._become_stock(error, context)
+            self._become_original(error, context)
             return
         except OperationError as error:
             kind = "NoSuchFile" if isinstance(found, Path) and not found.exists() else "InvalidProtobuf"
-            raise like_stock(kind, OperationError, str(error)) from error
+            raise like_original(kind, OperationError, str(error)) from error
         if session_options.writes_a_model(sess_options):  # The file is its own optimiser's graph, which tools ask for.
-            self._new_stock_session()
+            self._new_original_session()
         is_profiled = getattr(sess_options, "enable_profiling", False)
         prefix = getattr(sess_options, "profile_file_prefix", "onnxruntime_profile_")
         self._webnn_profile = Profile(prefix) if is_profiled else None
@@ -104,8 +104,8 @@ class InferenceSession:
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The named outputs in that order, or all of them. An input is an array, nested lists or an `OrtValue`."""
-        if run_options is not None and self._needs_stock(run_options):
-            return self._webnn_stock.run(output_names, self._webnn_feeds.read(input_feed), run_options)
+        if run_options is not None and self._needs_original(run_options):
+            return self._webnn_original.run(output_names, self._webnn_feeds.read(input_feed), run_options)
         names = self._webnn_outputs
         if output_names is not None and not self._webnn_output_set.issuperset(names := _listed(output_names) or names):
             names = self._read_output_names(names)
@@ -121,9 +121,9 @@ class InferenceSession:
             else:
                 results = self._webnn_profile.time(self._webnn_model.run, input_feed)
         except (TypeError, IndexError, OverflowError) as error:
-            raise like_stock("InvalidArgument", type(error), str(error)) from error
+            raise like_original("InvalidArgument", type(error), str(error)) from error
         except (OperationError, NotSupportedError) as error:
-            raise like_stock("Fail", type(error), str(error)) from error
+            raise like_original("Fail", type(error), str(error)) from error
         return [results[names[0]]] if len(names) == 1 else [results[name] for name in names]
 
     def run_async(
@@ -224,7 +224,7 @@ class InferenceSession:
         """Move to other providers. A `context`, or a patch that says where to run, still wins."""
         context = self._choose_context(asked := read_providers(providers, provider_options))
         self._webnn_asked = asked
-        vars(self).pop("_webnn_stock", None)
+        vars(self).pop("_webnn_original", None)
         if context is not self._webnn_model._context:
             self._webnn_model = Model(self._webnn_model._interface, context)
 
@@ -273,7 +273,7 @@ class InferenceSession:
 
     def get_provider_graph_assignment_info(self) -> Any:
         """Fails as in ONNX Runtime, whose own engine runs a session that records it. See `model.placement`."""
-        raise like_stock("Fail", OperationError, 'set "session.record_ep_graph_assignment_info" to "1" for this')
+        raise like_original("Fail", OperationError, 'set "session.record_ep_graph_assignment_info" to "1" for this')
 
     def get_tuning_results(self) -> list[Any]:
         """There are none: they are of ONNX Runtime's tunable kernels."""
@@ -305,38 +305,38 @@ class InferenceSession:
         self._providers = list(self._provider_options)
         return context
 
-    def _become_stock(self, why: NotSupportedError, context: MLContext) -> None:
+    def _become_original(self, why: NotSupportedError, context: MLContext) -> None:
         """Go on as ONNX Runtime's own session, under whatever subclass the client has."""
         if not context._candidates.fallback:
-            raise like_stock("InvalidGraph", NotSupportedError, str(why)) from why
+            raise like_original("InvalidGraph", NotSupportedError, str(why)) from why
         try:
-            stock, own, arguments = stock_session_class(), ungrafted(type(self)), self._stock_arguments()
-            self.__class__ = own if issubclass(own, stock) else grafted(own, stock, InferenceSession)
-            stock.__init__(self, *arguments, **self._webnn_keywords)
+            original, own, arguments = original_session_class(), ungrafted(type(self)), self._original_arguments()
+            self.__class__ = own if issubclass(own, original) else grafted(own, original, InferenceSession)
+            original.__init__(self, *arguments, **self._webnn_keywords)
         except ImportError:
             raise why from None
         except Exception as error:  # Its exceptions have no common base.
             message = f"{why}; and ONNX Runtime says: {error}"
-            raise like_stock(type(error).__name__, NotSupportedError, message) from error
+            raise like_original(type(error).__name__, NotSupportedError, message) from error
         if not hasattr(type(self), "model"):  # A subclass from before the patch has none of our members now.
             vars(self).setdefault("model", None)
         Warner()(FallbackWarning, f"{why}. The session runs on ONNX Runtime's own engine.")
 
-    def _stock_arguments(self) -> tuple[Any, ...]:
+    def _original_arguments(self) -> tuple[Any, ...]:
         return self._model_path or self._model_bytes, self._sess_options_initial, [*self._webnn_asked.items()] or None
 
-    def _new_stock_session(self) -> Any:
+    def _new_original_session(self) -> Any:
         with probes.without_profiling(self._sess_options):
-            return stock_session_class()(*self._stock_arguments(), **self._webnn_keywords)
+            return original_session_class()(*self._original_arguments(), **self._webnn_keywords)
 
     @functools.cached_property
-    def _webnn_stock(self) -> Any:
+    def _webnn_original(self) -> Any:
         why = "the RunOptions have a LoRA adapter, whose weights cannot be read"
         if not self._webnn_model._context._candidates.fallback:
-            raise like_stock("Fail", NotSupportedError, f"{why}; merge it into the model")
+            raise like_original("Fail", NotSupportedError, f"{why}; merge it into the model")
         Warner()(FallbackWarning, f"{why}. Such runs are left to ONNX Runtime's own engine.")
         check_unchanged(self._webnn_model._interface.stamps)
-        return self._new_stock_session()
+        return self._new_original_session()
 
     @functools.cached_property
     def _sess_options(self) -> Any:
@@ -353,8 +353,8 @@ class InferenceSession:
         if session_options.is_unoptimized(self._sess_options_initial) and fills_in_names(self._outputs_meta, header):
             # This is how Optimum's exporter asks which sizes ONNX Runtime cannot infer, to write them into the file.
             with contextlib.suppress(Exception):  # It cannot load the model. Its exceptions have no common base.
-                stock = self._new_stock_session()
-                self._outputs_meta = [NodeArg(arg.name, arg.type, tuple(arg.shape)) for arg in stock.get_outputs()]
+                original = self._new_original_session()
+                self._outputs_meta = [NodeArg(arg.name, arg.type, tuple(arg.shape)) for arg in original.get_outputs()]
         self._model_meta = model_metadata(model.metadata, header)
         self._webnn_feeds = FeedReader(self._inputs_meta, model.inputs | defaults, header.types)
 
@@ -364,9 +364,9 @@ class InferenceSession:
 
         return ThreadPoolExecutor(_ASYNC_THREADS, "webnn-run-async")
 
-    def _needs_stock(self, run_options: Any) -> bool:
+    def _needs_original(self, run_options: Any) -> bool:
         if run_options.terminate:
-            raise like_stock("Fail", OperationError, "the run was not started, since RunOptions.terminate is set")
+            raise like_original("Fail", OperationError, "the run was not started, since RunOptions.terminate is set")
         return bool(self._overridable_initializers) and session_options.has_adapters(run_options)
 
     def _read_output_names(self, names: Iterable[str | bytes]) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from . import probes
 
 # Entries that change the answer, or are about ONNX Runtime's own graph, with the values at which they do neither.
 _OFF = ("0",)
-_STOCK_ONLY = {
+_ORIGINAL_ONLY = {
     "ep.cpu.qmoe_deferred_scale": _OFF,
     "mlas.enable_gemm_fastmath_arm64_bfloat16": _OFF,
     "mlas.qnbit.force_fp32": _OFF,
@@ -67,7 +67,7 @@ def writes_a_model(options: Any) -> bool:
 
 
 def is_unoptimized(options: Any) -> bool:
-    return _is_stock(options) and int(options.graph_optimization_level) == 0
+    return _is_original(options) and int(options.graph_optimization_level) == 0
 
 
 def holds_providers(options: Any) -> bool:
@@ -77,9 +77,9 @@ def holds_providers(options: Any) -> bool:
 
 def check_supported(options: Any, header: Header) -> None:
     """Raises `NotSupportedError` for what only ONNX Runtime's own engine can honour."""
-    if not _is_stock(options):
+    if not _is_original(options):
         return
-    for key, neutral in _STOCK_ONLY.items():
+    for key, neutral in _ORIGINAL_ONLY.items():
         if (value := _entry(options, key)) and value not in neutral:
             raise NotSupportedError(f"the SessionOptions set {key}={value}")
     if not (header.weights or header.data_files):
@@ -104,7 +104,7 @@ def fixed_dimensions(options: Any, inputs: Mapping[str, Declared], header: Heade
         for name, (_, shape) in inputs.items()
         if name in header.types and shape and not all(isinstance(size, int) for size in shape)
     }
-    if not free or not _is_stock(options):
+    if not free or not _is_original(options):
         return {}
     copy = probes.copy_of(options)
     if _entry(copy, "ep.context_enable") == "1":
@@ -134,14 +134,14 @@ def has_adapters(run_options: Any) -> bool:
     return False
 
 
-def _is_stock(options: Any) -> bool:
+def _is_original(options: Any) -> bool:
     """Where ONNX Runtime is not installed, any object with the same attributes will do."""
     return hasattr(options, "get_session_config_entry")
 
 
 def _entry(options: Any, key: str) -> str | None:
     try:
-        return options.get_session_config_entry(key) if _is_stock(options) else None
+        return options.get_session_config_entry(key) if _is_original(options) else None
     except RuntimeError:  # It is not set.
         return None
 

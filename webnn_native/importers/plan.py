@@ -15,7 +15,7 @@ from ..ir.graph import Origin, SourceGraph, Value
 from ..ir.weights import Weight
 from .index_checks import IndexChecks
 
-# What steps hand on: a value, or the size of a named dimension. A size travels as a vector of that length, which is
+# What steps hand on: a value, or the size of a dynamic dimension. A size travels as a vector of that length, which is
 # how a graph is told a dimension that none of its other inputs has.
 Slot: TypeAlias = Value | str
 

@@ -135,7 +135,7 @@ class Source(ABC):
             if not isinstance(size, int)
         }
         if unknown := [name for name in sizes if name not in names]:
-            call.fail(f"{self.path.name} has the named dimensions {sorted(names)}; got {unknown}")
+            call.fail(f"{self.path.name} has the dynamic dimensions {sorted(names)}; got {unknown}")
         narrowed = copy.copy(self)
         narrowed._fix({**self.fixed, **{name: call.check_integer(name, size) for name, size in sizes.items()}})
         return narrowed
@@ -149,7 +149,7 @@ class Source(ABC):
         return widened
 
     def try_in_general(self, host: Host | None = None) -> tuple[Translation | None, str]:
-        """A translation for every size of the named dimensions, or else why there is none."""
+        """A translation for every size of the dynamic dimensions, or else why there is none."""
         if self._unranked:
             return None, f"the inputs {self._unranked} have no declared rank"
         try:

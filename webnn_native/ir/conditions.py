@@ -1,4 +1,4 @@
-"""What a graph with named dimensions needs to be true of them, checked at each run."""
+"""What a graph with dynamic dimensions needs to be true of them, checked at each run."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

@@ -20,7 +20,7 @@ _MAX_MERGED_DIVISOR = 2**31  # So that a runtime can work the quotient out in in
 
 
 class NeedsNumber(ValidationError):
-    """Code that works only on numbers met a named dimension. Building for one shape gets past it."""
+    """Code that works only on numbers met a dynamic dimension. Building for one shape gets past it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class _Quotient:
     def __post_init__(self) -> None:
         dividend, divisor = (f"({part})" if " " in part else part for part in map(str, (self.dividend, self.divisor)))
         if len(dividend) > MAX_DIVIDEND_CHARACTERS:
-            raise NeedsNumber("a size is too long an expression of the named dimensions to be followed")
+            raise NeedsNumber("a size is too long an expression of the dynamic dimensions to be followed")
         object.__setattr__(self, "text", f"({dividend} // {divisor})")
 
     def __str__(self) -> str:

@@ -128,7 +128,7 @@ class SourceGraph:
 
     graph: Graph
     origins: Sequence[Origin]  # Every call in the order written, those that no output needs too.
-    conditions: Mapping[Condition, Origin]  # What each run has to check about the named dimensions.
+    conditions: Mapping[Condition, Origin]  # What each run has to check about the dynamic dimensions.
     files: Collection[Path]  # What it was read from, which exporting it must not replace.
     metadata: Mapping[str, str] = field(default_factory=dict)  # That of the model, which exporting keeps.
     fixed_inputs: Collection[str] = ()  # Inputs whose example values were built in, so that the graph ignores them.

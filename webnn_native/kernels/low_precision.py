@@ -17,7 +17,7 @@ def _dynamic_quantize(input: Array) -> list[Array]:
 
 
 def _matmul_integer(a: Array, b: Array, a_zero_point: Array, b_zero_point: Array) -> Array:
-    # float64 holds these sums exactly, and unlike integers it has a fast matrix product.
+    # float64 holds these sums exactly, and unlike integers it has a fast matmul.
     return ((a.astype(np.float64) - a_zero_point) @ (b.astype(np.float64) - b_zero_point)).astype(np.int64)
 
 

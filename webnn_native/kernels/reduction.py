@@ -1,4 +1,4 @@
-"""Kernels that combine elements along axes: reductions, matrix products and normalisations."""
+"""Kernels that combine elements along axes: reductions, matmuls and normalisations."""
 
 from collections.abc import Callable, Sequence
 

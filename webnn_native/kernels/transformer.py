@@ -40,7 +40,7 @@ def _cached_attention(
     heads: int,
     key_heads: int,
     scale: float,
-    room: int,
+    capacity: int,
     window: int | None,
     softcap: float,
     key: Array | None = None,
@@ -55,16 +55,16 @@ def _cached_attention(
     packed = query if key is None or value is None else np.concatenate([query, key, value], axis=2)
     batch, length, width = *packed.shape[:2], packed.shape[2] // (heads + 2 * key_heads)
     q, k, v = np.split(_by_head(packed, width), [heads, heads + key_heads], axis=1)
-    positions = np.clip(last_positions + 1 - length, 0, room - length)[:, None] + np.arange(length)
+    positions = np.clip(last_positions + 1 - length, 0, capacity - length)[:, None] + np.arange(length)
     if cos is not None and sin is not None:
         q, k = (_rotary(x, positions, cos, sin, interleaved) for x in (q, k))
-    keys, values = np.zeros((2, batch, key_heads, room, width))
+    keys, values = np.zeros((2, batch, key_heads, capacity, width))
     for cache, past, new in ((keys, past_key, k), (values, past_value, v)):
         if past is not None:
             cache[:, :, : past.shape[2]] = past
         np.put_along_axis(cache, positions[:, None, :, None], new, axis=2)
-    ages = positions[:, None, :, None] - np.arange(room)
-    mask = np.where((ages >= 0) & (ages < (window or room)), mask, -np.inf)
+    ages = positions[:, None, :, None] - np.arange(capacity)
+    mask = np.where((ages >= 0) & (ages < (window or capacity)), mask, -np.inf)
     return [_attention(q, keys, values, heads, scale, False, softcap, mask), keys, values]
 
 

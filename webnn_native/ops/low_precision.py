@@ -1,4 +1,4 @@
-"""Private operators for products of quantised operands."""
+"""Private operators for matmuls of quantised operands."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from ..ir import dims
 from ..ir.data_types import BYTES, FLOATS
 from .base import BuilderBase
 from .convolution import convolved
-from .matrix import product_shape
+from .matrix import matmul_shape
 from .operand import MLOperand
 
 
@@ -27,7 +27,7 @@ class LowPrecisionOps(BuilderBase):
         call.operand(
             "b_zero_point", b_zero_point, (right.data_type,), shape=right.shape[-1:][: len(b_zero_point.shape)]
         )
-        return call.result(product_shape(call, left, right), "int32")
+        return call.result(matmul_shape(call, left, right), "int32")
 
     def _matmul_packed(
         self,

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from ..ir.data_types import FLOATS
 from ..ir.dims import Shape
@@ -10,11 +10,11 @@ from .operand import MLOperand
 
 class MatrixOps(BuilderBase):
     def matmul(self, a: MLOperand, b: MLOperand, *, label: str = "") -> MLOperand:
-        """The matrix product over the last two axes. The axes before them are broadcast."""
+        """The matmul over the last two axes. The axes before them are broadcast."""
         call = self._call("matmul", label)
         left = call.operand("a", a, FLOATS, min_rank=2)
         right = call.operand("b", b, (left.data_type,), min_rank=2)
-        return call.result(product_shape(call, left, right), left.data_type)
+        return call.result(matmul_shape(call, left, right), left.data_type)
 
     def gemm(
         self,
@@ -43,7 +43,7 @@ class MatrixOps(BuilderBase):
         return call.result((rows, columns), left.data_type)
 
 
-def product_shape(call: Call, a: Value, b: Value) -> Shape:
+def matmul_shape(call: Call, a: Value, b: Value) -> Shape:
     if call.differ(a.shape[-1], b.shape[-2]):
         call.fail(f"the columns of a {list(a.shape)} do not match the rows of b {list(b.shape)}")
     return (*call.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

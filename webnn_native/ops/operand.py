@@ -31,7 +31,7 @@ class MLOperand:
 
     @property
     def shape(self) -> Shape:
-        """The size of each axis. One that depends on named dimensions is an expression that takes arithmetic."""
+        """The size of each axis. One that depends on dynamic dimensions is an expression that takes arithmetic."""
         return self._value.shape
 
     @property

@@ -11,7 +11,7 @@ from .operand import MLOperand
 
 class PrivateOps(BuilderBase):
     def _dimensions(self, values: Sequence[Dim], *, label: str = "") -> MLOperand:
-        """An int64 vector of numbers that depend on named dimensions."""
+        """An int64 vector of numbers that depend on dynamic dimensions."""
         call = self._call("_dimensions", label)
         return call.result((len(call.keep("values", tuple(values))),), "int64")
 

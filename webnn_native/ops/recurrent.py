@@ -71,7 +71,7 @@ class RecurrentOps(BuilderBase):
 
         The weights' rows and the biases hold the update (z), reset (r) and new (n) gates in the order of `layout`.
         `activations` has the function of z and r, then that of n; the default is sigmoid and tanh. `reset_after`
-        applies r after the recurrent product rather than before it.
+        applies r after the recurrent matmul rather than before it.
         """
         call = self._call("gru_cell", label)
         x = call.operand("input", input, FLOATS, rank=2)

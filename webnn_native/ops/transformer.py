@@ -87,7 +87,7 @@ class TransformerOps(BuilderBase):
         heads: int,
         key_heads: int,
         scale: float,
-        room: Dim,
+        capacity: Dim,
         key: MLOperand | None = None,
         value: MLOperand | None = None,
         past_key: MLOperand | None = None,
@@ -104,7 +104,7 @@ class TransformerOps(BuilderBase):
         """Causal `_attention` that adds its keys and values to a KV cache: the result, and the cache's two parts.
 
         The query, key and value are `[batch, length, heads * width]`, or else all lie side by side in the query. The
-        cache is `[batch, key_heads, room, width]`. A shorter past, which may be empty, is made that long with zeros.
+        cache is `[batch, key_heads, capacity, width]`. A shorter past, which may be empty, is padded to it with zeros.
 
         Each sequence's new tokens end at its entry of `last_positions`, or start at 0 if they would not fit before it.
         The tables turn the query and the key, as in `_rotary`. A query sees at most `window` keys, its own included.
@@ -122,15 +122,17 @@ class TransformerOps(BuilderBase):
             held = call.operand("past_key", past_key, (q.data_type,), rank=4).shape[2]
             wanted = (batch, key_heads, held, width)
             call.operand("past_value", past_value, (q.data_type,), shape=wanted)
-            if call.shapes_differ(past_key.shape, wanted) or call.exceeds(held, room):
-                call.fail(f"past_key must have the shape {list(wanted)}, and fit in {room}; got {list(past_key.shape)}")
-        if call.exceeds(length, call.keep("room", room)):
-            call.fail(f"{length} tokens do not fit in a cache of {room}")
+            if call.shapes_differ(past_key.shape, wanted) or call.exceeds(held, capacity):
+                call.fail(
+                    f"past_key must have the shape {list(wanted)}, and fit in {capacity}; got {list(past_key.shape)}"
+                )
+        if call.exceeds(length, call.keep("capacity", capacity)):
+            call.fail(f"{length} tokens do not fit in a cache of {capacity}")
         if cos is not None:
             _check_rotary(call, q.data_type, width, cos, sin, interleaved)
-        _check_scores(call, q, heads, room, scale, mask, softcap)
+        _check_scores(call, q, heads, capacity, scale, mask, softcap)
         call.keep("window", window)
-        cache = (batch, key_heads, room, width)
+        cache = (batch, key_heads, capacity, width)
         return call.results([(batch, length, heads * width), cache, cache], q.data_type)
 
 

@@ -35,14 +35,14 @@ def family(precision: str) -> str:
     return precision.partition(",")[0]
 
 
-class Grid(NamedTuple):
+class QuantizationParameters(NamedTuple):
     """The uint8 values that a range is rounded to."""
 
     scale: float
     zero_point: int
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> "Grid":
+    def spanning(cls, low: float, high: float) -> "QuantizationParameters":
         scale = max((high - low) / 255, 2.0**-30) if high > low else 1 / 255
         return cls(scale, round(-low / scale))
 
@@ -69,14 +69,14 @@ class Analysis:
         self._extents = {
             name: Extent(with_fixed_scales)
             for operator in operators
-            if operator.kind not in (Kind.OTHER_PRODUCT, Kind.NESTED)
+            if operator.kind not in (Kind.OTHER_MATMUL, Kind.NESTED)
             for name in (_values_of(operator) if with_fixed_scales else operator.operands)
             if name not in structure.constants
         }
         self._channels: dict[tuple[str, Kind], Channels] = {
-            (operator.operands[0], operator.kind): Channels(-1 if operator.kind is Kind.PRODUCT else 1, examples)
+            (operator.operands[0], operator.kind): Channels(-1 if operator.kind is Kind.MATMUL else 1, examples)
             for operator in operators
-            if operator.kind in (Kind.PRODUCT, Kind.CONVOLUTION)
+            if operator.kind in (Kind.MATMUL, Kind.CONVOLUTION)
         }
         # A convolution's cost follows from the size of its result.
         self._extents |= {o.output: Extent(with_fixed_scales) for o in operators if o.kind is Kind.CONVOLUTION}
@@ -104,7 +104,7 @@ class Analysis:
 
     def cost(self, operator: Operator) -> float:
         """Roughly what lowering it saves, in multiplications for each run. A table saves only its size."""
-        if operator.kind is Kind.PRODUCT:
+        if operator.kind is Kind.MATMUL:
             return self._elements(operator.operands[0]) * operator.stored.shape[operator.output_axis]
         if operator.kind is Kind.CONVOLUTION:
             return self._elements(operator.output) * math.prod(operator.stored.shape[1:])
@@ -132,8 +132,8 @@ class Analysis:
     def forget_rounded(self) -> None:
         self._rounded.clear()
 
-    def grid(self, name: str) -> Grid:
-        return self._grids[name]
+    def parameters(self, name: str) -> QuantizationParameters:
+        return self._parameters[name]
 
     def rank(self, name: str) -> int:
         return self._extents[name].rank
@@ -157,7 +157,7 @@ class Analysis:
         kind = operator.kind
         if kind is Kind.NESTED:
             return precision in ("bfloat16", "float16", "int8")
-        if kind is Kind.TABLE or kind is Kind.OTHER_PRODUCT:
+        if kind is Kind.TABLE or kind is Kind.OTHER_MATMUL:
             return kind is Kind.TABLE or precision in ("bfloat16", "float16")
         if precision == STATIC and not all(map(self._has_known_range, _values_of(operator))):
             return False
@@ -178,18 +178,18 @@ class Analysis:
     def _shared_inputs(self) -> dict[Operator, SharedInput]:
         groups = defaultdict(list)
         for operator in self.takers("int8"):
-            if operator.kind is Kind.PRODUCT and operator.stored.data_type == "float32":
+            if operator.kind is Kind.MATMUL and operator.stored.data_type == "float32":
                 groups[operator.operands[0]].append(operator)
         found: dict[Operator, SharedInput] = {}
-        for name, products in groups.items():
+        for name, matmuls in groups.items():
             self._tick()
             with np.errstate(all="ignore"):
-                shared = SharedInput(self.structure, products, self._channels[name, Kind.PRODUCT])
-            found |= dict.fromkeys(products, shared)
+                shared = SharedInput(self.structure, matmuls, self._channels[name, Kind.MATMUL])
+            found |= dict.fromkeys(matmuls, shared)
         return found
 
     @functools.cached_property
-    def _grids(self) -> dict[str, Grid]:
+    def _parameters(self) -> dict[str, QuantizationParameters]:
         operators = [operator for operator in self.takers(STATIC) if operator.kind is not Kind.TABLE]
         tied = {name: [name] for operator in operators for name in _values_of(operator)}
         ranges: dict[str, tuple[float, float]] = {}
@@ -207,15 +207,15 @@ class Analysis:
                 if smaller is not larger:
                     larger += smaller
                     tied |= dict.fromkeys(smaller, larger)
-        grids: dict[str, Grid] = {}
+        parameters: dict[str, QuantizationParameters] = {}
         for names in {id(names): names for names in tied.values()}.values():
             lows, highs = zip(*(ranges[name] for name in names))
-            grids |= dict.fromkeys(names, Grid.spanning(min(lows), max(highs)))
-        return grids
+            parameters |= dict.fromkeys(names, QuantizationParameters.spanning(min(lows), max(highs)))
+        return parameters
 
     def _least_scales(self, operator: Operator) -> Array:
         """A nearly dead channel's own scale would be so small that its bias overflows the kernel's int32."""
-        x, y = self.grid(operator.operands[0]), self.grid(_values_of(operator)[1])
+        x, y = self.parameters(operator.operands[0]), self.parameters(_values_of(operator)[1])
         least = np.full(operator.stored.shape[operator.output_axis], 2.0**-30 * y.scale / x.scale)
         if operator.bias is None:
             return least

@@ -55,7 +55,7 @@ class Extent:
 
 
 class Channels:
-    """Statistics of each channel of a product's or a convolution's input, and a sample of its rows."""
+    """Statistics of each channel of a matmul's or a convolution's input, and a sample of its rows."""
 
     def __init__(self, axis: int, examples: int) -> None:
         self._axis, self._examples = axis, examples

@@ -31,11 +31,11 @@ _LEAST_TABLE_ELEMENTS, _LEAST_TABLE_WIDTH = 1 << 16, 64
 
 
 class Kind(Enum):
-    PRODUCT = "a matrix product with constant weights"
+    MATMUL = "a matmul with constant weights"
     CONVOLUTION = "a convolution with constant weights"
     TABLE = "a lookup in a table of embeddings"
-    OTHER_PRODUCT = "a product that only a narrower float can speed up, such as those of attention"
-    NESTED = "a product in a branch or a loop, where no example can watch it, so that the backend rounds it"
+    OTHER_MATMUL = "a matmul that only a narrower float can speed up, such as those of attention"
+    NESTED = "a matmul in a branch or a loop, where no example can watch it, so that the backend rounds it"
     BETWEEN = "an operator that stays in int8 between two that have fixed scales"
 
 
@@ -111,12 +111,12 @@ def _with_batch_norms_folded(structure: "Structure") -> EditableModel:
     return replace(model, nodes=list(nodes.values()), weights=weights).pruned()
 
 
-def _nested_products(nodes: Sequence[onnx.NodeProto]) -> Iterator[Operator]:
+def _nested_matmuls(nodes: Sequence[onnx.NodeProto]) -> Iterator[Operator]:
     for graph in (graph for node in nodes for graph in subgraphs(node)):
         for node in graph.node:
             if node.op_type in ("Conv", "Gemm", "MatMul"):
                 yield Operator(Kind.NESTED, node, ())
-        yield from _nested_products(graph.node)
+        yield from _nested_matmuls(graph.node)
 
 
 class Structure:
@@ -134,7 +134,7 @@ class Structure:
                 self._readers[name].append(node)
             if not domain_of(node.domain) and (constant := self._constant_from(node)) is not None:
                 self.constants[node.output[0]] = constant
-        self.operators = [*self._find_operators(), *_nested_products(model.nodes)]
+        self.operators = [*self._find_operators(), *_nested_matmuls(model.nodes)]
 
     def readers(self, name: str) -> list[onnx.NodeProto | None]:
         """None stands for an output of the model."""
@@ -179,7 +179,7 @@ class Structure:
         for node in standard:
             found = None if node.name in absorbed else weighted.get(node.name) or self._unweighted(node, reached)
             if found is not None:
-                if found.kind is not Kind.OTHER_PRODUCT and found.kind is not Kind.TABLE:
+                if found.kind is not Kind.OTHER_MATMUL and found.kind is not Kind.TABLE:
                     found = self._with_activation(found)
                     reached.add(found.output)
                 absorbed.update(part.name for part in found.nodes)
@@ -205,7 +205,7 @@ class Structure:
         if len(second.shape) != 2 or not is_plain:
             return None
         axis, after = 0 if attribute(node, "transB") else 1, self.only_reader(node.output[0], "Add")
-        found = Operator(Kind.PRODUCT, node, node.input[:1], second, axis, bias)
+        found = Operator(Kind.MATMUL, node, node.input[:1], second, axis, bias)
         if node.op_type == "Gemm":
             return found if bias is None or bias.shape in ((second.shape[axis],), (1, second.shape[axis])) else None
         addends = [self.constants.get(name) for name in after.input] if after else []
@@ -214,7 +214,7 @@ class Structure:
 
     def _unweighted(self, node: onnx.NodeProto, reached: set[str]) -> Operator | None:
         if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            return Operator(Kind.OTHER_PRODUCT, node, node.input[:2])
+            return Operator(Kind.OTHER_MATMUL, node, node.input[:2])
         if node.op_type not in KEEPING_SCALE | _ARITHMETIC | _RESCALING or len(node.output) > 1:
             return None
         operands = node.input if node.op_type in _ARITHMETIC | {"Concat"} else node.input[:1]

@@ -1,4 +1,4 @@
-"""Writes a model in which each operator has the precision that a recipe gives it. Stock ONNX Runtime runs it too."""
+"""Writes a model in which each operator has the precision that a recipe gives it. ONNX Runtime runs it too."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from ..ir.data_types import Array
 from ..ir.weights import Derived, Weight
 from ..passes.optimize.precision.halving import halved
 from ..passes.optimize.precision.integers import INT4_BLOCK
-from .analysis import STATIC, Analysis, Grid, family
+from .analysis import STATIC, Analysis, QuantizationParameters, family
 from .kernels import overflows_in_onnx_runtime
 from .operators import Kind, Operator, attribute
 from .smoothing import SharedInput, Smoothing
@@ -75,7 +75,7 @@ class _Writer:
         self._opset = next((entry.version for entry in model.header.opset_import if not domain_of(entry.domain)), 0)
         self._new_inputs: dict[str, dict[int, str]] = {}  # By the node's name.
         self._smoothed: dict[SharedInput, str] = {}
-        self._on_grid: dict[str, str] = {}
+        self._rounded: dict[str, str] = {}
 
     def walk(self, lowered: Mapping[Operator, str]) -> Iterator[Operator]:
         """Copies the other nodes, and gives each lowered operator where its last node was."""
@@ -119,25 +119,25 @@ class _Writer:
             smoothing = shared.smoothing(self._least_gain)
             if smoothing is None or shared.scale_slot is None or (smoothing.shift is not None and not shared.bias_slot):
                 continue
-            if all(family(precisions.get(product, "exact")) in ("int8", "int4") for product in shared.products):
+            if all(family(precisions.get(matmul, "exact")) in ("int8", "int4") for matmul in shared.matmuls):
                 for slot, shift in ((shared.scale_slot, None), (shared.bias_slot, smoothing.shift)):
                     if slot is not None:
                         values = self._structure.constants[slot.node.input[slot.position]].array()
                         folded = self.constant((values if shift is None else values - shift) / smoothing.scales)
                         self._new_inputs.setdefault(slot.node.name, {})[slot.position] = folded
-                self._smoothed[shared] = shared.products[0].operands[0]
+                self._smoothed[shared] = shared.matmuls[0].operands[0]
 
     def lower(self, operator: Operator, precision: str | None, output: str) -> str:
         """Writes the operator with `output` for its result. In its own place, its nodes keep their names."""
         names = {node.name: node.name if output == operator.output else self.new_name() for node in operator.nodes}
-        step, kind = _Step(operator, names), family(precision or "exact")
+        step, kind = _Named(operator, names), family(precision or "exact")
         if precision is None:
             y = self._follow(step, self._again(step, operator.node, {}))
         elif operator.kind is Kind.TABLE:
             y = self._from_table(step)
         elif kind == STATIC:
             y = self._with_fixed_scales(step, precision)
-            self._on_grid[output] = output
+            self._rounded[output] = output
         elif kind in ("int8", "int4"):
             y = self._with_integer_weights(step, precision)
         else:
@@ -154,7 +154,7 @@ class _Writer:
         elif family(precision) != STATIC:
             self._precisions[label] = family(precision)
 
-    def _again(self, step: "_Step", node: onnx.NodeProto, inputs: Mapping[int, str]) -> str:
+    def _again(self, step: "_Named", node: onnx.NodeProto, inputs: Mapping[int, str]) -> str:
         """A copy of one of the operator's nodes, with other inputs at some positions."""
         copy = onnx.NodeProto()
         copy.CopyFrom(_with_inputs(node, inputs))
@@ -162,7 +162,7 @@ class _Writer:
         self._nodes.append(copy)
         return str(copy.output[0])
 
-    def _follow(self, step: "_Step", y: str, bias: str | None = None) -> str:
+    def _follow(self, step: "_Named", y: str, bias: str | None = None) -> str:
         """The nodes after the first. `bias` takes the place of the Add's, or is added if there is no Add."""
         operator = step.operator
         if (add := operator.bias_node) is not None:
@@ -172,7 +172,7 @@ class _Writer:
             y = self.op("Add", y, bias)
         return y if operator.activation is None else self._again(step, operator.activation, {0: y})
 
-    def _from_table(self, step: "_Step") -> str:
+    def _from_table(self, step: "_Named") -> str:
         """Only the rows that are looked up are dequantised."""
         operator = step.operator
         integers, scales, _ = self._analysis.rounded(operator, "int8")
@@ -180,13 +180,13 @@ class _Writer:
         factors = self.op("Gather", self.constant(scales.reshaped((*scales.shape, 1))), operator.node.input[1])
         return self._as_type_of(operator, self.op("Mul", self.op("Cast", rows, to=onnx.TensorProto.FLOAT), factors))
 
-    def _in_narrow_floats(self, step: "_Step") -> str:
+    def _in_narrow_floats(self, step: "_Named") -> str:
         """The weights are stored as float16, which every opset has, and which is finer than bfloat16."""
         operator, half = step.operator, step.operator.weight and halved(step.operator.weight)
         weights = {1: self.op("Cast", self.constant(half), to=onnx.TensorProto.FLOAT)} if half else {}
         return self._follow(step, self._again(step, operator.node, weights))
 
-    def _with_integer_weights(self, step: "_Step", precision: str) -> str:
+    def _with_integer_weights(self, step: "_Named", precision: str) -> str:
         operator, shared = step.operator, self._analysis.shared_input(step.operator)
         smoothing = shared.smoothing(self._least_gain) if shared else None
         x = self._smooth(shared, smoothing) if shared and smoothing else operator.operands[0]
@@ -211,77 +211,86 @@ class _Writer:
 
     def _smooth(self, shared: SharedInput, smoothing: Smoothing) -> str:
         if shared not in self._smoothed:
-            x = shared.products[0].operands[0]
+            x = shared.matmuls[0].operands[0]
             x = x if smoothing.shift is None else self.op("Sub", x, self.constant(smoothing.shift))
             self._smoothed[shared] = self.op("Mul", x, self.constant(1 / smoothing.scales))
         return self._smoothed[shared]
 
-    def _with_fixed_scales(self, step: "_Step", precision: str) -> str:
-        operator, grid = step.operator, self._analysis.grid(step.operator.output)
-        inputs = {index: self._operand_on_grid(name) for index, name in enumerate(operator.operands)}
+    def _with_fixed_scales(self, step: "_Named", precision: str) -> str:
+        operator, parameters = step.operator, self._analysis.parameters(step.operator.output)
+        inputs = {index: self._rounded_operand(name) for index, name in enumerate(operator.operands)}
         bias = None
         if operator.weight is not None:
             integers, scales, bias = self._analysis.rounded(operator, precision)
-            # Unsigned weights do not overflow, so the saved file is right in this machine's stock ONNX Runtime too.
+            # Unsigned weights do not overflow, so the saved file is right in this machine's ONNX Runtime too.
             is_unsigned = precision == STATIC and overflows_in_onnx_runtime()
             inputs[1] = self._dequantized(
                 _unsigned(integers) if is_unsigned else integers, scales, operator.output_axis
             )
             if bias is not None and operator.bias_node is None:
                 # Kernels add it to the sum of products, so they want it as int32 in the units of those.
-                units = np.float32(self._analysis.grid(operator.operands[0]).scale) * scales.array()
+                units = np.float32(self._analysis.parameters(operator.operands[0]).scale) * scales.array()
                 steps = Weight.copying(np.rint(bias / units).astype(np.int32), "int32")
                 inputs[2] = self._dequantized(steps, Weight.copying(units, "float32"), 0)
-        if operator.node.op_type == "HardSigmoid" and grid == Grid.spanning(0, 1):
+        if operator.node.op_type == "HardSigmoid" and parameters == QuantizationParameters.spanning(0, 1):
             y = self._scaled_and_shifted(step, inputs[0])
         elif operator.node.op_type == "GlobalAveragePool":  # An integer pool keeps its scale, and a mean has its own.
             y = self._mean_of_each_channel(step, inputs[0])
         else:
             y = self._again(step, operator.node, inputs)
         if bias is not None and operator.bias_node is not None:
-            y = self._rounded_to(self._analysis.grid(operator.node.output[0]), y)
+            y = self._rounded_to(self._analysis.parameters(operator.node.output[0]), y)
             y = self._again(step, operator.bias_node, {0: y, 1: self._constant_in_8_bits(bias)})
-        y = self._rounded_to(grid, y)
+        y = self._rounded_to(parameters, y)
         if operator.activation is None:
             return y
-        # Saturating does the activation's work, unless the grid is shared with values beyond its bounds.
-        if grid.zero_point == 0 and 254.5 * grid.scale <= self._structure.clip_bounds(operator.activation)[1]:
+        # Saturating does the activation's work, unless the scale is shared with values beyond its bounds.
+        if (
+            parameters.zero_point == 0
+            and 254.5 * parameters.scale <= self._structure.clip_bounds(operator.activation)[1]
+        ):
             return y
-        return self._rounded_to(grid, self._again(step, operator.activation, {0: y}))
+        return self._rounded_to(parameters, self._again(step, operator.activation, {0: y}))
 
-    def _mean_of_each_channel(self, step: "_Step", x: str) -> str:
+    def _mean_of_each_channel(self, step: "_Named", x: str) -> str:
         axes, name = np.arange(2, self._analysis.rank(step.operator.output)), step.names[step.operator.label]
         if self._opset < _AXES_AS_INPUT_OPSET:
             return self.op("ReduceMean", x, name=name, axes=axes.tolist())
         return self.op("ReduceMean", x, self.constant(axes), name=name)
 
-    def _scaled_and_shifted(self, step: "_Step", x: str) -> str:
+    def _scaled_and_shifted(self, step: "_Named", x: str) -> str:
         """A hard sigmoid but for its clipping, in operators that have integer kernels."""
         node = step.operator.node
         alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
         y = self.op("Mul", x, self._constant_in_8_bits(np.array(alpha)))
-        y = self._rounded_to(Grid.spanning(min(-beta, 0), max(1 - beta, 0)), y)
+        y = self._rounded_to(QuantizationParameters.spanning(min(-beta, 0), max(1 - beta, 0)), y)
         return self.op("Add", y, self._constant_in_8_bits(np.array(beta)), name=step.names[node.name])
 
-    def _operand_on_grid(self, name: str) -> str:
-        if name not in self._on_grid:
-            grid, weight = self._analysis.grid(name), self._structure.constants.get(name)
-            self._on_grid[name] = self._constant_on(grid, weight.array()) if weight else self._rounded_to(grid, name)
-        return self._on_grid[name]
+    def _rounded_operand(self, name: str) -> str:
+        if name not in self._rounded:
+            parameters, weight = self._analysis.parameters(name), self._structure.constants.get(name)
+            self._rounded[name] = (
+                self._constant_on(parameters, weight.array()) if weight else self._rounded_to(parameters, name)
+            )
+        return self._rounded[name]
 
-    def _rounded_to(self, grid: Grid, x: str) -> str:
-        parameters = self._parameters(grid)
-        return self._quantization("DequantizeLinear", self._quantization("QuantizeLinear", x, *parameters), *parameters)
+    def _rounded_to(self, parameters: QuantizationParameters, x: str) -> str:
+        names = self._parameters(parameters)
+        return self._quantization("DequantizeLinear", self._quantization("QuantizeLinear", x, *names), *names)
 
-    def _constant_on(self, grid: Grid, values: Array) -> str:
-        steps = np.asarray((np.rint(values / grid.scale) + grid.zero_point).clip(0, 255), np.uint8)
-        return self._quantization("DequantizeLinear", self.constant(steps), *self._parameters(grid))
+    def _constant_on(self, parameters: QuantizationParameters, values: Array) -> str:
+        steps = np.asarray((np.rint(values / parameters.scale) + parameters.zero_point).clip(0, 255), np.uint8)
+        return self._quantization("DequantizeLinear", self.constant(steps), *self._parameters(parameters))
 
     def _constant_in_8_bits(self, values: Array) -> str:
-        return self._constant_on(Grid.spanning(float(values.min(initial=0)), float(values.max(initial=0))), values)
+        return self._constant_on(
+            QuantizationParameters.spanning(float(values.min(initial=0)), float(values.max(initial=0))), values
+        )
 
-    def _parameters(self, grid: Grid) -> tuple[str, str]:
-        return self.constant(np.array(grid.scale, np.float32)), self.constant(np.array(grid.zero_point, np.uint8))
+    def _parameters(self, parameters: QuantizationParameters) -> tuple[str, str]:
+        return self.constant(np.array(parameters.scale, np.float32)), self.constant(
+            np.array(parameters.zero_point, np.uint8)
+        )
 
     def _dequantized(self, integers: Weight, scales: Weight, axis: int) -> str:
         zeros = self.constant(np.full(scales.shape, 128 * (integers.data_type == "uint8"), integers.data_type))
@@ -296,7 +305,7 @@ class _Writer:
         return x if data_type == "float32" else self.op("Cast", x, to=element_type(data_type))
 
 
-class _Step(NamedTuple):
+class _Named(NamedTuple):
     operator: Operator
     names: Mapping[str, str]  # From those of its nodes to those of their copies.
 

@@ -125,7 +125,7 @@ def _to_steps(weights: Array, units: Array, bits: int, feedback: Sequence[Array]
 
 def _response(operator: Operator, rows: Array, x: Array, first: int) -> Array:
     """What the output channels from `first` on give for an input that is `x` everywhere."""
-    if operator.kind is Kind.PRODUCT:
+    if operator.kind is Kind.MATMUL:
         return np.asarray(np.einsum("ij,j->i", rows, x))
     groups = attribute(operator.node, "group", 1)
     own = (first + np.arange(len(rows))) // (operator.stored.shape[0] // groups)

@@ -72,7 +72,7 @@ class Search:
         structure = Structure(prepared(model))
         # Calibrating for fixed scales watches every value, and a transformer cannot bear them anyway.
         kinds = Counter(operator.kind for operator in structure.operators)
-        is_convolutional = 2 * kinds[Kind.CONVOLUTION] > kinds[Kind.PRODUCT]
+        is_convolutional = 2 * kinds[Kind.CONVOLUTION] > kinds[Kind.MATMUL]
         self._tries_static = STATIC in precisions and (is_convolutional or "int8" not in precisions)
         # A lone example judges, so it only shows the sizes. With no limit there is nothing to judge.
         learns = bool(trials.calibrating) or max_error == math.inf
@@ -190,9 +190,9 @@ class Search:
     def _may_pay(self, precision: str, operators: Sequence[Operator]) -> bool:
         """Whether it stands a chance beside int8."""
         if precision == "int4":
-            weights = sum(math.prod(operator.stored.shape) for operator in operators if operator.kind is Kind.PRODUCT)
-            return self._work(operators, Kind.PRODUCT) <= _MAX_INT4_ROWS * weights
-        return precision != STATIC or self._work(operators, Kind.CONVOLUTION) > self._work(operators, Kind.PRODUCT)
+            weights = sum(math.prod(operator.stored.shape) for operator in operators if operator.kind is Kind.MATMUL)
+            return self._work(operators, Kind.MATMUL) <= _MAX_INT4_ROWS * weights
+        return precision != STATIC or self._work(operators, Kind.CONVOLUTION) > self._work(operators, Kind.MATMUL)
 
     def _smooth(self, outcome: Outcome) -> Outcome:
         plan = outcome.plan

@@ -1,4 +1,4 @@
-"""Moves outliers from a product's input into its weights, where rounding hurts less.
+"""Moves outliers from a matmul's input into its weights, where rounding hurts less.
 
 `x @ w` equals `((x - shift) / scales) @ (scales * w) + shift @ w`. This is the idea of SmoothQuant, with the strength
 chosen for each input from an estimate of the rounding error.
@@ -35,13 +35,13 @@ class Slot(NamedTuple):
 
 
 class SharedInput:
-    """An input with the products that read it, and the ways of smoothing it."""
+    """An input with the matmuls that read it, and the ways of smoothing it."""
 
-    def __init__(self, structure: Structure, products: Sequence[Operator], channels: Channels) -> None:
-        self.products = products
+    def __init__(self, structure: Structure, matmuls: Sequence[Operator], channels: Channels) -> None:
+        self.matmuls = matmuls
         # The normalisation that makes the input can smooth it at no cost, if nothing else reads it.
-        self.scale_slot, self.bias_slot = _affine_before(structure, products)
-        weights = np.concatenate([_sampled(product) for product in products])
+        self.scale_slot, self.bias_slot = _affine_before(structure, matmuls)
+        weights = np.concatenate([_sampled(matmul) for matmul in matmuls])
         rows, mean = channels.sample(), channels.mean()
         plain = _squared_error(rows, mean, weights, np.ones_like(mean))
         self._options: list[Smoothing] = []
@@ -67,9 +67,9 @@ class SharedInput:
         return max((option for option in self._options if worth(option) > 1), key=worth, default=None)
 
 
-def _sampled(product: Operator) -> Array:
+def _sampled(matmul: Operator) -> Array:
     """The output channels with the largest weights, and some of the others, scaled to weigh as much as all of them."""
-    rows = product.rows()
+    rows = matmul.rows()
     largest, others = np.split(np.argsort(-np.maximum(rows.max(1), -rows.min(1))), [_LARGEST_OUTPUTS])
     step = len(others) // _OTHER_OUTPUTS + 1
     return np.concatenate([rows[largest], rows[others[step // 2 :: step]] * np.float32(math.sqrt(step))])
@@ -89,7 +89,7 @@ def _candidate_scales(channels: Channels, center: Array, weights: Array) -> list
 
 
 def _squared_error(rows: Array, mean: Array, weights: Array, scales: Array) -> float:
-    """Of the product, but for a constant factor. Rounding adds a noise in proportion to its step."""
+    """Of the matmul, but for a constant factor. Rounding adds a noise in proportion to its step."""
     x, w = rows / scales, weights * scales
     of_input = np.mean((x.max(1, initial=0) - x.min(1, initial=0)) ** 2) * np.sum(w**2)
     # What the rounding of the weights does to the mean input goes into the bias.
@@ -97,8 +97,8 @@ def _squared_error(rows: Array, mean: Array, weights: Array, scales: Array) -> f
     return float(of_input) + float(of_weights)
 
 
-def _affine_before(structure: Structure, products: Sequence[Operator]) -> tuple[Slot | None, Slot | None]:
-    name, depth = products[0].operands[0], products[0].stored.shape[1 - products[0].output_axis]
+def _affine_before(structure: Structure, matmuls: Sequence[Operator]) -> tuple[Slot | None, Slot | None]:
+    name, depth = matmuls[0].operands[0], matmuls[0].stored.shape[1 - matmuls[0].output_axis]
     maker = structure.makers.get(name)
 
     def slot(node: onnx.NodeProto, *positions: int) -> Slot | None:
@@ -106,7 +106,7 @@ def _affine_before(structure: Structure, products: Sequence[Operator]) -> tuple[
         return next((Slot(node, index) for index, weight in given if weight and weight.shape == (depth,)), None)
 
     others = [node for node in structure.readers(name) if node is None or node.op_type != "Shape"]
-    if maker is None or maker.output[0] != name or len(others) != len(products):
+    if maker is None or maker.output[0] != name or len(others) != len(matmuls):
         return None, None
     if maker.op_type in _NORMALIZATIONS:
         scale, bias = slot(maker, 1), slot(maker, 2)

@@ -1,4 +1,4 @@
-"""Puts numbers in for named dimensions."""
+"""Puts numbers in for dynamic dimensions."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ OVER_NOTHING = {
 
 
 def with_sizes(option: Any, sizes: Mapping[str, int]) -> Any:
-    """A shape or an option, with numbers for its named dimensions."""
+    """A shape or an option, with numbers for its dynamic dimensions."""
     if isinstance(option, tuple):
         return tuple(with_sizes(item, sizes) for item in option)
     return dims.evaluate(option, sizes) if isinstance(option, Expression) else option
@@ -72,4 +72,6 @@ def _with_empty_input(b: Rewriter, node: Node, arguments: dict[str, Any], shape:
         return b.expand(b.constant(arguments["value"], data_type), shape)
     if node.op.startswith("scatter"):
         return b.identity(arguments["input"])
-    raise ValidationError(f"{node.origin}: a named dimension is 0, and this operator has no result for an empty input")
+    raise ValidationError(
+        f"{node.origin}: a dynamic dimension is 0, and this operator has no result for an empty input"
+    )

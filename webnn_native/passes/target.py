@@ -23,7 +23,7 @@ class Target:
     defers_weights: bool = False  # when integer kernels are chosen,
     needs_constants: bool = False  # and while the graph is legalised.
     # A lower precision goes to the kernels `_matmul_dynamic`, `_conv2d_dynamic` and `_round_bfloat16`, where they are
-    # listed. With this, any other product gets integer weights all the same, and a `dequantize_linear` before it.
+    # listed. With this, any other matmul gets integer weights all the same, and a `dequantize_linear` before it.
     compresses_weights: bool = False
     # Whether this machine's fast kernel for `_matmul_dynamic` needs int8 weights within `integers.PAIR_LIMIT`.
     limits_pairs: Callable[[], bool] = lambda: False

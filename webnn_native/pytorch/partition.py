@@ -24,7 +24,7 @@ from .operators import (
     may_make_nan,
     named_arguments,
 )
-from .piece import Piece, is_reduced_precision
+from .piece import TorchPiece, is_reduced_precision
 
 
 def partition(module: GraphModule, weights: Collection[int], context: MLContext) -> GraphModule:
@@ -53,7 +53,7 @@ def partition(module: GraphModule, weights: Collection[int], context: MLContext)
         used = {root for node in nodes if node not in inside and node not in free for root in roots[node]}
         # A piece looks for NaN in its outputs, since a runtime's `relu` or `max` may drop one on the way.
         outputs = [node for node in members if node in used or may_make_nan(node)]
-        piece = Piece(
+        piece = TorchPiece(
             _extract(members, inputs, outputs, free),
             [node.meta["val"] for node in inputs],
             [node.meta["val"] for node in outputs],

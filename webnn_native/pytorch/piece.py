@@ -49,7 +49,7 @@ class _Exports:
     waiting: collections.Counter[Hashable] = field(default_factory=collections.Counter)  # Calls, by their shapes.
 
 
-class Piece:
+class TorchPiece:
     """`inputs` and `outputs` are as they were traced: fake tensors, and symbolic sizes."""
 
     def __init__(

@@ -10,7 +10,7 @@ from .executable import Buffers, Executable
 Slot = Hashable  # Stands for one value of a plan.
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """`inputs` and `outputs` map the executable's own names to slots."""
 
     executable: Executable
@@ -27,7 +27,7 @@ class Plan(Executable):
     def __init__(
         self,
         inputs: Mapping[str, Slot],
-        steps: Sequence[Call],
+        steps: Sequence[Invocation],
         outputs: Mapping[str, Slot],
         constants: Mapping[Slot, Weight],
     ) -> None:

@@ -21,9 +21,9 @@ from ..ir.data_types import Array
 from ..model import Model
 from ..ops.call import Call
 from ..text import printable, table
+from .baseline_runtime import BaselineRuntime, baseline_runtime_for
 from .recording import Recording, record
 from .reports import Bar, milliseconds, plot_times, save_json
-from .stock import Stock, stock_for
 from .targets import Run, Target, again_on, as_arrays, contenders, describe_feeds, feeds_for, files_of
 from .tolerances import Tolerances
 
@@ -57,7 +57,7 @@ class BenchResult:
 
 class _Row(NamedTuple):
     result: BenchResult
-    speed: float | None = None  # Over the stock runtime's.
+    speed: float | None = None  # Over the baseline runtime's.
     within_tolerance: bool | None = None
 
     def record(self) -> dict[str, Any]:
@@ -67,20 +67,20 @@ class _Row(NamedTuple):
 class BenchReport:
     """What `bench` measured: `results` has a record for each backend and device.
 
-    It prints as a table. For a model, that starts with the stock runtime on the original file, and has each speed as a
+    It prints as a table. For a model, that starts with the baseline on the original file, and has each speed as a
     ratio to it.
     """
 
     def __init__(
-        self, rows: Sequence[_Row], stock: _Row | None, setting: Mapping[str, Any], read: Collection[Path] = ()
+        self, rows: Sequence[_Row], runtime: _Row | None, setting: Mapping[str, Any], read: Collection[Path] = ()
     ) -> None:
         self.results = tuple(row.result for row in rows)
-        self._own, self._stock, self._rows = rows, stock, [*filter(None, [stock]), *rows]
+        self._own, self._baseline, self._rows = rows, runtime, [*filter(None, [runtime]), *rows]
         self._setting, self._read = dict(setting), read
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the results as JSON, with a format version and a description of the machine."""
-        results = {"results": [row.record() for row in self._own], "stock": self._stock and self._stock.record()}
+        results = {"results": [row.record() for row in self._own], "stock": self._baseline and self._baseline.record()}
         save_json(path, "bench", self._setting | results, self._read)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -125,7 +125,7 @@ def bench(
 ) -> BenchReport:
     """Build a `Model` or an `MLGraph` on each backend and device, and time their runs in turns.
 
-    A model's own file is timed too, on stock ONNX Runtime or LiteRT with the same threads.
+    A model's own file is timed too, on ONNX Runtime or LiteRT with the same threads.
 
     Args:
         target: What to measure. A model is built for the shapes of the inputs.
@@ -144,7 +144,7 @@ def bench(
     if names is not None and not names:
         call.fail("backends must name at least one")
     feeds = feeds_for(target, inputs)
-    reference, stock = record(target, feeds, bool(context_options.get("skip_padding"))), stock_for(target)
+    reference, runtime = record(target, feeds, bool(context_options.get("skip_padding"))), baseline_runtime_for(target)
     starts: dict[_Key, Callable[[], _Started]] = {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
@@ -155,9 +155,9 @@ def bench(
 
         for key in contenders(names, context_options.pop("device", None)):
             starts[key] = functools.partial(start_backend, *key)
-        if stock is not None:
+        if runtime is not None:
             threads = context_options.get("threads")
-            starts[stock.name, "cpu"] = functools.partial(_start_stock, stock, target, feeds, threads, reference)
+            starts[runtime.name, "cpu"] = functools.partial(_start_baseline, runtime, target, feeds, threads, reference)
         rows: dict[_Key, _Row] = {}
         started: dict[_Key, _Started] = {}
         for key, start in tqdm(starts.items(), "building", leave=False, disable=None):
@@ -168,15 +168,15 @@ def bench(
         with tqdm(desc="timing", total=rounds, leave=False, disable=None) as progress:
             timed = {key: found.run for key, found in started.items()}
             times = take_turns(timed, rounds, _SECONDS_EACH if runs is None else np.inf, _LEAST_RUNS, progress.update)
-        peer = times.get((stock.name, "cpu")) if stock else None
+        peer = times.get((runtime.name, "cpu")) if runtime else None
         rows |= {key: _finished(found, times[key], peer, reference) for key, found in started.items()}
     setting = {
         **describe_feeds(feeds, made_up=inputs is None),
         **{name: context_options.get(name) for name in ("threads", "precision")},
         "cached": context_options.get("cache_dir") is not None,
     }
-    stock_row = rows.pop((stock.name, "cpu")) if stock else None
-    return BenchReport([rows[key] for key in starts if key in rows], stock_row, setting, files_of(target))
+    baseline_row = rows.pop((runtime.name, "cpu")) if runtime else None
+    return BenchReport([rows[key] for key in starts if key in rows], baseline_row, setting, files_of(target))
 
 
 class _Started(NamedTuple):
@@ -197,11 +197,13 @@ def _measure_start(name: str, build: Callable[[], Run]) -> tuple[BenchResult, Ru
     return BenchResult(name, "cpu", built - start, ran - built, peak_memory=memory.added, fallback_share=0), run
 
 
-def _start_stock(
-    stock: Stock, target: Target, feeds: dict[str, Array], threads: int | None, reference: Recording
+def _start_baseline(
+    runtime: BaselineRuntime, target: Target, feeds: dict[str, Array], threads: int | None, reference: Recording
 ) -> _Started:
-    result, run = _measure_start(stock.name, lambda: stock.start(feeds, list(target.outputs), threads, optimized=True))
-    return _Started(result, run, reference.tolerances(stock.precision))
+    result, run = _measure_start(
+        runtime.name, lambda: runtime.start(feeds, list(target.outputs), threads, optimized=True)
+    )
+    return _Started(result, run, reference.tolerances(runtime.precision))
 
 
 def _start_backend(

@@ -21,8 +21,8 @@ from ..model import Model
 from ..passes.specialize import specialize
 from ..passes.target import Target
 from ..text import printable, table
+from .baseline_runtime import baseline_runtime_for
 from .reports import save_json, shortened
-from .stock import stock_for
 
 # Their tables are known on any machine, so a model can be checked for a Mac or a PC without one.
 _ELSEWHERE = {"coreml": ("gpu", CORE_ML_TARGET), "directml": ("gpu", DIRECTML_TARGET)}
@@ -45,7 +45,7 @@ class Outlook(NamedTuple):
 class Inspection:
     def __init__(self, source: Source, inputs_for: _Inputs) -> None:
         """What a backend can do may depend on the shapes, so it is worked out for those of `inputs_for(model)`."""
-        operators, weights = stock.census() if (stock := stock_for(source)) else ([], [])
+        operators, weights = runtime.census() if (runtime := baseline_runtime_for(source)) else ([], [])
         self._source, self.operators = source, Counter(operators)
         self.weights: Counter[str] = Counter()
         for type, count in weights:

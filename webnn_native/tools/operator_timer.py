@@ -15,7 +15,7 @@ from ..compile.program import compile_graph
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Node, Origin, Value
 from ..runtime.executable import Executable
-from .recording import Piece
+from .recording import RecordedPiece
 
 _RUNS = 30
 _SECONDS_FOR_AN_OPERATOR = 0.02
@@ -51,7 +51,7 @@ class OperatorTimer:
         probe = probe_graph()
         self._call = self._on_made_up_inputs(compile_graph(probe, chain).executable, probe)
 
-    def whole(self, piece: Piece) -> float:
+    def whole(self, piece: RecordedPiece) -> float:
         executable = compile_graph(piece.graph, self._chain).executable
         return median_seconds(functools.partial(executable.run, piece.feeds), _SECONDS_FOR_AN_OPERATOR)
 

@@ -29,7 +29,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass
-class Piece:
+class RecordedPiece:
     """A graph with numbers for dimensions, and the first of its `runs`."""
 
     graph: Graph
@@ -40,12 +40,12 @@ class Piece:
 
 class Recording(NamedTuple):
     outputs: dict[str, Array]
-    pieces: list[Piece]
+    pieces: list[RecordedPiece]
     on_host: list[Origin]
     padding: Padding | None = None  # Its hidden positions are zeros in `outputs`, and count in no difference.
 
     @property
-    def whole(self) -> Piece | None:
+    def whole(self) -> RecordedPiece | None:
         """The piece that is all of the target, if there is one."""
         return self.pieces[0] if len(self.pieces) == 1 and not self.on_host else None
 
@@ -92,7 +92,7 @@ def record(
 class _Recorder(ReferenceBackend):
     def __init__(self, disturbed: bool) -> None:
         super().__init__("cpu", Settings())
-        self.pieces: list[Piece] = []
+        self.pieces: list[RecordedPiece] = []
         self._disturbed = disturbed
 
     def compile(self, graph: Graph) -> Executable:
@@ -100,14 +100,16 @@ class _Recorder(ReferenceBackend):
 
 
 class _Recorded(HostExecutable):
-    def __init__(self, graph: Graph, executable: Executable, pieces: list[Piece]) -> None:
+    def __init__(self, graph: Graph, executable: Executable, pieces: list[RecordedPiece]) -> None:
         self._graph, self._executable, self._pieces = graph, executable, pieces
-        self._piece: Piece | None = None
+        self._piece: RecordedPiece | None = None
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         results = self._executable.run(inputs)
         if self._piece is None:
-            self._piece = Piece(self._graph, {name: inputs[name].copy() for name in self._graph.inputs}, dict(results))
+            self._piece = RecordedPiece(
+                self._graph, {name: inputs[name].copy() for name in self._graph.inputs}, dict(results)
+            )
             self._pieces.append(self._piece)
         else:
             self._piece.runs += 1

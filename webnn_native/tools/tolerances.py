@@ -35,7 +35,7 @@ class Tolerances:
         self._fine: dict[Value | None, Grade] = {}
         self._coarse: dict[Value | None, Grade] = {}
         self._quantized: set[Value | None] = set()
-        self._integer_products: set[Value] = set()
+        self._integer_matmuls: set[Value] = set()
         self._base = base = FLOAT16 if half or precision == "float16" else FLOAT32
         for node in (node for graph in graphs for node in graph.nodes):
             fine = max([self._plain(node), *(self._fine.get(value, base) for value in node.inputs)])
@@ -45,8 +45,8 @@ class Tolerances:
             self._coarse.update(dict.fromkeys(node.outputs, coarse))
             if _quantizes(node) or (node.op in ("cast", "identity", "reshape") and node.inputs[0] in self._quantized):
                 self._quantized.update(node.outputs)
-            if node.op == "_matmul_integer" or (node.op == "cast" and node.inputs[0] in self._integer_products):
-                self._integer_products.update(node.outputs)
+            if node.op == "_matmul_integer" or (node.op == "cast" and node.inputs[0] in self._integer_matmuls):
+                self._integer_matmuls.update(node.outputs)
         for grades in (self._fine, self._coarse):
             grades[None] = max(grades.values(), default=base)
 
@@ -69,10 +69,10 @@ class Tolerances:
 
     def _low(self, node: Node, is_chained: bool) -> Grade:
         precision = node.origin.precision or self._precision
-        # At accuracy levels above 1, a packed product may round its other operand, as far as to int8.
+        # At accuracy levels above 1, a packed matmul may round its other operand, as far as to int8.
         rounds_input = node.op.endswith("_dynamic") or node.options.get("accuracy_level", 0) > 1
-        # A backend may fuse quantising, the integer product and its scaling. It then rounds the input for itself.
-        rounds_input |= node.op == "mul" and not self._integer_products.isdisjoint(node.inputs)
+        # A backend may fuse quantising, the integer matmul and its scaling. It then rounds the input for itself.
+        rounds_input |= node.op == "mul" and not self._integer_matmuls.isdisjoint(node.inputs)
         if rounds_input or (node.op == "gather" and precision == "int4"):  # Tables keep 8 bits.
             precision = "int8"
         elif precision != "bfloat16" and node.op not in (

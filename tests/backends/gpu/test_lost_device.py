@@ -25,7 +25,7 @@ def failing(gpu_backend, monkeypatch):
         def fail(*arguments, **options):
             raise error
 
-        monkeypatch.setattr(onnxruntime.InferenceSession, method, fail)
+        monkeypatch.setattr(onnxruntime.capi._pybind_state.InferenceSession, method, fail)
 
     return make_fail
 

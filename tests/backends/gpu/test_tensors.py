@@ -69,7 +69,7 @@ def test_a_tensor_outlives_the_graph_that_wrote_it(gpu, shape):
 
 def test_a_donated_buffer_stays_on_the_device(gpu, copies):
     x = noise(5, 5)
-    executable = built(gpu, lambda b, x: b.transpose(x) + 1, x=x)._live().executable({})
+    executable = built(gpu, lambda b, x: b.transpose(x) + 1, x=x)._live()
     state = Buffer(x.copy())
     for _ in range(3):
         executable.dispatch({"x": state}, {"y": state})

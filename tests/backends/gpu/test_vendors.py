@@ -104,7 +104,7 @@ def test_tensorrt_is_refused_if_it_rounds_all_the_same(tensorrt):
     _context("TensorRT", "gpu", "float16")
 
 
-def test_cuda_serves_named_dimensions_from_one_session(machine):
+def test_cuda_serves_dynamic_dimensions_from_one_session(machine):
     machine.providers = [vendors.CUDA]
     b = webnn.MLGraphBuilder(context := _context("CUDA", "gpu"))
     x = b.input("x", ["rows", "columns"])

@@ -4,7 +4,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .models import assert_matches_stock, one_node
+from .models import assert_matches_baseline, one_node
 
 
 @pytest.fixture
@@ -22,9 +22,9 @@ def reference():
 
 @pytest.fixture
 def check(context, tmp_path):
-    """Compare a model of one node with stock ONNX Runtime."""
+    """Compare a model of one node with ONNX Runtime."""
 
     def compare(op, inputs, atol=2e-5, **options):
-        return assert_matches_stock(context, *one_node(tmp_path, op, inputs, **options), atol=atol)
+        return assert_matches_baseline(context, *one_node(tmp_path, op, inputs, **options), atol=atol)
 
     return compare

@@ -1,4 +1,4 @@
-"""Small ONNX files made on the spot, and their answers on stock ONNX Runtime."""
+"""Small ONNX files made on the spot, and their answers on ONNX Runtime."""
 
 import os
 
@@ -52,7 +52,7 @@ def one_node(folder, op, inputs, fed=(0,), outputs=1, opset=21, attributes=None,
     return folder / "model.onnx", feeds
 
 
-def stock(path, feeds):
+def baseline(path, feeds):
     runtime = pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -67,10 +67,10 @@ def assert_same(found, expected, atol=2e-5):
         np.testing.assert_allclose(found[name].astype(float), array.astype(float), 1e-4, atol, err_msg=name)
 
 
-def assert_matches_stock(context, path, *feeds, atol=2e-5):
+def assert_matches_baseline(context, path, *feeds, atol=2e-5):
     model = webnn.load_onnx(path, context)
     for given in feeds:
-        assert_same(model.run(given), stock(path, given), atol)
+        assert_same(model.run(given), baseline(path, given), atol)
     return model
 
 

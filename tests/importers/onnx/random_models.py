@@ -12,7 +12,7 @@ import numpy as np
 
 import webnn_native as webnn
 
-from .models import assert_same, floats, save, stock
+from .models import assert_same, baseline, floats, save
 
 WEIGHTS = {
     **{name: np.int64([value]) for name, value in {"i0": 0, "i1": 1, "i2": 2, "back": -1, "end": 2**62}.items()},
@@ -92,7 +92,7 @@ class _Writer:
 
 
 def check_seed(seed, context, folder):
-    """Returns how many runs were compared, which leaves out those that stock ONNX Runtime refuses."""
+    """Returns how many runs were compared, which leaves out those that ONNX Runtime refuses."""
     writer = _Writer(seed)
     text, result = writer.steps(["z", "x"], int(writer.random.integers(2, 7)), 0)
     header = f"g (float[n, 4] x, float[m, 4] z, bool flag, int64 count) => (float[?, 4] {result})"
@@ -103,7 +103,7 @@ def check_seed(seed, context, folder):
         feeds = {"x": floats(rows, 4, seed=seed), "z": floats(others, 4, seed=seed + 1)}
         feeds |= {"flag": np.array(run == 1), "count": np.array(count)}
         try:
-            expected = stock(path, feeds)
+            expected = baseline(path, feeds)
         except Exception:
             continue
         assert_same(model.run(feeds), expected, atol=1e-4)

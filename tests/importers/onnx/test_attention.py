@@ -1,4 +1,4 @@
-"""The transformer operators of the com.microsoft domain, each against stock ONNX Runtime."""
+"""The transformer operators of the com.microsoft domain, each against ONNX Runtime."""
 
 import numpy as np
 import pytest

@@ -14,7 +14,7 @@ from webnn_native.backends import host
 from webnn_native.importers.onnx import operators
 
 from ...helpers import needs
-from .models import assert_matches_stock, assert_same, floats, parse, save, stock
+from .models import assert_matches_baseline, assert_same, baseline, floats, parse, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
 
@@ -50,7 +50,7 @@ def test_a_race_survives_sizes_that_only_the_data_ties_together(tmp_path, repeat
 
 def test_only_what_webnn_lacks_is_on_the_host(context, backend, tmp_path):
     feeds = [{"x": floats(5, 4)}, {"x": -np.abs(floats(3, 4))}, {"x": floats(0, 4)}, {"x": floats(9, 4)}]
-    model = assert_matches_stock(context, save(tmp_path, PICKED, **WEIGHTS), *feeds)
+    model = assert_matches_baseline(context, save(tmp_path, PICKED, **WEIGHTS), *feeds)
     placed = {record.label: record for record in model.placement}
     assert list(placed) == ["scores", "kept", "pick", "dense"]
     assert (placed["pick"].backend, placed["pick"].reason) == ("host", "fallback: WebNN has no Compress")
@@ -117,15 +117,15 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_against_stock(either_host, tmp_path, name):
+def test_against_baseline(either_host, tmp_path, name):
     path = save(tmp_path, f"g (float[n, 4] x) => (y) {{ {BODIES[name]} }}", step=np.float32(1.5), **WEIGHTS)
-    model = assert_matches_stock(either_host, path, {"x": floats(3, 4) + 1}, {"x": floats(5, 4) - 0.5})
+    model = assert_matches_baseline(either_host, path, {"x": floats(3, 4) + 1}, {"x": floats(5, 4) - 0.5})
     assert on_host(model)
 
 
 def test_bodies_are_compiled(context, backend, tmp_path):
     path = save(tmp_path, f"g (float[n, 4] x) => (y) {{ {BODIES['a loop that fills a sequence']} }}", **WEIGHTS)
-    model = assert_matches_stock(context, path, {"x": floats(3, 4)})
+    model = assert_matches_baseline(context, path, {"x": floats(3, 4)})
     assert {r.backend for r in model.placement if r.op in ("matmul", "relu")} == {backend}
     assert "Loop" in on_host(model)
 
@@ -166,7 +166,7 @@ NEEDS_NO_HOST = {
 def test_what_needs_no_data_is_simplified(tmp_path, name):
     path = save(tmp_path, f"g (float[n, 4] x) => (y) {{ {NEEDS_NO_HOST[name]} }}", last=-1, one=[1], third=1 / 3)
     x = np.float32(1 / 3) + np.float32([[0, 3e-8, -3e-8, 1]] * 2)
-    assert_matches_stock(webnn.create_context(backend="reference", fallback=False), path, {"x": x})
+    assert_matches_baseline(webnn.create_context(backend="reference", fallback=False), path, {"x": x})
 
 
 @pytest.mark.parametrize("centred", [0, 1])
@@ -174,7 +174,7 @@ def test_suppression(either_host, tmp_path, centred):
     text = f"""g (float[2, n, 4] boxes, float[2, 3, n] scores) => (int64[k, 3] y) {{
         y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, most, overlap, least) }}"""
     path = save(tmp_path, text, most=[9], overlap=np.float32([0.2]), least=np.float32([0.1]))
-    assert_matches_stock(either_host, path, {"boxes": np.abs(floats(2, 40, 4)), "scores": floats(2, 3, 40)})
+    assert_matches_baseline(either_host, path, {"boxes": np.abs(floats(2, 40, 4)), "scores": floats(2, 3, 40)})
 
 
 def test_a_classifier_of_strings_with_maps(either_host, tmp_path):
@@ -185,7 +185,7 @@ def test_a_classifier_of_strings_with_maps(either_host, tmp_path):
     proto = parse(text, one=[1])
     proto.opset_import.add(domain="ai.onnx.ml", version=2)
     onnx.save(proto, path := tmp_path / "model.onnx")
-    expected = stock(path, {"words": np.array(["é", "c"], object), "x": np.float64([[1, 2], [3, 4]])})
+    expected = baseline(path, {"words": np.array(["é", "c"], object), "x": np.float64([[1, 2], [3, 4]])})
     model = webnn.load_onnx(path, either_host)
     found = model.run({"words": ["é", "c"], "x": [[1, 2], [3, 4]]})
     assert found["odds"] == [pytest.approx(row) for row in expected["odds"]]
@@ -214,7 +214,7 @@ def test_noise_differs_between_runs(either_host, tmp_path):
 
 def test_a_contributed_operator_leaves_the_rest_compiled(reference, tmp_path):
     text = "g (float[n, 3, 3] x) => (y) { i = com.microsoft.Inverse(x) y = Tanh(i) }"
-    assert on_host(assert_matches_stock(reference, save(tmp_path, text), {"x": floats(2, 3, 3)})) == [
+    assert on_host(assert_matches_baseline(reference, save(tmp_path, text), {"x": floats(2, 3, 3)})) == [
         "com.microsoft.Inverse"
     ]
 
@@ -258,4 +258,4 @@ def test_outputs_of_a_plan_share_no_memory(reference, tmp_path):
     model = webnn.load_onnx(path, reference)
     for array in model.run(feeds).values():
         array *= 2
-    assert_same(model.run(feeds), stock(path, {"x": np.float64([3, 4])}))
+    assert_same(model.run(feeds), baseline(path, {"x": np.float64([3, 4])}))

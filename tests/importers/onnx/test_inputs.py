@@ -7,27 +7,27 @@ import pytest
 
 import webnn_native as webnn
 
-from .models import assert_matches_stock, floats, is_built_for_each_shape, save
+from .models import assert_matches_baseline, floats, is_built_for_each_shape, save
 
 
 def test_one_name_for_two_sizes(tmp_path):
     pytest.importorskip("onnxruntime")
     context = webnn.create_context(backend="onnxruntime", device="cpu")
     path = save(tmp_path, "g (float[n] old, float[n] new) => (float[m] y) { y = Concat<axis=0>(old, new) }")
-    model = assert_matches_stock(context, path, *({"old": floats(n), "new": floats(2)} for n in range(2, 20)))
+    model = assert_matches_baseline(context, path, *({"old": floats(n), "new": floats(2)} for n in range(2, 20)))
     assert not is_built_for_each_shape(model)
 
 
 def test_a_scalar_given_as_a_vector_and_an_unknown_rank(reference, tmp_path):
     path = save(tmp_path, "g (float[] x, float gain) => (y) { y = Mul(x, gain) }")
     pairs = [(floats(), floats(1)), (floats(3), floats()), (floats(2, 3), floats(1))]
-    assert_matches_stock(reference, path, *({"x": np.asarray(x), "gain": np.asarray(gain)} for x, gain in pairs))
+    assert_matches_baseline(reference, path, *({"x": np.asarray(x), "gain": np.asarray(gain)} for x, gain in pairs))
 
 
 def test_a_default_may_be_replaced(reference, tmp_path):
     path = save(tmp_path, "g (float[2] x, float[1] gain) => (float[2] y) { y = Mul(x, gain) }", gain=floats(1))
     x = {"x": floats(2)}
-    assert list(assert_matches_stock(reference, path, x, x | {"gain": np.float32([3])}, x).inputs) == ["x"]
+    assert list(assert_matches_baseline(reference, path, x, x | {"gain": np.float32([3])}, x).inputs) == ["x"]
 
 
 def test_an_unnamed_axis_has_a_name_for_dims(reference, tmp_path):
@@ -53,7 +53,7 @@ def test_an_unnamed_axis_has_a_name_for_dims(reference, tmp_path):
 )
 def test_an_index_out_of_range(context, tmp_path, body, ids, message):
     path = save(tmp_path, f"g (int64[n] ids) => (y) {{ {body} }}", table=floats(10), one=[1], zero=0, step=1)
-    model = assert_matches_stock(context, path, {"ids": np.int64([8, -10])})
+    model = assert_matches_baseline(context, path, {"ids": np.int64([8, -10])})
     with pytest.raises(IndexError, match=message):
         model.run({"ids": ids})
 

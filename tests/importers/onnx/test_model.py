@@ -50,7 +50,7 @@ def test_dims_at_load_and_at_build(context, path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dims": {"length": 2}}, r"has the named dimensions \['batch', 'bias\[0\]'\]; got \['length'\]"),
+        ({"dims": {"length": 2}}, r"has the dynamic dimensions \['batch', 'bias\[0\]'\]; got \['length'\]"),
         ({"dims": {"batch": -1}}, "batch must be from 0"),
         ({"dims": {"batch": "2"}}, "batch must be an integer"),
         ({"dims": [2]}, "expected a dict"),

@@ -1,11 +1,11 @@
-"""Standard operators in the forms that take more than one builder call, against stock ONNX Runtime."""
+"""Standard operators in the forms that take more than one builder call, against ONNX Runtime."""
 
 import numpy as np
 import pytest
 
 import webnn_native as webnn
 
-from .models import assert_matches_stock, floats, integers, one_node, save, stock
+from .models import assert_matches_baseline, baseline, floats, integers, one_node, save
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_indexing(check):
 def test_bool_crosses_as_bool(context, tmp_path):
     text = "g (bool[3] a, float[3] x) => (bool[3] y, float[3] z) { p = Cast<to=9>(x) y = Xor(a, p) z = Cast<to=1>(a) }"
     feeds = {"a": np.array([True, False, True]), "x": np.float32([0.5, 256, 0])}
-    model = assert_matches_stock(context, save(tmp_path, text), feeds)
+    model = assert_matches_baseline(context, save(tmp_path, text), feeds)
     assert model.inputs["a"].data_type == model.outputs["y"].data_type == "bool"
     assert model.run(feeds | {"a": [2, 0, 256]})["z"].tolist() == [1, 0, 1]
 
@@ -165,7 +165,7 @@ def test_lengths_keep_the_native_kernel(reference, tmp_path, op, gates):
     inputs = [floats(4, 3, 5), floats(2, gates * 3, 5), floats(2, gates * 3, 3), None, np.int32([1, 4, 0])]
     options = {"outputs": gates - 1, "hidden_size": 3, "direction": "bidirectional"}
     path, feeds = one_node(tmp_path, op, [*inputs, *[floats(2, 3, 3)] * (gates - 2)], fed=(0, 4), **options)
-    assert op.lower() in [record.op for record in assert_matches_stock(reference, path, feeds).placement]
+    assert op.lower() in [record.op for record in assert_matches_baseline(reference, path, feeds).placement]
 
 
 def test_fourier_transforms(check):
@@ -218,10 +218,10 @@ def test_a_range_of_floats_drifts(check):
         ("MaxPool", [floats(1, 1, 8)], {"kernel_shape": [3], "dilations": [2], "auto_pad": "SAME_LOWER"}),
     ],
 )
-def test_no_digit_differs_from_stock(backend, tmp_path, op, inputs, options):
+def test_no_digit_differs_from_baseline(backend, tmp_path, op, inputs, options):
     path, feeds = one_node(tmp_path, op, inputs, **options)
     found = webnn.load_onnx(path, webnn.create_context(backend=backend, device="cpu")).run(feeds)
-    np.testing.assert_array_equal(found["out0"], stock(path, feeds)["out0"], strict=True)
+    np.testing.assert_array_equal(found["out0"], baseline(path, feeds)["out0"], strict=True)
 
 
 def test_empty_operands(check):

@@ -1,4 +1,4 @@
-"""Quantised operators against stock ONNX Runtime. A result that is rounded to an integer may be one step away."""
+"""Quantised operators against ONNX Runtime. A result that is rounded to an integer may be one step away."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ def quantised(*shape, scale=0.05, zero=120):
 
 
 def weights(*shape, axis=None):
-    """Of seven bits, since stock ONNX Runtime overflows on eight where the processor lacks VNNI."""
+    """Of seven bits, since ONNX Runtime overflows on eight where the processor lacks VNNI."""
     scale = np.float32(0.01) if axis is None else np.linspace(0.005, 0.01, shape[axis], dtype=np.float32)
     return [integers(-63, 64, *shape, dtype=np.int8), scale, np.zeros_like(scale, np.int8)]
 

@@ -1,4 +1,4 @@
-"""A short run of the random models against stock ONNX Runtime."""
+"""A short run of the random models against ONNX Runtime."""
 
 import pytest
 

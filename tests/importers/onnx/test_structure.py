@@ -7,7 +7,7 @@ import pytest
 
 import webnn_native as webnn
 
-from .models import assert_matches_stock, floats, is_built_for_each_shape, save
+from .models import assert_matches_baseline, floats, is_built_for_each_shape, save
 
 LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 X = {"x": floats(2, 3)}
@@ -21,7 +21,7 @@ def test_functions_with_attributes_defaults_and_optional_inputs(context, tmp_pat
     {LOCAL} Outer<slope>(a, high) => (b) {{ t = local.Inner<alpha: float = @slope>(a, high) b = Add(t, a) }}
     {LOCAL} Inner<alpha: float = 0.25>(a, high) => (b) {{ t = LeakyRelu<alpha: float = @alpha>(a) b = Clip(t, , high) }}
     """
-    model = assert_matches_stock(context, save(tmp_path, text, top=np.float32(0.3), x0=np.float32(9)), X)
+    model = assert_matches_baseline(context, save(tmp_path, text, top=np.float32(0.3), x0=np.float32(9)), X)
     assert {record.label for record in model.placement} == {"y", "z"}
 
 
@@ -57,26 +57,26 @@ BRANCHES = """y = If(c) <
 @pytest.mark.parametrize("condition", [True, False])
 def test_if_with_a_constant_condition(context, tmp_path, condition):
     path = save(tmp_path, f"g (float[2, 3] x) => (float[2, 3] y) {{ {BRANCHES} }}", c=condition, w=floats(3))
-    assert_matches_stock(context, path, X)
+    assert_matches_baseline(context, path, X)
 
 
 def test_if_on_a_shape(context, tmp_path):
     text = f"g (float[n, 3] x) => (float[n, 3] y) {{ s = Shape<end=1>(x) c = Equal(s, one) {BRANCHES} }}"
-    assert_matches_stock(context, save(tmp_path, text, one=[1], w=floats(3)), X, {"x": floats(1, 3)})
+    assert_matches_baseline(context, save(tmp_path, text, one=[1], w=floats(3)), X, {"x": floats(1, 3)})
 
 
-def test_if_on_a_flag_keeps_the_named_dimensions(tmp_path):
+def test_if_on_a_flag_keeps_the_dynamic_dimensions(tmp_path):
     """As in a merged decoder, whose `use_cache_branch` must not cost a build for each length."""
     pytest.importorskip("onnxruntime")
     path = save(tmp_path, f"g (float[n, 3] x, bool[1] c) => (float[n, 3] y) {{ {BRANCHES} }}", w=floats(3))
     feeds = [{"x": floats(n, 3), "c": np.array([n > 1])} for n in range(1, 12)]
-    model = assert_matches_stock(webnn.create_context(backend="onnxruntime", device="cpu"), path, *feeds)
+    model = assert_matches_baseline(webnn.create_context(backend="onnxruntime", device="cpu"), path, *feeds)
     assert not is_built_for_each_shape(model)
 
 
 def test_an_input_that_decides_a_shape(context, tmp_path):
     path = save(tmp_path, "g (float[n, 3] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }")
-    model = assert_matches_stock(context, path, X | {"s": np.array([3, 2])}, X | {"s": np.array([1, -1])})
+    model = assert_matches_baseline(context, path, X | {"s": np.array([3, 2])}, X | {"s": np.array([1, -1])})
     with pytest.raises(TypeError, match=r"the values of the inputs \['s'\] decide shapes"):
         model.build()
     assert model.build(inputs=X | {"s": [6, 1]}).outputs["y"].shape == (6, 1)
@@ -86,19 +86,19 @@ def test_types_that_webnn_lacks_may_fold_away(context, tmp_path):
     text = """g (float[n, 3] x) => (float[n, 3] y) {
         s = Shape<end=1>(x) d = Cast<to=11>(s) r = Sqrt(d) m = Mul(r, w) f = Cast<to=1>(m) y = Div(x, f)
     }"""
-    assert_matches_stock(context, save(tmp_path, text, w=np.float64([1, 2, 3])), X, {"x": floats(5, 3)})
+    assert_matches_baseline(context, save(tmp_path, text, w=np.float64([1, 2, 3])), X, {"x": floats(5, 3)})
 
 
 def test_nodes_out_of_order_and_weights_among_the_inputs(context, tmp_path):
     path = save(tmp_path, "g (float[2, 3] x, float[3] w) => (float[2, 3] y) { y = Relu(t) t = Add(x, w) }", w=floats(3))
-    assert list(assert_matches_stock(context, path, X).inputs) == ["x"]
+    assert list(assert_matches_baseline(context, path, X).inputs) == ["x"]
 
 
 def test_outputs_that_are_inputs_constants_or_each_other(context, tmp_path):
     text = (
         "g (float[2, 3] x) => (float[2, 3] x, float[3] w, float[2, 3] y, float[2, 3] z) { y = Neg(x) z = Identity(y) }"
     )
-    results = assert_matches_stock(context, save(tmp_path, text, w=floats(3)), X).run(X)
+    results = assert_matches_baseline(context, save(tmp_path, text, w=floats(3)), X).run(X)
     assert not np.shares_memory(results["y"], results["z"])
     assert not np.shares_memory(results["x"], X["x"])
 

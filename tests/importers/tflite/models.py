@@ -1,4 +1,4 @@
-"""Small `.tflite` files, written with LiteRT's own schema classes, and stock LiteRT's answers to them."""
+"""Small `.tflite` files, written with LiteRT's own schema classes, and LiteRT's answers to them."""
 
 import numpy as np
 import pytest
@@ -88,7 +88,7 @@ def on_reference(content, **options):
     return webnn.load(content, webnn.create_context(backend="reference"), **options)
 
 
-def stock_runs(content, runs):
+def baseline_runs(content, runs):
     """The outputs of each run of one interpreter."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -105,15 +105,15 @@ def stock_runs(content, runs):
         yield {found["name"]: interpreter.get_tensor(found["index"]) for found in interpreter.get_output_details()}
 
 
-def stock(content, feeds):
-    return next(stock_runs(content, [feeds]))
+def baseline(content, feeds):
+    return next(baseline_runs(content, [feeds]))
 
 
-def assert_as_stock(writer, feeds=None, atol=1e-5, context=None):
+def assert_as_baseline(writer, feeds=None, atol=1e-5, context=None):
     """`feeds` may be a list, for one run after another."""
     content, runs = writer.content(), feeds if isinstance(feeds, list) else [feeds or writer.feeds]
     model = on_reference(content) if context is None else webnn.load(content, context)
-    for results, expected in zip(map(model.run, runs), stock_runs(content, runs)):
+    for results, expected in zip(map(model.run, runs), baseline_runs(content, runs)):
         assert list(results) == list(expected)
         for name, array in results.items():
             assert (array.dtype, array.shape) == (expected[name].dtype, expected[name].shape)

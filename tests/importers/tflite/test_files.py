@@ -12,7 +12,7 @@ from webnn_native.importers.tflite import control_flow
 from webnn_native.importers.tflite import schema as ours
 
 from ...helpers import floats, noise
-from .models import Writer, assert_as_stock, ints, make, on_reference, schema
+from .models import Writer, assert_as_baseline, ints, make, on_reference, schema
 from .test_operators import CASES, written
 from .test_weights import blockwise_network, quantized_network, sparse_network
 
@@ -40,7 +40,7 @@ def flattening():
 
 @pytest.mark.parametrize("batch", [1, 5])
 def test_a_dynamic_batch_stays_a_name(context, batch):
-    model = assert_as_stock(flattening(), {"x": noise(batch, 3, 4)}, context=context)
+    model = assert_as_baseline(flattening(), {"x": noise(batch, 3, 4)}, context=context)
     assert (model.inputs["x"].shape, model.outputs["y"].shape) == (("batch", 3, 4), ("batch", 12))
 
 
@@ -97,7 +97,7 @@ def counted_loop(step=1):
 
 
 def test_a_counted_loop_is_unrolled():
-    assert_as_stock(counted_loop())
+    assert_as_baseline(counted_loop())
 
 
 def test_an_endless_loop_is_not_unrolled(monkeypatch):
@@ -113,7 +113,7 @@ def test_a_branch_on_an_input(condition):
     for code in ("NEG", "EXP"):
         w.begin()
         w.op(code, w.input(noise(3)))
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 def test_a_composite_is_its_decomposition():
@@ -124,7 +124,7 @@ def test_a_composite_is_its_decomposition():
     w.graph.operators[0].builtinOptions2 = make("StableHLOCompositeOptions", **options)
     w.begin()
     w.op("NEG", w.input(noise(3)))
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 def test_all_that_is_in_the_way_is_named_at_once():

@@ -7,7 +7,7 @@ import webnn_native as webnn
 from webnn_native.importers.tflite import control_flow
 
 from ...helpers import floats, noise, require_installed
-from .models import Writer, assert_as_stock, ints, on_reference, scales, stock
+from .models import Writer, assert_as_baseline, baseline, ints, on_reference, scales
 from .test_files import counted_loop
 
 flexbuffers = pytest.importorskip("flatbuffers.flexbuffers")
@@ -43,7 +43,7 @@ def test_a_branch_on_data(context, size):
         w.begin()
         w.op("TILE", w.op("EXP", w.input(noise(size), dynamic=[0])), ints(repeats))
     feeds = [{"x": sign * abs(noise(length))} for length in (size, 5) for sign in (1, -1)]
-    assert_as_stock(w, feeds, context=context)
+    assert_as_baseline(w, feeds, context=context)
 
 
 def greedy_decoder():
@@ -77,7 +77,7 @@ def greedy_decoder():
 
 
 def test_a_loop_whose_list_grows_until_its_data_ends_it(context):
-    assert_as_stock(greedy_decoder(), [{"first": ints(token)} for token in (3, 0, 4, 1)], context=context)
+    assert_as_baseline(greedy_decoder(), [{"first": ints(token)} for token in (3, 0, 4, 1)], context=context)
 
 
 def test_one_graph_cannot_loop_on_data():
@@ -90,7 +90,7 @@ def test_one_graph_cannot_loop_on_data():
 
 def test_a_loop_that_is_too_long_to_unroll_stays_a_loop(monkeypatch):
     monkeypatch.setattr(control_flow, "MAX_UNROLLED_OPERATORS", 12)
-    assert any(site.op == "WHILE" for site in assert_as_stock(counted_loop()).placement)
+    assert any(site.op == "WHILE" for site in assert_as_baseline(counted_loop()).placement)
 
 
 X = noise(4, 5)
@@ -126,7 +126,7 @@ def test_a_size_from_data(host, code, inputs, options, declared):
     y = w.tensor(type := options.pop("out", "float32"), () if code == "SLICE" else declared)  # LiteRT trusts a SLICE's.
     w.op(code, *given, out=y, table="StridedSlice" if options else None, **options)
     w.op("NEG", y, out=type)
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 @pytest.mark.parametrize("type", ["float32", "int32"])
@@ -142,7 +142,7 @@ def test_the_largest_of_the_unique_values(host, type):
         out=[type, "int32"],
     )
     w.graph.outputs = [*w.graph.outputs, values, places]
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 def test_the_mean_of_no_rows(context):
@@ -150,7 +150,7 @@ def test_the_mean_of_no_rows(context):
     x = w.input(noise(100), name="x")
     rows = w.op("GATHER_ND", x, w.op("WHERE", w.op("GREATER", x, floats(0), out="bool"), out="int64"))
     w.op("MEAN", rows, ints(0), table="Reducer")
-    assert_as_stock(w, [w.feeds, {"x": -abs(noise(100))}], context=context)
+    assert_as_baseline(w, [w.feeds, {"x": -abs(noise(100))}], context=context)
 
 
 @pytest.mark.parametrize("version", [4, 5])
@@ -161,7 +161,7 @@ def test_non_max_suppression(host, version, least):
     inputs = w.input(np.float32(np.hstack([corners, corners + 3]))), w.input(noise(40)), np.int32(12), floats(0.5)
     sigma, out = ([floats(0)], ["int32", "float32", "int32"]) if version == 5 else ([], ["int32", "int32"])
     w.op(f"NON_MAX_SUPPRESSION_V{version}", *inputs, floats(least), *sigma, out=out)
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 def detector(quantized=False, classes=3, background=1, **options):
@@ -200,7 +200,7 @@ def detector(quantized=False, classes=3, background=1, **options):
 def test_detection_postprocess(host, options):
     w = detector(**options)
     ours, theirs = (
-        list(found.values()) for found in (on_reference(w.content()).run(w.feeds), stock(w.content(), w.feeds))
+        list(found.values()) for found in (on_reference(w.content()).run(w.feeds), baseline(w.content(), w.feeds))
     )
     rows = int(theirs[3].item()) * options.get("max_classes_per_detection", 1)
     assert ours[3] == theirs[3]
@@ -221,7 +221,7 @@ def test_an_input_at_sizes_that_the_file_does_not_declare(context, stride):
     x = w.input(noise(1, 8, 8, 3), name="x")
     w.op("CONV_2D", x, noise(4, 3, 3, 3), noise(4), table="Conv2D", strideH=stride, strideW=stride)
     shapes = (1, 11, 6, 3), (1, 8, 8, 3), (3, 8, 9, 3), (1, 5, 4, 3)
-    model = assert_as_stock(w, [{"x": noise(*shape)} for shape in shapes], context=context)
+    model = assert_as_baseline(w, [{"x": noise(*shape)} for shape in shapes], context=context)
     assert model.inputs["x"].shape == (1, 8, 8, 3)
     assert model.build(inputs={"x": noise(2, 4, 4, 3)}).inputs["x"].shape == (2, 4, 4, 3)
     with pytest.raises(TypeError, match=r"'x' must have the shape \[1, 8, 8, 3\]; got \[1, 3, 8, 8\]"):

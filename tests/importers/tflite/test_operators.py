@@ -1,4 +1,4 @@
-"""Each operator beside stock LiteRT."""
+"""Each operator beside LiteRT."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from webnn_native.importers.tflite.node import ON_HOST
 from webnn_native.importers.tflite.operators import LOWERINGS
 
 from ...helpers import floats, noise
-from .models import Writer, assert_as_stock, ints, stock
+from .models import Writer, assert_as_baseline, baseline, ints
 
 X, Y, IMAGE = noise(2, 3, 4) * 3, noise(3, 4), noise(2, 5, 6, 4)
 WHOLE, SIGNED = ints([7, -7, 6], [-6, 1, 0]), ints(2, 2, -4)
@@ -150,8 +150,8 @@ def written(code, inputs, fed, options):
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
-def test_an_operator_is_as_stock(case):
-    assert_as_stock(written(*case))
+def test_an_operator_is_as_baseline(case):
+    assert_as_baseline(written(*case))
 
 
 DIVIDENDS = floats([1, 1.7e8, 123456.7, 5, -5, 0.3, -6, 3.4e38, -1e-30, 2**24])
@@ -169,10 +169,10 @@ EXACT = [
 
 @pytest.mark.parametrize("case", EXACT, ids=[case[0] for case in EXACT])
 @pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
-def test_no_digit_differs_from_stock(backend, case):
+def test_no_digit_differs_from_baseline(backend, case):
     w = written(*case)
     results = webnn.load(w.content(), webnn.create_context(backend=backend, device="cpu")).run(w.feeds)
-    np.testing.assert_array_equal(*results.values(), *stock(w.content(), w.feeds).values(), strict=True)
+    np.testing.assert_array_equal(*results.values(), *baseline(w.content(), w.feeds).values(), strict=True)
 
 
 def test_every_operator_has_a_case_and_is_in_the_manual():
@@ -200,4 +200,4 @@ def lstm(plain):
 @pytest.mark.parametrize("variant", ["plain", "coupled gates, peepholes and a projection"])
 def test_lstm(variant):
     w = lstm(variant == "plain")
-    assert_as_stock(w, [w.feeds] * 2)
+    assert_as_baseline(w, [w.feeds] * 2)

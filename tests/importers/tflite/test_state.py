@@ -8,7 +8,7 @@ import pytest
 import webnn_native as webnn
 
 from ...helpers import assert_same, floats, noise
-from .models import Writer, assert_as_stock, ints, on_reference
+from .models import Writer, assert_as_baseline, ints, on_reference
 from .test_operators import lstm
 
 pytestmark = pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
@@ -55,7 +55,7 @@ def accumulator():
 
 
 def test_a_variable_lasts_until_it_is_reset(context):
-    model = assert_as_stock(accumulator(), [{"i": np.int32(i)} for i in (1, 2, 1)], context=context)
+    model = assert_as_baseline(accumulator(), [{"i": np.int32(i)} for i in (1, 2, 1)], context=context)
     assert (list(model.inputs), list(model.outputs), list(model.state)) == (["i"], ["y"], ["state:sum"])
     model.reset_state()
     assert_same(model.run({"i": 1})["y"], [11, 12])
@@ -103,7 +103,7 @@ def test_a_variable_that_grows(context, rows):
     variable, x = handle(w), w.input(noise(1, 2), name="x")
     past = w.op("READ_VARIABLE", variable)
     assign(w, variable, w.op("CONCATENATION", past, x, table="Concatenation"))
-    assert_as_stock(
+    assert_as_baseline(
         with_initializer(w, sum=noise(rows, 2)), [{"x": noise(1, 2, seed=i)} for i in range(3)], context=context
     )
 
@@ -140,7 +140,7 @@ def test_a_position_in_a_variable_is_data():
     start = w.op("READ_VARIABLE", variable, out=w.tensor("int32", [1]))
     assign(w, variable, w.op("ADD", start, ints(1), out="int32", table="Add"))
     w.op("SLICE", w.input(noise(5), name="x"), start, ints(2))
-    model = assert_as_stock(with_initializer(w, sum=ints(0)), [w.feeds] * 4)
+    model = assert_as_baseline(with_initializer(w, sum=ints(0)), [w.feeds] * 4)
     assert any(site.backend == "host" for site in model.placement)
     with pytest.raises(IndexError):
         model.run(w.feeds)
@@ -155,4 +155,4 @@ def test_reading_what_was_never_assigned_is_refused():
 
 def test_an_lstm_goes_on_from_its_state_until_it_is_resized(context):
     feeds = [{"t0": noise(2, steps, 4, seed=seed)} for seed, steps in enumerate([3, 3, 3, 2, 2])]
-    assert_as_stock(lstm(plain=True), feeds, context=context)
+    assert_as_baseline(lstm(plain=True), feeds, context=context)

@@ -6,7 +6,7 @@ import pytest
 import webnn_native as webnn
 
 from ...helpers import build, needs, noise
-from .models import Writer, assert_as_stock, ints, make, on_reference, scales, schema, stock
+from .models import Writer, assert_as_baseline, baseline, ints, make, on_reference, scales, schema
 
 
 def integers(type, *shape, low=-100):
@@ -37,7 +37,7 @@ def quantized_network(type="int8"):
 
 @pytest.mark.parametrize("type", ["int8", "uint8"])
 def test_a_quantized_network_is_within_a_step_and_keeps_its_integer_kernels(context, backend, type):
-    model = assert_as_stock(quantized_network(type), atol=1, context=context)
+    model = assert_as_baseline(quantized_network(type), atol=1, context=context)
     if backend == "tflite":
         assert all(found.data_type.endswith("int8") for found in model.placement if found.op in ("conv2d", "gemm"))
 
@@ -51,14 +51,14 @@ def test_int16_activations():
         "FULLY_CONNECTED", x, weights, bias, out=w.tensor("int16", quantization=scales(2e-4)), table="FullyConnected"
     )
     w.op("DEQUANTIZE", y)
-    assert_as_stock(w, atol=3e-4)
+    assert_as_baseline(w, atol=3e-4)
 
 
 @pytest.mark.parametrize("steps", [[0.1], [0.1, 0.2, 0.3]])
 def test_a_quantized_table_is_read_by_rows(steps):
     w = Writer()
     w.op("EMBEDDING_LOOKUP", w.input(ints(2, 0)), w.constant(integers("int8", 3, 4), quantization=scales(steps)))
-    assert assert_as_stock(w).placement[0].op == "gather"
+    assert assert_as_baseline(w).placement[0].op == "gather"
 
 
 @pytest.mark.parametrize("code", ["CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"])
@@ -73,7 +73,7 @@ def test_weights_between_floats_are_signed(context, code):
         options = {"table": "Conv2D", "strideH": 1, "strideW": 1} if code == "CONV_2D" else {"table": "FullyConnected"}
         y = w.op(code, w.input(x), weights, noise(4), **options)
     w.graph.outputs = [y, w.op("DEQUANTIZE", weights)]
-    assert_as_stock(w, context=context)
+    assert_as_baseline(w, context=context)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_kernel_that_does_not_rescale(code, others, options):
     w = Writer()
     x = w.input(integers("int8", 1, 3, 3, 2), quantization=scales(0.1, 5))
     w.op(code, x, *others, out=w.tensor("int8", quantization=scales(0.3, -9)), **options)
-    assert_as_stock(w)
+    assert_as_baseline(w)
 
 
 def sparse_network():
@@ -113,7 +113,7 @@ def sparse_network():
 
 
 def test_sparse_float16_weights(context):
-    assert_as_stock(sparse_network(), context=context)
+    assert_as_baseline(sparse_network(), context=context)
 
 
 def blockwise_network():
@@ -134,8 +134,8 @@ def test_int4_weights_in_blocks():
 
 
 @pytest.mark.parametrize(("precision", "error"), [("exact", 1e-5), ("float16", 1e-5), ("int8", 0.02), ("int4", 0.02)])
-def test_our_own_files_give_what_stock_gives(context, backend, precision, error, tmp_path):
-    """Only LiteRT itself rounds activations exactly as stock does."""
+def test_our_own_files_give_what_baseline_gives(context, backend, precision, error, tmp_path):
+    """Only LiteRT itself rounds activations exactly as the baseline does."""
 
     def network(b, x):
         y = b.relu(b.conv2d(x, b.constant(noise(64, 32, 3, 3) / 16), padding=[1] * 4))
@@ -143,7 +143,7 @@ def test_our_own_files_give_what_stock_gives(context, backend, precision, error,
 
     graph, feeds = build(needs("reference", precision=precision), network, noise(1, 32, 8, 8))
     graph.export(tmp_path / "m.tflite")
-    expected = stock((tmp_path / "m.tflite").read_bytes(), feeds)["y"]
+    expected = baseline((tmp_path / "m.tflite").read_bytes(), feeds)["y"]
     result = webnn.load(tmp_path / "m.tflite", context).run(feeds)["y"]
     assert np.linalg.norm(result - expected) <= (1e-5 if backend == "tflite" else error) * np.linalg.norm(expected)
     webnn.load(tmp_path / "m.tflite", context).build().export(tmp_path / "m.onnx")
@@ -165,5 +165,5 @@ def test_one_scale_for_a_whole_input_survives_export(context, shape, type, zero_
     original = on_reference(path)
     original.build().export(tmp_path / "m.tflite")
     expected = original.run({"x": x})["y"]
-    np.testing.assert_allclose(stock((tmp_path / "m.tflite").read_bytes(), {"x": x})["y"], expected, atol=1e-4)
+    np.testing.assert_allclose(baseline((tmp_path / "m.tflite").read_bytes(), {"x": x})["y"], expected, atol=1e-4)
     np.testing.assert_allclose(webnn.load(tmp_path / "m.tflite", context).run({"x": x})["y"], expected, atol=1e-4)

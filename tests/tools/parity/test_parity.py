@@ -84,7 +84,7 @@ def test_a_reproduction_fails_until_the_fault_is_mended(deep_model, wrong_softsi
         monkeypatch.undo()
 
 
-def test_a_fault_in_the_importer_shows_against_stock(deep_model, monkeypatch):
+def test_a_fault_in_the_importer_shows_against_baseline(deep_model, monkeypatch):
     monkeypatch.setitem(operators.elementwise._SAME_OPERANDS, "Softsign", "tanh")
     found = parity(webnn.load_onnx(deep_model), **ON_ONNX_RUNTIME).first_mismatch
     assert (found.backend, found.op, found.label) == ("stock ONNX Runtime", "Softsign", "layer7/activation")

@@ -146,6 +146,6 @@ def test_an_index_out_of_range_is_a_finding():
     assert report.first_mismatch.cause == "outside" and "rejects these inputs" in str(report)
 
 
-def test_a_model_that_is_cut_is_compared_with_stock():
+def test_a_model_that_is_cut_is_compared_with_baseline():
     model = model_of("(float[2] a, float[2] b) => (float[2] y) { h = Neg(a) y = Add(h, b) }", outputs=["h"])
     assert [found.status for found in webnn.parity(model, **ON_ONNX_RUNTIME)._comparisons] == ["ok", "ok"]

@@ -63,7 +63,7 @@ class TfliteBackend(Backend):
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self.target = {"cpu": CPU_TARGET, "gpu": GPU_TARGET, "npu": NPU_TARGET}[device]
-        self.takes_named_dimensions = device == "cpu"
+        self.takes_dynamic_dimensions = device == "cpu"
         self.proven = device == "cpu" or (device == "gpu" and webgpu_is_proven())
         self.is_software = device == "gpu" and only_software_gpu()
         self.in_float16 = (

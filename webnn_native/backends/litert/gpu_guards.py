@@ -70,7 +70,7 @@ def expand_by_tiling(b: Rewriter, node: Node) -> Results:
 def matmul_of_equal_batches(b: Rewriter, node: Node) -> Results | None:
     """Unless the second operand is a constant matrix, the kernel needs the same batch on both, and has to have one.
 
-    The first operand cannot be a constant, so that product is taken of the transposes, the other way round.
+    The first operand cannot be a constant, so that matmul is taken of the transposes, the other way round.
     """
     first, second = node.inputs
     shape = node.outputs[0].shape

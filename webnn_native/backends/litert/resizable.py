@@ -1,4 +1,4 @@
-"""Serves every size of a graph's named dimensions from one interpreter, and so from one copy of the weights.
+"""Serves every size of a graph's dynamic dimensions from one interpreter, and so from one copy of the weights.
 
 A new shape only resizes the inputs. Sizes that operators need as operands, such as a reshape's, are fed as more inputs.
 Such an operator runs outside XNNPACK, but it only moves data.

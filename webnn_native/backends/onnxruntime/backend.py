@@ -32,7 +32,7 @@ class OnnxRuntimeBackend(Backend):
         # WebGPU closes the device with its last session, and opening it again takes far longer than a small build.
         self._holding_the_device = self.compile(probe_graph()) if on_webgpu else None
         self.target = _cpu_target() if self._provider is None else _target_of(self._provider, settings)
-        self.takes_named_dimensions = self._provider is None or self._provider.traits.takes_named_dimensions
+        self.takes_dynamic_dimensions = self._provider is None or self._provider.traits.takes_dynamic_dimensions
         self.proven = self._provider is None or (on_webgpu and webgpu_is_proven())
         self.is_software = on_webgpu and only_software_gpu()
         self.in_float16 |= self._provider is not None and asks_for_float16(self._provider.options)

@@ -1,4 +1,4 @@
-"""Moves a bias into the int8 product before it, which has a pass over its result to make anyway."""
+"""Moves a bias into the int8 matmul before it, which has a pass over its result to make anyway."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,23 +9,23 @@ from ...passes.optimize.dead_code import without_dead_nodes
 from ...passes.rewriter import Rewriter
 
 
-def with_biases_in_products(graph: Graph) -> Graph:
+def with_biases_in_matmuls(graph: Graph) -> Graph:
     readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
-    products = {
+    matmuls = {
         node.outputs[0]: node
         for node in graph.nodes
         if node.op == "_matmul_dynamic" and node.input("weights").data_type != "int4" and readers[node.outputs[0]] == 1
     }
-    if not products:
+    if not matmuls:
         return graph
     b = Rewriter()
 
     def visit(node: Node) -> Sequence[Value] | None:
         for y, bias in (node.inputs, node.inputs[::-1]) if node.op == "add" else ():
-            if y in products and bias.weight is not None and bias.shape == y.shape[-1:]:
-                product = products[y]
-                inputs = (*product.inputs, bias)
-                return b.keep(replace(product, roles=(*product.roles, "bias"), inputs=inputs, outputs=node.outputs))
+            if y in matmuls and bias.weight is not None and bias.shape == y.shape[-1:]:
+                matmul = matmuls[y]
+                inputs = (*matmul.inputs, bias)
+                return b.keep(replace(matmul, roles=(*matmul.roles, "bias"), inputs=inputs, outputs=node.outputs))
         return None
 
     return without_dead_nodes(b.rewrite(graph, visit))

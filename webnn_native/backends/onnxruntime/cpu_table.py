@@ -12,7 +12,7 @@ from ...passes.legalize import accuracy, guards
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
-from .biases import with_biases_in_products
+from .biases import with_biases_in_matmuls
 from .saturation import adds_neighbours, without_saturation
 
 _SUMS_OF_FUNCTIONS = ("reduce_l1", "reduce_l2", "reduce_log_sum", "reduce_sum_square")
@@ -40,7 +40,7 @@ CPU_TARGET = Target(
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
     limits_pairs=adds_neighbours,
-    late_passes=(without_saturation, with_biases_in_products),
+    late_passes=(without_saturation, with_biases_in_matmuls),
 )
 
 

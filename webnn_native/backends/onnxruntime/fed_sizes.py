@@ -1,4 +1,4 @@
-"""Named dimensions on an accelerator: the host works out all that depends on the sizes alone, and feeds it.
+"""Dynamic dimensions on an accelerator: the host works out all that depends on the sizes alone, and feeds it.
 
 ONNX would do that with `Shape` and integer arithmetic, which a provider leaves to the CPU. Allowing that would also let
 any other operator move there, unreported.
@@ -65,7 +65,7 @@ def _arrays(
         # Narrowing to int32 has relied on this.
         if any(abs(number) > LARGEST_SIZE for number, dim in zip(numbers, given) if not isinstance(dim, int)):
             raise OperationError(
-                f"{node.origin} computes with the size {max(numbers)}, and an accelerator takes named sizes up to "
+                f"{node.origin} computes with the size {max(numbers)}, and an accelerator takes dynamic sizes up to "
                 f"{LARGEST_SIZE}; give the dimensions as numbers"
             )
         arrays[name] = np.arange(*numbers, dtype=np.int64) if node.op == "_arange" else np.array(numbers, np.int64)

@@ -26,7 +26,7 @@ def harmful_to(graph: Graph, *, is_old_release: bool) -> list[str]:
     if moves_first_axis and any(node.op == "cast" for node in batched):
         disabled.append("MatmulTransposeFusion")  # It crashes on such a transpose behind a cast.
     if {node.input("input").shape[2] for node in graph.nodes if node.op == "conv2d"} == {1}:
-        # Stock has no blocked layout for a 1-D convolution either. Here it would reorder before and after each one.
+        # The file's 1-D convolutions get no blocked layout either. Here it would reorder before and after each one.
         disabled.append("NchwcTransformer")
     if any(map(_quantizes_activations_by_axis, graph.nodes)):
         disabled.append("QDQSelectorActionTransformer")  # Its fused kernels take only one scale.

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's integer products exact on x86 processors that lack VNNI.
+"""Keeps ONNX Runtime's integer matmuls exact on x86 processors that lack VNNI.
 
 There its kernels for int8 weights add each pair of products in 16 bits, with saturation, so large values give wrong
 answers and no error. Its kernels for uint8 weights do not, and the same numbers can be written in either type. Those

@@ -34,7 +34,7 @@ def import_runtime() -> ModuleType:
     return onnxruntime
 
 
-def stock_session_class() -> Any:
+def original_session_class() -> Any:
     """From the module that defines it, where `patch_onnxruntime` does not replace it."""
     return import_runtime().capi.onnxruntime_inference_collection.InferenceSession
 
@@ -146,7 +146,7 @@ class Session(HostExecutable):
         """The `InferenceSession`. A forked child starts one of its own when it first needs it."""
         if self._session is None:
             try:
-                self._session = stock_session_class()(
+                self._session = original_session_class()(
                     self._prepared.model,
                     self._prepared.options,
                     providers=self._providers,

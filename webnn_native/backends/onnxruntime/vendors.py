@@ -27,8 +27,8 @@ class Traits(NamedTuple):
     # Whether its sessions share a command queue and pools that two threads must not use at once. The runtime only
     # keeps the runs of one session apart.
     one_at_a_time: bool = False
-    takes_named_dimensions: bool = False  # False for those that would compile again for each shape anyway.
-    has_tf32_on: bool = False  # Whether it rounds the factors of float32 products to 10 bits, with no option to stop.
+    takes_dynamic_dimensions: bool = False  # False for those that would compile again for each shape anyway.
+    has_tf32_on: bool = False  # Whether it rounds the factors of float32 matmuls to 10 bits, with no option to stop.
     spells_booleans: bool = False  # Whether an option is "true" or "false", where others have "1" or "0".
     package: str | None = None  # The module of its plug-in.
     install: str | None = None
@@ -40,16 +40,16 @@ _TRAITS = {
     "MIGraphX" + SUFFIX: Traits("gpu", spells_booleans=True),
     "NvTensorRTRTX" + SUFFIX: Traits("gpu", has_tf32_on=True),
     "ROCM" + SUFFIX: Traits("gpu"),
-    CUDA: Traits("gpu", "cuda", takes_named_dimensions=True, install=INSTALL_CUDA),
+    CUDA: Traits("gpu", "cuda", takes_dynamic_dimensions=True, install=INSTALL_CUDA),
     TENSORRT: Traits("gpu", "cuda", has_tf32_on=True, spells_booleans=True, install=INSTALL_CUDA),
-    # From Python, unlike C, all of an adapter's sessions record into one execution context. With named dimensions it
+    # From Python, unlike C, all of an adapter's sessions record into one execution context. With dynamic dimensions it
     # fuses nothing, and compiles each operator during the run, when a refusal can no longer fall back.
     DIRECTML: Traits("gpu", "dml", one_at_a_time=True, spells_booleans=True),
     WEBGPU: Traits(
         "gpu",
         "webgpu",
         one_at_a_time=True,
-        takes_named_dimensions=True,
+        takes_dynamic_dimensions=True,
         package="onnxruntime_ep_webgpu",
         install="pip install onnxruntime-ep-webgpu",
     ),

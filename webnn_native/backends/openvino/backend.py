@@ -33,7 +33,7 @@ class OpenVinoBackend(Backend):
     def __init__(self, device: str, settings: Settings) -> None:
         super().__init__(device, settings)
         self.target = BFLOAT16_TARGET if device == "cpu" and precision.has_bfloat16() else TARGET
-        self.takes_named_dimensions = device != "npu"
+        self.takes_dynamic_dimensions = device != "npu"
         self.proven = device == "cpu"
         self._device_name = library.find_device(device, settings.power_preference)
         self._own_config = settings.options.get("config", {})
@@ -57,7 +57,7 @@ class OpenVinoBackend(Backend):
 
     def compile(self, graph: Graph) -> Executable:
         if graph.dimension_names() and any(node.rank > _MAX_NAMED_RANK for node in graph.nodes):
-            raise NeedsNumber(f"OpenVINO takes named dimensions only up to rank {_MAX_NAMED_RANK}")
+            raise NeedsNumber(f"OpenVINO takes dynamic dimensions only up to rank {_MAX_NAMED_RANK}")
         config = self._config(graph)
         if self.device == "cpu":
             kernel_caches.limit_shared_cache()

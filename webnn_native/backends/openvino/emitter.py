@@ -17,7 +17,7 @@ from .library import import_runtime, tensor_over
 
 # An output of one of OpenVINO's nodes.
 Port: TypeAlias = Any
-# A float is a float32 scalar, an int an int32 one, and a sequence an int32 vector that may hold named dimensions.
+# A float is a float32 scalar, an int an int32 one, and a sequence an int32 vector that may hold dynamic dimensions.
 Operand: TypeAlias = Port | Value | Array | float | Sequence[Dim]
 Lowering: TypeAlias = Callable[..., Port | list[Port]]
 
@@ -25,7 +25,7 @@ ELEMENT_TYPES = {
     "float32": "f32", "float16": "f16", "int32": "i32", "uint32": "u32", "int64": "i64", "uint64": "u64",
     "int8": "i8", "uint8": "u8", "int4": "i4", "uint4": "u4",
 }  # fmt: skip
-PRODUCTS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
+MATMULS = ("conv2d", "conv_transpose2d", "gemm", "matmul", "_attention")
 # Inside the model. The CPU plug-in computes the first two in these types whatever it is told.
 _HELD_AS = {"float16": "float32", "int64": "int32", "int4": "int8", "uint4": "uint8"}
 
@@ -114,7 +114,7 @@ class Emitter:
         return port
 
     def squeeze(self, operand: Operand, axes: Sequence[int]) -> Port:
-        """With named dimensions OpenVINO keeps a pair that undo each other, and changes the layout around them."""
+        """With dynamic dimensions OpenVINO keeps a pair that undo each other, and changes the layout around them."""
         port = self.port(operand)
         known = self._squeezed.get((port, tuple(axes)))
         return self.op("Squeeze", port, axes) if known is None else known

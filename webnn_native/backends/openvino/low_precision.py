@@ -64,7 +64,7 @@ def _fake_quantized(e: Emitter, steps: Value, scale: Value, zero_point: Value) -
 
 
 def _decompressed(e: Emitter, steps: Port, zeros: Operand | None, scales: Port) -> Port:
-    """On constants, a product reads this pattern in its small form."""
+    """On constants, a matmul reads this pattern in its small form."""
     x = e.convert(steps, "float32")
     return e.op("Multiply", x if zeros is None else e.op("Subtract", x, e.convert(zeros, "float32")), scales)
 

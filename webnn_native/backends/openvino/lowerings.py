@@ -12,7 +12,7 @@ from ...ir.data_types import FLOATS
 from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import low_precision, recurrent, transformer
-from .emitter import PRODUCTS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
+from .emitter import MATMULS, Emitter, Lowering, Operand, Port, direct, held_type, refined_quotient
 
 Sizes = Sequence[int]
 
@@ -35,10 +35,10 @@ def _arithmetic(op: str) -> Lowering:
 
 
 def _is_shifted(e: Emitter, x: Value) -> bool:
-    """Whether it is a float plus a constant. A product's bias does not count: what follows belongs in its kernel."""
+    """Whether it is a float plus a constant. A matmul's bias does not count: what follows belongs in its kernel."""
     total = e.maker(x, "add", "sub")
     terms = [] if total is None or x.data_type not in FLOATS else [term for term in total.inputs if term in e.varying]
-    products = (*PRODUCTS, "_matmul_dynamic", "_matmul_packed", "_round_bfloat16")
+    products = (*MATMULS, "_matmul_dynamic", "_matmul_packed", "_round_bfloat16")
     return len(terms) == 1 and e.maker(terms[0], *products) is None
 
 
@@ -172,7 +172,7 @@ def _margin(e: Emitter, x: Value) -> int:
 
 
 def _is_scaled_by_position(e: Emitter, image: Value) -> bool:
-    """Whether it is a product with a constant that varies along another axis than the channels."""
+    """Whether it is a matmul with a constant that varies along another axis than the channels."""
     channels = 1
     while move := e.maker(image, "transpose"):
         image, channels = move.inputs[0], move.options["permutation"][channels]
@@ -205,7 +205,7 @@ def _convolution(op: str) -> Lowering:
             x = e.rounded_here(x)  # Otherwise it would merge that pad into such padding, and may crash.
         is_strided_pointwise = op == "Convolution" and sizes[2:] == [1, 1] and max(sliding["strides"]) > 1
         if is_strided_pointwise and e.maker(input, "transpose") and filter.weight is None:
-            # With integer weights and channels last it becomes a matrix product, which ignores the strides.
+            # With integer weights and channels last it becomes a matmul, which ignores the strides.
             x = e.op("Slice", x, [0, 0], [2**31 - 1] * 2, sliding["strides"], [2, 3])
             sliding["strides"] = (1, 1)
         window = {**sliding, **_pads(padding)}

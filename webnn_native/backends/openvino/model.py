@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ...ir.data_types import STORAGE
 from ...ir.graph import Graph
 from .aliases import needed_copies
-from .emitter import ELEMENT_TYPES, PRODUCTS, Emitter
+from .emitter import ELEMENT_TYPES, MATMULS, Emitter
 from .library import import_runtime
 from .lowerings import LOWERINGS
 from .post_ops import misfused_results
@@ -25,7 +25,7 @@ def write_model(graph: Graph, *, rounds_float16: bool = True, integer_kernels: b
         made = LOWERINGS[node.op](e, **reader.arguments(lambda value: value))
         for value, port in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             e.bind(value, e.rounded_here(port) if value in unfused else port)
-            if node.op in PRODUCTS:  # To find its kernel in the compiled model.
+            if node.op in MATMULS:  # To find its kernel in the compiled model.
                 port.get_node().set_friendly_name(f"product{index}")
     ends = [parameter.output(0) for parameter in e.parameters.values()]
     for value in graph.outputs.values():

@@ -9,7 +9,7 @@ import numpy as np
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ops.ir_builder import IRBuilder
 from . import library
-from .emitter import PRODUCTS
+from .emitter import MATMULS
 from .model import write_model
 
 _SAFE_WEIGHT = 64  # Twice 255 times this still fits int16.
@@ -19,7 +19,7 @@ _NAMES = {"bf16": "bfloat16", "f16": "float16"}
 
 @functools.cache
 def has_bfloat16() -> bool:
-    """Whether a product gets a kernel for AMX or AVX-512 BF16.
+    """Whether a matmul gets a kernel for AMX or AVX-512 BF16.
 
     OpenVINO also reports bfloat16 with AVX2 VNNI 2, which can only convert it. That is slow, or fails to compile.
     """
@@ -41,7 +41,7 @@ def wants_bfloat16(graph: Graph) -> bool:
 
 
 def may_quantize_rows(graph: Graph) -> bool:
-    """Whether every product with integer weights allows its other operand to be quantised as it runs."""
+    """Whether every matmul with integer weights allows its other operand to be quantised as it runs."""
     allowed = [
         node.op == "_matmul_dynamic" or node.options.get("accuracy_level") == _INT8_ACTIVATIONS
         for node in graph.nodes
@@ -57,7 +57,7 @@ def _widens_weights(node: Node) -> bool:
 
 
 def may_use_integer_kernels(graph: Graph, device: str) -> bool:
-    """Whether it is statically quantised, and no product in it can saturate here.
+    """Whether it is statically quantised, and no matmul in it can saturate here.
 
     Without VNNI, the kernels add each pair of products in 16 bits. Large weights then give wrong answers with no error.
     """
@@ -75,10 +75,10 @@ def may_use_integer_kernels(graph: Graph, device: str) -> bool:
             return False
         return bool(weight.array().min() >= -_SAFE_WEIGHT and weight.array().max() <= _SAFE_WEIGHT)
 
-    products = [node for node in graph.nodes if node.op in PRODUCTS]
-    if not any(steps(node.inputs[0]) and steps(node.inputs[1]) for node in products):
+    matmuls = [node for node in graph.nodes if node.op in MATMULS]
+    if not any(steps(node.inputs[0]) and steps(node.inputs[1]) for node in matmuls):
         return False
-    return device != "cpu" or not saturates() or all(is_small(node.inputs[1]) for node in products)
+    return device != "cpu" or not saturates() or all(is_small(node.inputs[1]) for node in matmuls)
 
 
 @functools.cache

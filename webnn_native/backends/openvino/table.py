@@ -50,7 +50,7 @@ def _has_constant_slope(node: Node) -> bool:
 
 
 def _tiles_in_order(node: Node) -> bool:
-    """With named dimensions it becomes a kernel for each axis, and those misread a channels-last layout."""
+    """With dynamic dimensions it becomes a kernel for each axis, and those misread a channels-last layout."""
     return all(isinstance(dim, int) for dim in node.inputs[0].shape) or node.rank < 4
 
 
@@ -103,7 +103,7 @@ TABLE: Table = {
     **each("gru lstm", Support(_FLOAT, when=has_sequence_kernel)),
     **each("_arange _dimensions", Support(("int32",))),
     "_attention": Support(_FLOAT, when=_is_plain_attention),
-    # With no type it is decomposed. If it were absent, its products would go to `_matmul_dynamic`, and round otherwise.
+    # With no type it is decomposed. If it were absent, its matmuls would go to `_matmul_dynamic`, and round otherwise.
     "_dynamic_quantize": Support(()),
     "_matmul_dynamic": Support(_FLOAT, min_rank=2, when=_has_constant_parameters),
     "_matmul_integer": Support(("int8",), when=_without_zero_points),

@@ -1,7 +1,7 @@
 """Convolutions as MIL operators.
 
 Core ML's own kernels get only constant filters. With a filter that is computed at run time, `conv` fails on the GPU
-and `conv_transpose` on the CPU too, so those become matrix products.
+and `conv_transpose` on the CPU too, so those become matmuls.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def conv2d(
 ) -> Var:
     if not e.is_constant(filter):
         padded = _padded(e, e.plain(input), padding, input)
-        return _plus(e, _as_product(e, padded, e.plain(filter), strides, dilations, groups), bias)
+        return _plus(e, _as_matmul(e, padded, e.plain(filter), strides, dilations, groups), bias)
     return _native(e, "conv", input, filter, bias, pad=padding, strides=strides, dilations=dilations, groups=groups)
 
 
@@ -44,7 +44,7 @@ def conv_transpose2d(
     top, bottom, left, right = padding
     bottom, right = bottom - output_padding[0], right - output_padding[1]
     if not e.is_constant(filter):
-        whole = _plus(e, _transposed_as_product(e, input, filter, strides, groups), bias)
+        whole = _plus(e, _transposed_as_matmul(e, input, filter, strides, groups), bias)
     elif top == bottom == left == right:
         return _native(e, "conv_transpose", input, filter, bias, pad=[top] * 4, strides=strides, groups=groups)
     else:  # Off the CPU, Core ML shifts the result when the pads differ.
@@ -68,8 +68,8 @@ def _padded(e: Emitter, x: Var, widths: Sizes, like: Value) -> Var:
     return e.op("pad", x=x, pad=list(widths), constant_val=e.number(0, like)) if any(widths) else x
 
 
-def _as_product(e: Emitter, image: Var, filter: Var, strides: Sizes, dilations: Sizes, groups: int) -> Var:
-    """im2col: what each tap of the filter sees is stacked on the channels, and one product mixes them."""
+def _as_matmul(e: Emitter, image: Var, filter: Var, strides: Sizes, dilations: Sizes, groups: int) -> Var:
+    """im2col: what each tap of the filter sees is stacked on the channels, and one matmul mixes them."""
     batch, (features, channels, *window) = image.shape[0], filter.shape
     for axis in (3, 2):
         taps, stride, dilation = (sizes[axis - 2] for sizes in (window, strides, dilations))
@@ -85,7 +85,7 @@ def _as_product(e: Emitter, image: Var, filter: Var, strides: Sizes, dilations: 
     return e.reshape(e.op("matmul", x=rows, y=columns), [batch, features, height, width])
 
 
-def _transposed_as_product(e: Emitter, input: Value, filter: Value, strides: Sizes, groups: int) -> Var:
+def _transposed_as_matmul(e: Emitter, input: Value, filter: Value, strides: Sizes, groups: int) -> Var:
     """With no padding. The image is spread out with zeros, and convolved with the filter turned round."""
     (batch, channels, *sizes), (_, features, *window) = input.sizes, filter.sizes
     apart = e.reshape(input, [batch * channels, sizes[0], 1, sizes[1], 1])
@@ -96,6 +96,6 @@ def _transposed_as_product(e: Emitter, input: Value, filter: Value, strides: Siz
     image = _padded(e, image, [taps - 1 for taps in window for _ in range(2)], input)
     grouped = e.reshape(e.op("reverse", x=filter, axes=[2, 3]), [groups, channels // groups, features, *window])
     turned = e.op("transpose", x=grouped, perm=[0, 2, 1, 3, 4])
-    return _as_product(
+    return _as_matmul(
         e, image, e.reshape(turned, [groups * features, channels // groups, *window]), (1, 1), (1, 1), groups
     )

@@ -110,7 +110,7 @@ def _rounds_once(node: Node) -> bool:
     return node.data_type == "float32" or "bias" not in node.roles or _has_constant_parameters(node)
 
 
-def _plain_product(node: Node) -> bool:
+def _plain_matmul(node: Node) -> bool:
     return node.data_type == "float32" or (len(node.inputs) == 2 and node.options["alpha"] == 1)
 
 
@@ -146,7 +146,7 @@ TABLE: Table = {
     "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
     "div": _kernel(_NUMERIC, guard=guards.safe_divisor),
     "gather": replace(_INDEXING, max_rank=ANY_RANK),
-    "gemm": Support(FLOATS, when=_plain_product),
+    "gemm": Support(FLOATS, when=_plain_matmul),
     "instance_normalization": Support(
         _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
     ),

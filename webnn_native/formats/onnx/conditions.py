@@ -17,7 +17,7 @@ def keeps_input_shape(node: Node) -> bool:
 
 
 def pools_channels_first(node: Node) -> bool:
-    """A window of a named size is a whole image, which only the global average and maximum can take."""
+    """A window of a dynamic size is a whole image, which only the global average and maximum can take."""
     is_fixed = all(isinstance(size, int) for size in node.options["window_dimensions"])
     is_global = node.op != "l2_pool2d" and not any(node.options["padding"])
     return node.options["layout"] == "nchw" and (is_fixed or is_global) and pads_within_windows(node)

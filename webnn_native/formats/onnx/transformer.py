@@ -26,16 +26,16 @@ def _is_multi_head_attention(node: Node) -> bool:
 def _is_group_query_attention(node: Node) -> bool:
     """The kernel takes only some widths, no mask that is longer than the text, and no batch of later prompts."""
     batch, length, _ = node.inputs[0].shape
-    if dims.exceeds(batch, 1) and dims.exceeds(length, 1) and node.options["room"] != length:
+    if dims.exceeds(batch, 1) and dims.exceeds(length, 1) and node.options["capacity"] != length:
         return False
     width = dims.number(node.outputs[1].shape[3])
     if "cos" in node.roles and (width % 16 or dims.number(node.input("cos").shape[1]) % 8):
         return False
-    return width % 8 == 0 and not ("mask" in node.roles and _keeps_its_room(node))
+    return width % 8 == 0 and not ("mask" in node.roles and _keeps_its_capacity(node))
 
 
-def _keeps_its_room(node: Node) -> bool:
-    return "past_key" in node.roles and node.input("past_key").shape[2] == node.options["room"]
+def _keeps_its_capacity(node: Node) -> bool:
+    return "past_key" in node.roles and node.input("past_key").shape[2] == node.options["capacity"]
 
 
 KERNELS: Table = {
@@ -52,7 +52,7 @@ def in_place_outputs(graph: Graph) -> dict[str, str]:
     outputs = {value: name for name, value in graph.outputs.items()}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        if node.op == "_cached_attention" and _keeps_its_room(node):
+        if node.op == "_cached_attention" and _keeps_its_capacity(node):
             pairs = list(zip(node.outputs[1:], map(node.input, ("past_key", "past_value"))))
             if all(present in outputs and past in inputs for present, past in pairs):
                 found |= {outputs[present]: inputs[past] for present, past in pairs}
@@ -86,7 +86,7 @@ def _cached_attention(
     heads: int,
     key_heads: int,
     scale: float,
-    room: Dim,
+    capacity: Dim,
     window: int | None,
     softcap: float,
     key: Value | None = None,
@@ -100,15 +100,15 @@ def _cached_attention(
 ) -> list[str]:
     length = query.shape[1]
     # The kernel's cache is as long as the past or the total, whichever is more. Its work follows the total.
-    total = e.cast([room], "int32")
-    if past_key is not None and past_key.shape[2] == room:
+    total = e.cast([capacity], "int32")
+    if past_key is not None and past_key.shape[2] == capacity:
         filled = e.op("Add", e.op("ReduceMax", last_positions), e.filled([1], 1, "int32"))
         total = e.op("Min", total, e.op("Max", filled, e.cast([length], "int32")))
     return e.op_with_outputs(
         "com.microsoft.GroupQueryAttention",
         3,
         *(query, key, value, past_key, past_value, last_positions, total, cos, sin, None),
-        _whole_rows(e, mask, length, room),
+        _whole_rows(e, mask, length, capacity),
         num_heads=heads,
         kv_num_heads=key_heads,
         scale=scale,

@@ -27,7 +27,7 @@ class Tensor:
     shapes_depend_on_it: bool = False
     quantization: Quantization | None = None
     block_scales: Tensor | None = None  # For int4 weights that are quantised in blocks along their rows.
-    # For sizes that depend on named dimensions: one for each element. The runner feeds them as one more input.
+    # For sizes that depend on dynamic dimensions: one for each element. The runner feeds them as one more input.
     formulas: Shape | None = None
 
 

@@ -47,7 +47,7 @@ def write_subgraph(
 ) -> None:
     """The file's inputs and outputs are in the graph's order, and its one signature has their names.
 
-    The weights in `first` get the first buffers, in that order. `sizes` has numbers for any named dimensions, which
+    The weights in `first` get the first buffers, in that order. `sizes` has numbers for any dynamic dimensions, which
     hold until the inputs are resized.
     """
     model = _Model(subgraph, first, sizes or {})

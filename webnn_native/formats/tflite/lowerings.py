@@ -104,7 +104,7 @@ def _padded(e: Emitter, x: Tensor, before: Sizes, after: Sizes, filler: Tensor |
 def same_padding(image: Sequence[Dim], reaches: Sequence[Dim], strides: Sizes) -> tuple[int, ...] | None:
     """What TFLite's SAME stands for. It and VALID are the only paddings that its kernels know.
 
-    None if that depends on a named size, as it does with a stride.
+    None if that depends on a dynamic size, as it does with a stride.
     """
     exact = [
         (dims.ceil_divide(size, step) - 1) * step + reach - size for size, reach, step in zip(image, reaches, strides)

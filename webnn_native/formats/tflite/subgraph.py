@@ -23,7 +23,7 @@ class Subgraph(NamedTuple):
     outputs: dict[str, Tensor]
 
     def fed_sizes(self) -> list[Tensor]:
-        """The inputs that follow the graph's own, if it has named dimensions."""
+        """The inputs that follow the graph's own, if it has dynamic dimensions."""
         read = dict.fromkeys(tensor for operator in self.operators for tensor in operator.inputs)
         return [tensor for tensor in read if tensor and tensor.formulas]
 
@@ -95,7 +95,7 @@ def _without_overwriting(operators: list[Operator], outputs: dict[str, Tensor]) 
 
 
 def _merged(operators: list[Operator], outputs: dict[str, Tensor]) -> list[Operator]:
-    """Lets a matrix product add its own bias, and read its second operand transposed."""
+    """Lets a matmul add its own bias, and read its second operand transposed."""
     makers: dict[Tensor | None, Operator] = {tensor: operator for operator in operators for tensor in operator.outputs}
     readers = _readers(operators, outputs)
 

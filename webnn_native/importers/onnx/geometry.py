@@ -95,7 +95,7 @@ def range_length(n: OnnxNode) -> Dim:
         if not any(isinstance(end, dims.Expression) for end in (start, limit)):
             return max(math.ceil((limit - start) / delta), 0)
         if any(isinstance(item, float) and not item.is_integer() for item in (start, limit, delta)):
-            raise dims.NeedsNumber("it counts in fractions up to a named dimension")
+            raise dims.NeedsNumber("it counts in fractions up to a dynamic dimension")
         start, limit, delta = (int(item) if isinstance(item, float) else item for item in (start, limit, delta))
     distance = limit - start if delta > 0 else start - limit
     return dims.ceil_divide(distance, abs(delta)) if n.assume_at_most(0, distance) else 0

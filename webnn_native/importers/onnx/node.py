@@ -101,7 +101,7 @@ class OnnxNode:
         return [self[index] for index in range(len(self.inputs))]
 
     def values(self, index: int) -> Array:
-        """An input that has to be known now, though it may hold expressions over named dimensions."""
+        """An input that has to be known now, though it may hold expressions over dynamic dimensions."""
         tensor = self.tensor(index)
         if (values := tensor.values()) is not None:
             return values

@@ -1,6 +1,6 @@
 """Shape arithmetic: nodes whose inputs are small and known are worked out at import, with NumPy.
 
-That covers what WebNN cannot: float64, empty tensors, and expressions over named dimensions. An evaluator returns
+That covers what WebNN cannot: float64, empty tensors, and expressions over dynamic dimensions. An evaluator returns
 None to leave its node to the graph.
 """
 

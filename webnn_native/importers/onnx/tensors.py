@@ -35,7 +35,7 @@ class Tensor:
     """A value that is known (`array` or `weight`), or computed by the graph (`operand`), or both, or empty.
 
     `type` is ONNX's, so it may be bool, which is uint8 inside, or one that WebNN lacks. An `array` of objects holds
-    expressions over named dimensions. `decided_by` has the model's inputs whose values it follows from by shape
+    expressions over dynamic dimensions. `decided_by` has the model's inputs whose values it follows from by shape
     arithmetic alone, and is None if it depends on data in any other way.
 
     One that a caller or a step supplies is `held`. It is opaque, with only a `proto` for its type, if it is not a
@@ -80,7 +80,7 @@ class Tensor:
         return self.array.dtype != object or self.type == "string"
 
     def numbers(self) -> Array | None:
-        """Its values, unless they are unknown or depend on named dimensions."""
+        """Its values, unless they are unknown or depend on dynamic dimensions."""
         return self.values() if self.is_constant else None
 
     def values(self) -> Array | None:

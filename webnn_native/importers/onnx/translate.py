@@ -63,7 +63,7 @@ class Translator:
         self._has_host_steps = host is not None and not all(self._knows(node, file.opsets) for node in file.nodes)
 
     def run(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor | None]:
-        """Every value of the model. Raises a `ValidationError` if the named dimensions cannot be followed."""
+        """Every value of the model. Raises a `ValidationError` if the dynamic dimensions cannot be followed."""
         scope = _Scope({**self._file.initializers, **inputs}, self._file.needed, self._file.opsets, {})
         self._run(self._file.nodes, scope)
         return scope.tensors

@@ -33,7 +33,7 @@ class _Assigns(Exception):
         self.keys = keys
 
 
-class Call:
+class SubgraphCall:
     """Adds one operator. A method gives None if a result waits for values, or follows from an obstacle."""
 
     def __init__(self, translator: Translator, n: TfliteNode, depth: int) -> None:

@@ -17,7 +17,7 @@ from .tensors import MAX_DENSE_BYTES, Unsupported
 _MAX_DECIDING_ELEMENTS = 64
 _MAX_COMPUTED_ELEMENTS = 1 << 16
 
-# The arithmetic that converters do on shapes, for arrays of named dimensions.
+# The arithmetic that converters do on shapes, for arrays of dynamic dimensions.
 _ON_NAMES: dict[str, Callable[..., Any]] = {
     "_dimensions": lambda values: np.array(values, object),
     "add": lambda a, b: a + b,
@@ -52,14 +52,14 @@ class Evaluator:
         self._known: dict[Value, Array] = {}
 
     def values(self, value: Value) -> Array:
-        """An array of objects, if any element is a named dimension."""
+        """An array of objects, if any element is a dynamic dimension."""
         nodes, leaves = self._unknown_behind(value)
         counts = [dims.product(v.shape) for v in (*leaves, *(v for node in nodes for v in node.outputs))]
         limit = _MAX_DECIDING_ELEMENTS if leaves else _MAX_COMPUTED_ELEMENTS
         if any(count > limit for count in counts if isinstance(count, int)) or not leaves <= self._names.keys():
             raise DependsOnData
         if not all(isinstance(count, int) for count in counts):
-            raise dims.NeedsNumber("it needs values that follow from a tensor of a named size")
+            raise dims.NeedsNumber("it needs values that follow from a tensor of a dynamic size")
         if leaves:
             raise NeedsValues(frozenset(self._names[leaf] for leaf in leaves))
         return self._computed(nodes, value)

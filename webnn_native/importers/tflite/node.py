@@ -101,7 +101,7 @@ class TfliteNode:
         return self._tensors[self._operator.inputs[index]]
 
     def values(self, index: int) -> Array:
-        """An input that has to be known at import. It holds objects, if any element is a named dimension."""
+        """An input that has to be known at import. It holds objects, if any element is a dynamic dimension."""
         return self._evaluator.values(self.value(index))
 
     def dims(self, index: int) -> list[Dim]:

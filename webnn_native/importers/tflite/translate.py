@@ -16,7 +16,7 @@ from ..builder import ImportBuilder
 from ..plan import names_of
 from ..source import NeedsValues
 from . import operators
-from .control_flow import CALLS, Call
+from .control_flow import CALLS, SubgraphCall
 from .evaluation import DependsOnData, Evaluator
 from .file import Operator, Subgraph, TfliteFile
 from .flatbuffer import Damaged
@@ -140,7 +140,7 @@ class Translator:
             return None
         n = TfliteNode(self._b, operator, inputs, subgraph.tensors, self.evaluator, self.variables)
         if operator.code in CALLS:
-            results = Call(self, n, depth).add()
+            results = SubgraphCall(self, n, depth).add()
         elif operator.code in VARIABLE_OPERATORS:
             results = self._variable(n, operator)
         elif not self.handles.keys().isdisjoint(inputs):

@@ -18,7 +18,7 @@ MOVING = frozenset(
     | {"gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd"}
 )
 
-# A named size that becomes data is taken to be no larger, so that sums of sizes fit int32. The runner checks it.
+# A dynamic size that becomes data is taken to be no larger, so that sums of sizes fit int32. The runner checks it.
 LARGEST_SIZE = 2**27
 
 # The largest magnitude that each of some inputs may have, by name.
@@ -140,7 +140,7 @@ def _quotient(node: Node, a: Range, b: Range) -> Range:
     return _span(0, *(abs(x) // abs(y) * (-1 if (x < 0) != (y < 0) else 1) for x in a for y in divisors))
 
 
-def _matrix_product(node: Node, a: Range, b: Range, a_zero_point: Range, b_zero_point: Range) -> Range:
+def _matmul_range(node: Node, a: Range, b: Range, a_zero_point: Range, b_zero_point: Range) -> Range:
     terms = _product(_difference(a, a_zero_point), _difference(b, b_zero_point))
     return _product(terms, Range(0, _count(node, [-1])))
 
@@ -181,7 +181,7 @@ _EXACT: dict[str, _Rule] = {
     "sign": lambda node, x: Range(-1, 1),
 }
 _INTEGER: dict[str, _Rule] = {
-    "_matmul_integer": _matrix_product,
+    "_matmul_integer": _matmul_range,
     "add": lambda node, a, b: Range(a.lowest + b.lowest, a.highest + b.highest),
     "cumulative_sum": _sum,
     "div": _quotient,

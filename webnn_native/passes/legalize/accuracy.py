@@ -43,7 +43,7 @@ def mean_subtracted_first(b: Rewriter, node: Node) -> Results | None:
 
 def bounded_sigmoid(b: Rewriter, node: Node) -> Results | None:
     """For a kernel that gives NaN beyond 1e26, as on a mask. Beyond these bounds the result is 0 or 1."""
-    # A recurrent gate, and a swish behind a product, are on a hot path and never meet a mask.
+    # A recurrent gate, and a swish behind a matmul, are on a hot path and never meet a mask.
     is_swish = node.origin.op in ("mul", "_swish")
     if node.origin.op != "sigmoid" and not (is_swish and may_be_extreme(node.inputs[0], b.nodes)):
         return None
@@ -100,7 +100,7 @@ def below_ten_thousand(b: Rewriter, node: Node) -> Results | None:
 
 
 def is_short_sum(node: Node) -> bool:
-    """Whether it has axes, and few enough terms for one pass. Two named axes are an image, of any size."""
+    """Whether it has axes, and few enough terms for one pass. Two dynamic axes are an image, of any size."""
     sizes = [node.inputs[0].shape[axis] for axis in node.options["axes"]]
     fixed = [size for size in sizes if isinstance(size, int)]
     return bool(sizes) and len(sizes) - len(fixed) < 2 and math.prod(fixed) <= _MAX_TERMS

@@ -119,7 +119,7 @@ class _Analysis:
         if node.op == "dequantize_linear":  # Without a zero point it is a cast and a product.
             zero_point = node.input("zero_point").weight
             return zero_point is not None and not zero_point.array().any()
-        # The sums of a quantised product seldom come near their bounds, and where they may round they become floats.
+        # The sums of a quantised matmul seldom come near their bounds, and where they may round they become floats.
         return node.origin.op == "_matmul_integer" or (node.op in _COMMUTING_WITH_ROUNDING and not self._is_vast(node))
 
     def _is_vast(self, node: Node) -> bool:

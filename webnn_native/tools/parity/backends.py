@@ -11,9 +11,9 @@ from ...context import MLContext, create_context
 from ...errors import NotSupportedError, WebNNError
 from ...ir.data_types import Array
 from ...ir.graph import Node
+from ..baseline_runtime import baseline_runtime_for
 from ..differences import Difference, incomparable, typical_size
 from ..recording import HOST
-from ..stock import stock_for
 from ..targets import again_on, as_arrays, files_of
 from ..tolerances import Tolerances
 from .baseline import Baseline
@@ -148,9 +148,11 @@ class BackendCheck:
         return replace(mismatch, _operator=operator, _options=arguments, _read=files_of(baseline.target))
 
     def _in_the_file(self, label: str) -> list[str]:
-        stock = stock_for(self._baseline.target)
+        runtime = baseline_runtime_for(self._baseline.target)
         return (
-            [f"{stock.format} node: {n.op} {label!r}" for n in stock.nodes() if n.label == label][:1] if stock else []
+            [f"{runtime.format} node: {n.op} {label!r}" for n in runtime.nodes() if n.label == label][:1]
+            if runtime
+            else []
         )
 
 

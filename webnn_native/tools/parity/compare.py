@@ -13,11 +13,11 @@ from ...backends.registry import available_backends
 from ...context import create_context
 from ...errors import FallbackWarning, NotSupportedError
 from ...ops.call import Call
-from ..stock import stock_for
+from ..baseline_runtime import baseline_runtime_for
 from ..targets import Target, describe_feeds, feeds_for, files_of
 from .backends import BackendCheck
 from .baseline import Baseline
-from .outside import check_expected, check_stock
+from .outside import check_baseline_runtime, check_expected
 from .report import Comparison, Mismatch, ParityReport, unavailable
 
 
@@ -39,7 +39,7 @@ def parity(
         backends: Names as `create_context` takes them. One that is missing, or that leaves every operator to its
             fallback, is a failure. None is every backend that is available.
         expected: Outputs from elsewhere, by name, to check the reference against. Without them a model's are taken
-            from stock ONNX Runtime or LiteRT, if that is installed.
+            from ONNX Runtime or LiteRT, if that is installed.
         rtol: The error allowed in an element is `atol + rtol * abs(reference)`. None follows the type and precision.
         atol: None follows the type and the precision too, in proportion to the size of the tensor's values.
         context_options: For `create_context`.
@@ -75,8 +75,8 @@ def parity(
             BackendCheck(baseline, name, context_options, demanded=names is not None).run()
             for name in dict.fromkeys(names or _candidates(context_options))
         ]
-        if expected is None and (stock := stock_for(target)):
-            outside.append(check_stock(baseline, stock, context_options.get("threads")))
+        if expected is None and (runtime := baseline_runtime_for(target)):
+            outside.append(check_baseline_runtime(baseline, runtime, context_options.get("threads")))
     if all(found.status == "skipped" for found in comparisons):
         comparisons = [unavailable(found.backend, found.device, found.note) for found in comparisons]
     filled = [array for array in baseline.outputs.values() if array.size]

@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     details: Sequence[str]
 
 
-class _Step(NamedTuple):
+class _Traced(NamedTuple):
     """One node of a trace. Each difference is None where it is within the tolerance."""
 
     by_itself: Difference | None
@@ -112,7 +112,7 @@ class Locator:
         found = _first_wrong(self._tolerances.with_steps(v).compare(actual[v], expected[v]) for v in handed_on)
         return found and Finding(nodes[-1], "combination", inputs, [str(found)])
 
-    def _trace(self, hidden: set[Value]) -> Iterator[tuple[Node, _Step, list[Array]]]:
+    def _trace(self, hidden: set[Value]) -> Iterator[tuple[Node, _Traced, list[Array]]]:
         """The backend is not asked for the `hidden` values, so it may fuse them away. The kernels stand in for it."""
         actual, expected, position = dict(self._given), dict(self._given), 0
         for stretch in _stretches(self._graph.nodes):
@@ -127,7 +127,7 @@ class Locator:
                 by_itself = _first_wrong(self._tolerances.by_itself(node).compare(actual[v], a) for v, a in own)
                 overall = _first_wrong(self._tolerances.of(v).compare(actual[v], expected[v]) for v in node.outputs)
                 how = ", ".join(filter(None, (site.backend, site.device, site.data_type, site.reason)))
-                yield node, _Step(by_itself, overall, how), inputs
+                yield node, _Traced(by_itself, overall, how), inputs
                 self._forget(node, position, actual, expected)
                 position += 1
 

@@ -1,4 +1,4 @@
-"""Checks the reference itself, against outputs from elsewhere or against the stock runtime."""
+"""Checks the reference itself, against outputs from elsewhere or against the baseline runtime."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +10,8 @@ from ...errors import NotSupportedError, OperationError, ValidationError, WebNNE
 from ...ir import arrays
 from ...ir.data_types import Array
 from ...loading import load
+from ..baseline_runtime import BaselineRuntime, FileNode
 from ..differences import Tolerance
-from ..stock import FileNode, Stock
 from ..targets import as_arrays
 from ..tolerances import Tolerances
 from .baseline import Baseline
@@ -49,15 +49,15 @@ def _as_output(value: Any, name: str, like: Array | None) -> Any:
     return arrays.as_array(value, f"expected {name!r}") if like.dtype.kind in "biuf" else np.asarray(value)
 
 
-def check_stock(baseline: Baseline, stock: Stock, threads: int | None) -> Comparison:
-    so_far = Comparison(stock.name, "cpu", "ok")
+def check_baseline_runtime(baseline: Baseline, own_runtime: BaselineRuntime, threads: int | None) -> Comparison:
+    so_far = Comparison(own_runtime.name, "cpu", "ok")
     try:
-        given = as_arrays(stock.start(baseline.feeds, list(baseline.target.outputs), threads, optimized=False)())
+        given = as_arrays(own_runtime.start(baseline.feeds, list(baseline.target.outputs), threads, optimized=False)())
     except NotSupportedError as obstacle:
-        return Comparison(stock.name, None, "skipped", None, str(obstacle).partition("\n")[0][:_MAX_NOTE])
+        return Comparison(own_runtime.name, None, "skipped", None, str(obstacle).partition("\n")[0][:_MAX_NOTE])
     except OperationError as error:
-        return so_far.faulted(Mismatch(stock.name, None, None, "outside", [str(error)]), "failed")
-    tolerances = baseline.tolerances(stock.precision)
+        return so_far.faulted(Mismatch(own_runtime.name, None, None, "outside", [str(error)]), "failed")
+    tolerances = baseline.tolerances(own_runtime.precision)
     found, wrong = _judged(so_far, baseline, given, tolerances)
     unstable = [name for name in wrong if name in baseline.outputs and baseline.is_unstable(name)]
     if unstable and (baseline.rtol, baseline.atol) == (None, None):
@@ -68,11 +68,13 @@ def check_stock(baseline: Baseline, stock: Stock, threads: int | None) -> Compar
         return found
     name = next(iter(wrong))
     details = [f"output {name!r}: {wrong[name]}"]
-    culprit = _first_differing_node(baseline, stock, threads, tolerances.with_steps(baseline.recording.value_of(name)))
+    culprit = _first_differing_node(
+        baseline, own_runtime, threads, tolerances.with_steps(baseline.recording.value_of(name))
+    )
     if culprit is None:
-        return found.faulted(Mismatch(stock.name, None, None, "outside", details))
+        return found.faulted(Mismatch(own_runtime.name, None, None, "outside", details))
     node, problem = culprit
-    return found.faulted(Mismatch(stock.name, node.op, node.label, "outside", [problem, *details]))
+    return found.faulted(Mismatch(own_runtime.name, node.op, node.label, "outside", [problem, *details]))
 
 
 def _judged(
@@ -91,17 +93,17 @@ def _judged(
 
 
 def _first_differing_node(
-    baseline: Baseline, stock: Stock, threads: int | None, tolerance: Tolerance
+    baseline: Baseline, own_runtime: BaselineRuntime, threads: int | None, tolerance: Tolerance
 ) -> tuple[FileNode, str] | None:
-    """The first node of the file whose result differs between the reference and the stock runtime, and how."""
-    makers = {name: node for node in stock.nodes() for name in node.outputs}
+    """The first node of the file whose result differs between the reference and the baseline runtime, and how."""
+    makers = {name: node for node in own_runtime.nodes() for name in node.outputs}
     listed = list(makers)
     for names in (listed[start : start + _VALUES_AT_ONCE] for start in range(0, len(listed), _VALUES_AT_ONCE)):
         try:
             with create_context(backend="reference") as context:
-                cut = load(stock.model, context, outputs=names)
+                cut = load(own_runtime.model, context, outputs=names)
                 ours = cut.run({name: baseline.feeds[name] for name in cut.inputs})
-            theirs = stock.start(baseline.feeds, names, threads, optimized=False)()
+            theirs = own_runtime.start(baseline.feeds, names, threads, optimized=False)()
         except (WebNNError, ValidationError):  # An inner value may be of a kind that cannot be an output.
             continue
         for name in (name for name in names if isinstance(ours[name], np.ndarray)):

@@ -39,7 +39,7 @@ class Mismatch:
 
     `cause` is `"operator"` if it is wrong by itself, `"accumulated"` if error built up before it, `"combination"` if it
     is wrong only together with others, `"failure"` if the backend raises, `"outside"` if the reference differs from
-    the stock runtime or from `expected`, or the inputs are rejected, and `"unavailable"` if nothing could be checked.
+    the baseline or from `expected`, or the inputs are rejected, and `"unavailable"` if nothing could be checked.
     """
 
     backend: str

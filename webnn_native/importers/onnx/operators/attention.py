@@ -19,7 +19,7 @@ from ....passes.legalize.decompositions.transformer import (
 )
 from ..node import Invalid, OnnxNode, Unsupported, lowers
 from .elementwise import converted
-from .quantization import integer_product
+from .quantization import integer_matmul
 
 _SHARED_ATTRIBUTES = "num_heads scale mask_filter_value unidirectional"
 _SELF_ATTENTION_ATTRIBUTES = f"{_SHARED_ATTRIBUTES} do_rotary past_present_share_buffer"
@@ -86,7 +86,7 @@ def _attention(n: OnnxNode) -> list[MLOperand]:
 @lowers("com.microsoft.QAttention")
 def _quantized_attention(n: OnnxNode) -> list[MLOperand]:
     _refuse_unknown(n, 9, _SELF_ATTENTION_ATTRIBUTES)
-    total = integer_product(n, n[0], n[1], n.optional(6), n.optional(7))
+    total = integer_matmul(n, n[0], n[1], n.optional(6), n.optional(7))
     projected = n.b.cast(total, "float32") * converted(n.b, n[3] * n[4], "float32")
     return _self_attention(n, converted(n.b, projected, n[2].data_type) + n[2], n.optional(5), n.optional(8), None)
 
@@ -157,7 +157,7 @@ def _group_query_attention(n: OnnxNode) -> list[MLOperand]:
     (total,) = n.dims(6)
     # A past that is longer than the total is a buffer of fixed size, and stays so.
     held = n.shape(3)[2] if n.has(3) else 0
-    room = total if held != total and n.assume_at_most(held + 1, total) else held
+    capacity = total if held != total and n.assume_at_most(held + 1, total) else held
     if not (isinstance(batch, int) and isinstance(length, int)):
         # ONNX Runtime's kernel refuses a batch of several tokens after a past. Such sizes get a build of their own.
         n.assume_at_most((batch - 1) * (length - 1) * (total - length), 0)
@@ -176,11 +176,11 @@ def _group_query_attention(n: OnnxNode) -> list[MLOperand]:
             cos = sin = None
         query, key, value = (heads_together(b, x) for x in (q, k, v))
     mask = n.optional(10)
-    if mask is not None and mask.shape[3] != room:  # It covers the tokens, and not the whole buffer.
-        mask = b.concat([mask, b.expand(scalar(b, 0, mask), [*mask.shape[:3], room - mask.shape[3]])], 3)
+    if mask is not None and mask.shape[3] != capacity:  # It covers the tokens, and not the whole buffer.
+        mask = b.concat([mask, b.expand(scalar(b, 0, mask), [*mask.shape[:3], capacity - mask.shape[3]])], 3)
     window = n.attribute("local_window_size", -1)
     return b._cached_attention(
-        *(query, last_positions, heads, shared, _scale(n, width), room, key, value, n.optional(3), n.optional(4)),
+        *(query, last_positions, heads, shared, _scale(n, width), capacity, key, value, n.optional(3), n.optional(4)),
         *(cos, sin, mask, interleaved, window if window > 0 else None, max(n.attribute("softcap", 0.0), 0.0)),
     )
 

@@ -1,4 +1,4 @@
-"""Einsum, as transpositions and matrix products taken from left to right."""
+"""Einsum, as transpositions and matmuls taken from left to right."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

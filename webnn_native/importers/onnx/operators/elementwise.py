@@ -229,7 +229,7 @@ def _gelu(n: OnnxNode) -> MLOperand:
 
 
 def fused_activation(n: OnnxNode, x: MLOperand, parameters: Sequence[float]) -> MLOperand:
-    """The activation that ONNX Runtime's optimiser has folded into a convolution or a product."""
+    """The activation that ONNX Runtime's optimiser has folded into a convolution or a matmul."""
     name = n.attribute("activation", "")
     if name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"):
         return getattr(n.b, _SAME_OPERANDS[name])(x)

@@ -1,4 +1,4 @@
-"""Fourier transforms as products with a constant basis, which is what an accelerator is fast at."""
+"""Fourier transforms as matmuls with a constant basis, which is what an accelerator is fast at."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def _dft(n: OnnxNode) -> MLOperand:
     rank, parts, inverse = len(x.shape), _parts(x), n.attribute("inverse", 0)
     (axis,) = n.axes(n.integers(2) if n.has(2) else [n.attribute("axis", 1 if n.opset < 20 else -2)])
     if not isinstance(size := x.shape[axis], int):
-        raise Unsupported("along a named dimension")
+        raise Unsupported("along a dynamic dimension")
     one_sided = n.attribute("onesided", 0)
     length = _length(n, 1, 2 * (size - 1) if one_sided and inverse else size)
     half = length // 2 + 1

@@ -28,7 +28,7 @@ def coordinates(b: Builder, columns: Sequence[MLOperand], shape: Shape) -> MLOpe
 def _gather(n: OnnxNode) -> MLOperand:
     axis, index = n.axis(0), n.tensor(1).values()
     shape = n.shape()
-    # Picking one element of a named axis, such as the last, is a slice and needs no clamping at run time.
+    # Picking one element of a dynamic axis, such as the last, is a slice and needs no clamping at run time.
     if index is not None and index.ndim == 0 and index.dtype != object and not isinstance(shape[axis], int):
         start = index.item() + shape[axis] if index < 0 else index.item()
         return n.b.reshape(part(n.b, n[0], axis, start, 1), shape[:axis] + shape[axis + 1 :])

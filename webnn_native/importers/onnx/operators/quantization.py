@@ -101,7 +101,7 @@ def _dynamic_quantize_linear(n: OnnxNode) -> list[MLOperand]:
     return n.b._dynamic_quantize(converted(n.b, n[0], "float32"))
 
 
-def integer_product(
+def integer_matmul(
     n: OnnxNode, a: MLOperand, b: MLOperand, a_zero: MLOperand | None, b_zero: MLOperand | None
 ) -> MLOperand:
     a_zero, b_zero = a_zero or n.b.constant(0, a.data_type), b_zero or n.b.constant(0, b.data_type)
@@ -113,16 +113,16 @@ def integer_product(
 
 @lowers("MatMulInteger")
 def _matmul_integer(n: OnnxNode) -> MLOperand:
-    return integer_product(n, n[0], n[1], n.optional(2), n.optional(3))
+    return integer_matmul(n, n[0], n[1], n.optional(2), n.optional(3))
 
 
 @lowers("com.microsoft.DynamicQuantizeMatMul", "com.microsoft.MatMulIntegerToFloat")
 def _matmul_integer_to_float(n: OnnxNode) -> MLOperand:
     if n.op == "DynamicQuantizeMatMul":
         a, a_scale, a_zero = n.b._dynamic_quantize(n[0])
-        total, scale, bias = integer_product(n, a, n[1], a_zero, n.optional(3)), a_scale * n[2], n.optional(4)
+        total, scale, bias = integer_matmul(n, a, n[1], a_zero, n.optional(3)), a_scale * n[2], n.optional(4)
     else:
-        total, scale, bias = integer_product(n, n[0], n[1], n.optional(4), n.optional(5)), n[2] * n[3], n.optional(6)
+        total, scale, bias = integer_matmul(n, n[0], n[1], n.optional(4), n.optional(5)), n[2] * n[3], n.optional(6)
     y = converted(n.b, n.b.cast(total, "float32") * converted(n.b, scale, "float32"), scale.data_type)
     return y if bias is None else y + bias
 

@@ -175,7 +175,7 @@ def _is_resample2d(n: OnnxNode, axis: _Axis, method: _Method) -> bool:
 
 
 def _whole_factor(axis: _Axis) -> int | None:
-    """The number that a named size is multiplied by, if there is one. Any large size for the names shows which."""
+    """The number that a dynamic size is multiplied by, if there is one. Any large size for the names shows which."""
     sizes = dict.fromkeys(dims.names_in(axis.old) | dims.names_in(axis.new), 1 << 20)
     factor = dims.evaluate(axis.new, sizes) // max(dims.evaluate(axis.old, sizes), 1)
     return factor if factor * axis.old == axis.new else None

@@ -1,4 +1,4 @@
-"""Matrix products, and the recurrent layer that is made of them."""
+"""Matmuls, and the recurrent layer that is made of them."""
 
 from ....ir import dims
 from ....ir.data_types import BYTES
@@ -32,7 +32,7 @@ def _fully_connected(n: TfliteNode) -> MLOperand:
         return y + n.like(2, y) if n.has(2) else y
     weights = n.like(1, x)
     if x.shape != rows:
-        # Reshaping the stored integers keeps their dequantise next to the product, where an integer kernel needs it.
+        # Reshaping the stored integers keeps their dequantise next to the matmul, where an integer kernel needs it.
         x = n.real(b.reshape(n.stored(), rows))
     y = b.gemm(x, weights, c=n.like(2, x) if n.has(2) else None, b_transpose=True)
     keeps = n.option("keep_num_dims") and len(n.shape()) != 2

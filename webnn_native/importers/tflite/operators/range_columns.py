@@ -13,7 +13,7 @@ from ..node import TfliteNode
 
 
 def with_one_scale(n: TfliteNode, scales: Array) -> MLOperand | None:
-    """The product of a FULLY_CONNECTED with dynamic-range weights, or None if its input has no such columns."""
+    """The matmul of a FULLY_CONNECTED with dynamic-range weights, or None if its input has no such columns."""
     b, weights, joined = n.b, n.value(1).weight, n.made_by(n.value(0), "concat")
     if joined is None or len(joined.inputs) != 3 or weights is None or weights.data_type != "int8":
         return None

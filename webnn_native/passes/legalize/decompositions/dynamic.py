@@ -1,4 +1,4 @@
-"""Products that may quantise their input as they run, for targets with no such kernel. The weights stay small."""
+"""Matmuls that may quantise their input as they run, for targets with no such kernel. The weights stay small."""
 
 from typing import Any
 

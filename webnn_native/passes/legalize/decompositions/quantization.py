@@ -61,7 +61,7 @@ def _dynamic_quantize(b: Rewriter, input: MLOperand) -> list[MLOperand]:
 def _matmul_integer(
     builder: Rewriter, /, a: MLOperand, b: MLOperand, a_zero_point: MLOperand, b_zero_point: MLOperand
 ) -> MLOperand:
-    """A product of int8 values with no zero points, and then the terms that those would have added."""
+    """A matmul of int8 values with no zero points, and then the terms that those would have added."""
 
     def signed(x: MLOperand) -> MLOperand:
         if x.data_type == "int8":

@@ -1,4 +1,4 @@
-"""Decompositions of reductions, softmax and matrix products."""
+"""Decompositions of reductions, softmax and matmuls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -141,7 +141,7 @@ def _cached_attention(
     heads: int,
     key_heads: int,
     scale: float,
-    room: Dim,
+    capacity: Dim,
     window: int | None,
     softcap: float,
     key: MLOperand | None = None,
@@ -160,20 +160,20 @@ def _cached_attention(
         q, k = (b._rotary(x, positions, cos, sin, interleaved) for x in (q, k))
     # With the cache as a matrix, these are the rows of the new tokens.
     lines = batch * key_heads
-    starts = b.reshape(counted(b, lines) * dimension(b, room, "int32"), [batch, key_heads, 1])
+    starts = b.reshape(counted(b, lines) * dimension(b, capacity, "int32"), [batch, key_heads, 1])
     rows = b.reshape(starts + b.reshape(positions, [batch, 1, length]), [lines * length, 1])
 
     def present(past: MLOperand | None, new: MLOperand) -> MLOperand:
         held = 0 if past is None else past.shape[2]
         parts = [] if past is None else [b.reshape(past, [batch, key_heads, held, width])]
-        if held != room:
-            parts.append(b.expand(scalar(b, 0, new), [batch, key_heads, room - held, width]))
-        matrix = b.reshape(b.concat(parts, 2), [lines * room, width])
+        if held != capacity:
+            parts.append(b.expand(scalar(b, 0, new), [batch, key_heads, capacity - held, width]))
+        matrix = b.reshape(b.concat(parts, 2), [lines * capacity, width])
         written = b.scatter_nd(matrix, rows, b.reshape(new, [lines * length, width]))
-        return b.reshape(written, [batch, key_heads, room, width])
+        return b.reshape(written, [batch, key_heads, capacity, width])
 
     k, v = present(past_key, k), present(past_value, v)
-    mask = causal_mask(b, positions, room, mask, query.data_type, window)
+    mask = causal_mask(b, positions, capacity, mask, query.data_type, window)
     return [b._attention(heads_together(b, q), k, v, heads, scale, mask, softcap=softcap), k, v]
 
 

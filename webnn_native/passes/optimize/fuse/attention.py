@@ -108,7 +108,7 @@ def _in_one_kernel(
 
 
 def _before_views(m: Matcher, value: Value, casts_too: bool = False) -> Value:
-    """Some models merge the batch and the heads for the products, and take them apart for the mask."""
+    """Some models merge the batch and the heads for the matmuls, and take them apart for the mask."""
     while (node := m.made_only_for_this_by(value, "reshape", "cast")) and node.inputs[0].shape[-2:] == value.shape[-2:]:
         if node.op == "cast" and not (casts_too and node.data_type in FLOATS):
             break
@@ -117,7 +117,7 @@ def _before_views(m: Matcher, value: Value, casts_too: bool = False) -> Value:
 
 
 def _scores(m: Matcher, value: Value, weights: Value, ceiling: float, steps: int = _MAX_STEPS) -> _Scores | None:
-    """Takes the masks and then the scales off a softmax's input, down to the product.
+    """Takes the masks and then the scales off a softmax's input, down to the matmul.
 
     A `where` is a mask if it puts in a number that is at most `ceiling`.
     """

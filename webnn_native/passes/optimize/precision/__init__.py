@@ -1,4 +1,4 @@
-"""Does products and convolutions with constant weights in bfloat16, int8 or int4, where that is allowed."""
+"""Does matmuls and convolutions with constant weights in bfloat16, int8 or int4, where that is allowed."""
 
 import math
 from collections.abc import Callable
@@ -64,20 +64,20 @@ class _Reducer(Rewriter):
         if node.op not in ("conv2d", "gemm", "matmul") or node.inputs[0] in self._dequantized:
             return None
         start = len(self.nodes)
-        result = self._convolution(node) if node.op == "conv2d" else self._product(node, wanted)
+        result = self._convolution(node) if node.op == "conv2d" else self._in_integers(node, wanted)
         if result is None:
             self.discard_from(start)
         return result
 
     def _in_bfloat16(self, node: Node) -> MLOperand | None:
-        is_product = node.op in ("conv2d", "conv_transpose2d", "gemm", "matmul") and node.data_type == "float32"
-        if not is_product or "_round_bfloat16" not in self._target.kernels:
+        is_matmul = node.op in ("conv2d", "conv_transpose2d", "gemm", "matmul") and node.data_type == "float32"
+        if not is_matmul or "_round_bfloat16" not in self._target.kernels:
             return None
         self.lowered[node.origin] = "bfloat16"
         factors = {role: self._round_bfloat16(self.operand(x)) for role, x in zip(node.roles[:2], node.inputs)}
         return self._round_bfloat16(self.call(node.op, **self.arguments(node) | factors)[0])
 
-    def _product(self, node: Node, wanted: str) -> MLOperand | None:
+    def _in_integers(self, node: Node, wanted: str) -> MLOperand | None:
         first, second, *addend = node.inputs
         if second.rank != 2 or self._constants.weight(first) is not None or node.options.get("a_transpose"):
             return None

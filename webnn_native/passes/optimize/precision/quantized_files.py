@@ -1,4 +1,4 @@
-"""Moves the products of models that arrive quantised onto `_matmul_dynamic`, for a target that lacks their own kernels.
+"""Moves the matmuls of models that arrive quantised onto `_matmul_dynamic`, for a target that lacks their own kernels.
 
 No permission is needed, since each rewrite keeps the rounding that the model asks for.
 """

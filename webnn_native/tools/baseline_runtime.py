@@ -1,4 +1,4 @@
-"""The stock runtime on a model's own file, which shares nothing with our importers."""
+"""The baseline runtime on a model's own file, which shares nothing with our importers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.onnxruntime.session import import_runtime, stock_session_class
+from ..backends.onnxruntime.session import import_runtime, original_session_class
 from ..errors import NotSupportedError, OperationError
 from ..file_changes import stamps_of
 from ..importers.source import Source
@@ -22,7 +22,7 @@ class FileNode(NamedTuple):
     outputs: Sequence[str]
 
 
-class Stock(ABC):
+class BaselineRuntime(ABC):
     name: str
     format: str
     precision = "exact"  # That at which it runs this file.
@@ -63,7 +63,7 @@ class Stock(ABC):
     def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run: ...
 
 
-def stock_for(target: Target | Source) -> Stock | None:
+def baseline_runtime_for(target: Target | Source) -> BaselineRuntime | None:
     """None if there is no file, as for a graph, or if it has changed since it was loaded."""
     source = target._source if isinstance(target, Model) else target
     if not isinstance(source, Source) or stamps_of(source.files) != source.stamps:
@@ -77,7 +77,7 @@ def stock_for(target: Target | Source) -> Stock | None:
     return _LiteRt(source) if head[4:8] == b"TFL3" else _OnnxRuntime(source)
 
 
-class _OnnxRuntime(Stock):
+class _OnnxRuntime(BaselineRuntime):
     name, format = "stock ONNX Runtime", "ONNX"
 
     def nodes(self) -> list[FileNode]:
@@ -118,7 +118,7 @@ class _OnnxRuntime(Stock):
             folder = str(self.source.path.parent)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
             model = self._ending_at(names)
-        session = stock_session_class()(model, options, ["CPUExecutionProvider"])
+        session = original_session_class()(model, options, ["CPUExecutionProvider"])
         booleans = {found.name for found in session.get_inputs() if found.type == "tensor(bool)"}
         taken = {found.name for found in (*session.get_inputs(), *session.get_overridable_initializers())}
         given = {name: feed.astype(bool) if name in booleans else feed for name, feed in feeds.items() if name in taken}
@@ -141,7 +141,7 @@ class _OnnxRuntime(Stock):
         return model.SerializeToString()
 
 
-class _LiteRt(Stock):
+class _LiteRt(BaselineRuntime):
     name, format = "stock LiteRT", "TFLite"
 
     def __init__(self, source: Source) -> None:
