@@ -39,7 +39,7 @@ def measure(path: Path, backend: str, threads: int, rounds: int) -> list[Any]:
     calls = {name: functools.partial(run, inputs) for name, run in runs.items()}
     seconds = min(interleave({"baseline": calls["baseline"]}, 2)["baseline"])
     same = interleave(calls, rounds, repeats=math.ceil(SECONDS_A_TURN / seconds))
-    is_whole = any("the whole model" in record.reason for record in model.placement)
+    is_whole = all("the whole model" in r.reason or r.backend in (None, "host") for r in model.placement)
     results = dict(zip(model.outputs, calls["baseline"]()))
     floats = {name: a for name, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.any()}
     try:

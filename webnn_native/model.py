@@ -98,7 +98,7 @@ class Model:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Build whatever these inputs need, and run it. Inputs are taken as by `MLContext.compute`, and bool too."""
         try:
-            compiled = self._live()[1]
+            compiled = (self._parts or self._live())[1]
             run = (self._skipper or compiled).run
             return run(inputs) if (state := self._state) is None else state.run(run, inputs)
         except DeviceLost as error:

@@ -1,13 +1,14 @@
 """A loaded model that ONNX Runtime runs whole. Cutting it into pieces for that same runtime would gain nothing."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from ..backends.onnxruntime.as_written import WholeModel
 from ..errors import NotSupportedError, ValidationError
-from ..importers.plan import AsWritten, Translation
+from ..importers.plan import AsWritten, Outline, Translation
 from ..ir.data_types import Array
 from ..ir.graph import Origin
 from ..placement import Kind, Site
@@ -17,12 +18,20 @@ from ..signature import is_ready
 from .translated import TranslatedModel
 
 _MOST_DECIDING_ELEMENTS = 64
+_FEW_NODES = 16
 
 
-def written(has_steps: bool, is_general: bool, source: Any) -> AsWritten | None:
+def outline_of(translation: Translation, is_general: bool) -> Outline:
+    nodes = translation.source.graph.nodes
+    counts = Counter(node.origin.label for node in nodes if node.op not in ("cast", "identity", "reshape"))
+    has_overhead = translation.body is not None or (translation.index_checks is not None and len(nodes) <= _FEW_NODES)
+    return Outline(has_overhead, is_general, tuple(label for label, count in counts.items() if count > 1))
+
+
+def written(outline: Outline, source: Any) -> AsWritten | None:
     from ..importers.onnx.as_written import as_written  # It imports onnx, which a warm start does without.
 
-    return as_written(source, has_steps, is_general)
+    return as_written(source, outline)
 
 
 class ModelAsWritten(HostExecutable):
@@ -41,7 +50,7 @@ class ModelAsWritten(HostExecutable):
             inputs = {n: as_in_onnx(value, self._types[n]) for n, value in self._translated.read_inputs(inputs).items()}
         results = self._whole.run(inputs)
         if self._translated.general is None:
-            self._last_inputs = {name: _outline(value) for name, value in inputs.items()}
+            self._last_inputs = {name: _essence(value) for name, value in inputs.items()}
         return results
 
     def sites(self) -> list[tuple[Origin, Site]]:
@@ -59,7 +68,7 @@ def _dtype(type: str) -> np.dtype[Any] | None:
     return np.dtype(object) if type == "string" else np.dtype(type) if type in np.sctypeDict else None
 
 
-def _outline(value: Any) -> Any:
+def _essence(value: Any) -> Any:
     if type(value) is not np.ndarray or value.dtype.hasobject:
         return value
     return value.copy() if value.size <= _MOST_DECIDING_ELEMENTS or value.ndim == 1 else (value.shape, value.dtype)

@@ -20,7 +20,7 @@ from ..ir.data_types import Array
 from ..ir.graph import Origin
 from ..placement import Site
 from ..warner import Warner
-from .as_written import ModelAsWritten, written
+from .as_written import ModelAsWritten, outline_of, written
 from .shape_cache import ShapeCache
 from .translated import TranslatedModel
 
@@ -93,8 +93,8 @@ class CompiledModel:
         translation = translated.general or translated.translate_for(inputs)
         if not has_arrays_of([*(found.type for found in source.inputs.values()), *translation.output_types.values()]):
             return None
-        kind = translation.body is not None, translation is translated.general
-        if (model := source.derived(("as written", *kind), functools.partial(written, *kind))) is None:
+        outline = outline_of(translation, is_general=translation is translated.general)
+        if (model := source.derived(("as written", outline), functools.partial(written, outline))) is None:
             return None
         try:
             whole = WholeModel(model, self.outputs, (piece.graph for piece in translation.pieces()), backend)

@@ -54,12 +54,20 @@ class TranslatedModel:
         self._boolean_inputs = [name for name, declared in source.inputs.items() if declared.type == "bool"]
         self._optional_inputs = {name: None for name, declared in source.inputs.items() if declared.type == "optional"}
         self._boolean_outputs = [name for name, found in self.outputs.items() if found.data_type == "bool"]
+        self._is_plain = not (
+            self._boolean_inputs or self._boolean_outputs or self._optional_inputs or source.cut_inputs
+        )
 
     @property
     def held_bytes(self) -> int:
         return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if self._is_plain and (general := self._general) is self._last is not None:
+            try:
+                return general.executable.run(inputs)
+            except (ValidationError, WrongGuess):
+                pass  # Another translation may take these inputs.
         results = self._run(self._feeds(inputs))
         for name in self._boolean_outputs:
             results[name] = results[name].view(bool)

@@ -130,6 +130,14 @@ class Translation(NamedTuple):
         return [self.source] if self.body is None else [s.source for s in walk(self.body) if isinstance(s, Piece)]
 
 
+class Outline(NamedTuple):
+    """What decides whether a translation is slower than the model as it is written."""
+
+    has_overhead: bool  # Python drives its steps, or checks indices for so few operators that it shows.
+    is_general: bool  # It serves all inputs.
+    expanded: tuple[str, ...]  # The labels of the nodes that became several operators.
+
+
 class AsWritten(NamedTuple):
     """An ONNX model with its own nodes, for ONNX Runtime."""
 

@@ -7,14 +7,18 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ...ir.weights import Weight
-from ..plan import AsWritten
+from ..plan import AsWritten, Outline
 from .appending_loops import stack_what_loops_append
 from .editable import EditableModel
 from .source import OnnxSource
 from .structure import all_graphs
 
-# ONNX Runtime has one kernel for each of these, and WebNN needs several operators.
-_EMULATED = frozenset({"ConvInteger", "RNN"})
+# ONNX Runtime's one kernel for each of these is faster than several of WebNN's operators: some, a hundred times.
+_EMULATED = frozenset({
+    "Acos", "Asin", "Atan", "AveragePool", "ConvInteger", "DepthToSpace", "GRU", "GridSample", "Hardmax", "LRN", "LSTM",
+    "LogSoftmax", "MaxPool", "Mod", "QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax", "RNN", "Resize",
+    "ReverseSequence", "Shrink", "SpaceToDepth", "ThresholdedRelu", "Upsample",
+})  # fmt: skip
 # The translation of these is closer to the exact result, as ONNX's node tests demand, and is faster too.
 _TRANSLATED_BETTER = frozenset({"DFT", "STFT"})
 # The place of the weights among the inputs. ONNX Runtime guards only constant ones against saturation.
@@ -27,8 +31,8 @@ _INTEGER_WEIGHTS = {
 }
 
 
-def as_written(source: OnnxSource, has_steps: bool, is_general: bool) -> AsWritten | None:
-    """None if the translation is the better way to run it. That may have steps, and may serve all inputs."""
+def as_written(source: OnnxSource, translation: Outline) -> AsWritten | None:
+    """None if the translation is the better way to run it."""
     graphs = list(all_graphs(source.file.skeleton.graph))
     nodes = [node for graph in graphs for node in graph.node]
     nodes += (node for function in source.file.functions.values() for node in function.node)
@@ -37,7 +41,10 @@ def as_written(source: OnnxSource, has_steps: bool, is_general: bool) -> AsWritt
     weights_read = {
         name for n in nodes if n.op_type in _INTEGER_WEIGHTS for name in n.input[_INTEGER_WEIGHTS[n.op_type] :][:1]
     }
-    gains = has_steps or operators & _EMULATED or not (is_general or operators & _TRANSLATED_BETTER)
+    expanded = set(translation.expanded)
+    is_emulated = any(n.op_type in _EMULATED and (n.name or n.output[0]) in expanded for n in nodes)
+    is_slower = is_emulated or not translation.is_general
+    gains = translation.has_overhead or (is_slower and not operators & _TRANSLATED_BETTER)
     if not (gains and weights_read <= constants):
         return None
     lent: dict[str, Weight] = {}
