@@ -46,6 +46,24 @@ auto convert(const Contiguous<Source>& source, Contiguous<Target>& target, Conve
     return run(from, to, count);
 }
 
+bool are_like(const py::handle& inputs, const py::tuple& forms) {
+    if (!PyDict_CheckExact(inputs.ptr()) || py::len(inputs) != forms.size()) return false;
+    for (const py::handle& entry : forms) {
+        const auto form = py::reinterpret_borrow<py::tuple>(entry);
+        const py::handle given = PyDict_GetItem(inputs.ptr(), py::object(form[0]).ptr());
+        if (!given || Py_TYPE(given.ptr()) != py::detail::npy_api::get().PyArray_Type_) return false;
+        const auto array = py::reinterpret_borrow<py::array>(given);
+        constexpr int kCArray = py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+        if (!array.dtype().is(form[1]) || (array.flags() & kCArray) != kCArray || !array.writeable()) return false;
+        const py::tuple shape = form[2];
+        if (static_cast<py::ssize_t>(shape.size()) != array.ndim()) return false;
+        for (py::ssize_t axis = 0; axis < array.ndim(); ++axis) {
+            if (PyLong_AsSsize_t(PyTuple_GET_ITEM(shape.ptr(), axis)) != array.shape()[axis]) return false;
+        }
+    }
+    return true;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -67,6 +85,7 @@ PYBIND11_MODULE(_native, module) {
     });
 
     module.def("allocate", &webnn::allocate, "size"_a, py::call_guard<py::gil_scoped_release>());
+    module.def("are_like", &are_like, "inputs"_a, "forms"_a);
     module.def("borrow", &borrow, "source"_a);
     module.def("map_file", &webnn::map_file, "path"_a, "offset"_a, "size"_a, py::call_guard<py::gil_scoped_release>());
     module.def("guard_file", &webnn::guard_file, "path"_a, py::call_guard<py::gil_scoped_release>());

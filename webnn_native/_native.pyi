@@ -13,6 +13,9 @@ class Buffer:
 def allocate(size: int) -> Buffer:
     """Writable zeros, aligned to 64 bytes."""
 
+def are_like(inputs: object, forms: tuple[tuple[str, object, tuple[int, ...]], ...]) -> bool:
+    """Whether it is a dict of just these names, each a plain, contiguous NumPy array of that very dtype and shape."""
+
 def borrow(source: Any) -> Buffer:
     """A read-only view of a contiguous object, which cannot be resized or closed while the view lives."""
 

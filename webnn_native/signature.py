@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _native
 from .errors import ValidationError
 from .ir import arrays, dims
 from .ir.conditions import Condition
@@ -136,11 +137,16 @@ class Signature:
         self._conditions = [item for item in conditions.items() if item[0].names() <= self._sources.keys()]
         self._shaped = [name for names in self._names_by_shape.values() for name in names]
         self._last: tuple[list[tuple[int, ...]], dict[str, int]] | None = None
+        self._last_ready: tuple[Any, Mapping[str, int]] | None = None  # The form of the last clean inputs.
 
     def read(self, inputs: Any) -> tuple[dict[str, Array], Mapping[str, int]]:
         """The arrays as an executable takes them, and the sizes of the dynamic dimensions."""
+        if (last := self._last_ready) is not None and _native.are_like(inputs, last[0]):
+            return inputs, last[1]
         if is_ready(inputs, self._storage):
-            return inputs, self.sizes(inputs)
+            sizes = self.sizes(inputs)
+            self._last_ready = tuple((name, dtype, inputs[name].shape) for name, dtype in self._storage), sizes
+            return inputs, sizes
         check_names(inputs, self._declared, "input")
         given = {name: as_input(inputs[name], value.data_type, name) for name, value in self._declared.items()}
         sizes = self.sizes(given)

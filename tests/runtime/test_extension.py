@@ -92,3 +92,13 @@ def test_conversion_checks_its_arrays():
             _native.narrow(*arguments)
     with pytest.raises((TypeError, ValueError)):
         _native.narrow(misaligned, np.empty(8, np.int32))
+
+
+def test_only_arrays_that_a_runtime_can_read_as_they_are_match_a_form():
+    x = np.zeros((2, 3), np.float32)
+    forms = (("x", x.dtype, x.shape),)
+    assert _native.are_like({"x": x.copy()}, forms)
+    unaligned = np.zeros(25, np.uint8)[1:].view(np.float32).reshape(2, 3)
+    others = [x.tolist(), x.astype(">f4"), x.astype(np.int32), x[:1], x[None], x.T.copy().T, np.ma.array(x), unaligned]
+    for inputs in [None, [x], {}, {"y": x}, {"x": x, "y": x}, *({"x": other} for other in others)]:
+        assert not _native.are_like(inputs, forms)

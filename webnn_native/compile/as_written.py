@@ -23,8 +23,9 @@ _FEW_NODES = 16
 
 def outline_of(translation: Translation, is_general: bool) -> Outline:
     nodes = translation.source.graph.nodes
-    counts = Counter(node.origin.label for node in nodes if node.op not in ("cast", "identity", "reshape"))
-    has_overhead = translation.body is not None or (translation.index_checks is not None and len(nodes) <= _FEW_NODES)
+    counts = Counter(node.origin.label for node in nodes if node.op not in ("cast", "identity"))
+    checks_indices = len(nodes) <= _FEW_NODES and any(node.op.startswith(("gather", "scatter")) for node in nodes)
+    has_overhead = translation.body is not None or checks_indices
     return Outline(has_overhead, is_general, tuple(label for label, count in counts.items() if count > 1))
 
 

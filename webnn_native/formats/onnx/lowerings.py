@@ -94,6 +94,11 @@ def _pool(op: str) -> Lowering:
 
 def _resample2d(e: Emitter, input: Value, mode: str, axes: Sizes, sizes: Sequence[Dim]) -> str:
     shape = [dict(zip(axes, sizes)).get(axis, size) for axis, size in enumerate(input.shape)]
+    if mode != "linear" and all(size == 2 * input.shape[axis] for axis, size in zip(axes, sizes)):
+        # The same result, in the form for which ONNX Runtime has a kernel that is ten times as fast.
+        return e.op(
+            "Resize", input, None, None, shape, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
     return e.op("Resize", input, None, None, shape, mode=mode.removesuffix("-neighbor"))
 
 
