@@ -1,6 +1,7 @@
 """How a loop that appends to a sequence scales, and how many threads a long chain of host steps makes."""
 
 import functools
+import gc
 import statistics
 import warnings
 from typing import Any
@@ -40,6 +41,7 @@ def threads_added(backend: str, steps: int = 300) -> list[Any]:
         f"m{i} = Greater(x{i}, low) k{i} = Compress(x{i}, m{i}) x{i + 1} = Neg(k{i})" for i in range(steps)
     )
     source = parsed(f"(float[n] x0) => (float[m] x{steps}) <float low = {{-9}}> {{ {nodes} }}")
+    gc.collect()  # Earlier models have threads too.
     before = psutil.Process().num_threads()
     model = webnn.load(source, webnn.create_context(backend=backend, threads=8))
     model.run({"x0": np.ones(5)})

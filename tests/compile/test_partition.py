@@ -60,3 +60,21 @@ def test_a_split_into_120(without, splits, native):
     expected = np.split(x, splits if splits == 120 else np.cumsum(splits)[:-1], axis=1)
     for found, wanted in zip(context.compute(graph, {"x": x}).values(), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_long_graph_is_cut_for_a_slow_compiler():
+    def chain(b, x):
+        skipped = b.neg(x)
+        for step in range(20):
+            x = b.tanh(x + step / 8)
+        return x * skipped
+
+    context = needs("onnxruntime")
+    context._candidates.first.most_nodes = 8
+    (graph, feeds), (whole, _) = (
+        build(context, chain, noise(8)),
+        build(reference := needs("reference"), chain, noise(8)),
+    )
+    np.testing.assert_allclose(context.compute(graph, feeds)["y"], reference.compute(whole, feeds)["y"], atol=1e-6)
+    assert len(graph._live().program({}).executable.steps) == 6
+    assert {record.backend for record in graph.placement if record.backend} == {"onnxruntime"}

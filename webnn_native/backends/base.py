@@ -38,6 +38,7 @@ class Backend(ABC):
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.
+    most_nodes: int | None = None  # For a runtime whose compiler takes more than linear time. Longer graphs are cut.
     option_names: tuple[str, ...] = ()
     float16_devices: tuple[str, ...] = ()  # Where the runtime can be told to compute all of float32 in float16.
 

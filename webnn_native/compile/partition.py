@@ -11,9 +11,11 @@ class Part(NamedTuple):
     refused: bool
 
 
-def partition(graph: Graph, refused: Container[Origin]) -> list[Part]:
-    """As few pieces as the dependencies allow, in the order in which they run."""
+def partition(graph: Graph, refused: Container[Origin], most_nodes: int | None = None) -> list[Part]:
+    """As few pieces as the dependencies and `most_nodes` allow, in the order in which they run."""
     groups = min((_alternate(graph, refused, first) for first in (False, True)), key=len)
+    if most_nodes is not None:
+        groups = [nodes[start : start + most_nodes] for nodes in groups for start in range(0, len(nodes), most_nodes)]
     piece_of = {value: index for index, nodes in enumerate(groups) for node in nodes for value in node.outputs}
     names = {value: f"v{index}" for index, value in enumerate([*graph.inputs.values(), *piece_of])}
     inputs = [

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..backends.base import Backend
 from ..errors import NotSupportedError
-from ..ir.graph import Graph, Origin
+from ..ir.graph import Graph, Origin, collector_paused_for
 from ..passes.analysis.memory import build_bytes
 from ..passes.support import Support, each
 from ..passes.target import Target
@@ -23,6 +23,11 @@ _EVERY_PRECISION = Target(each("_conv2d_dynamic _matmul_dynamic _round_bfloat16"
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     """Compile on the first backend, handing what it refuses to the next."""
+    with collector_paused_for(graph):
+        return _compile(graph, backends)
+
+
+def _compile(graph: Graph, backends: Sequence[Backend]) -> Program:
     backend, fallbacks = backends[0], backends[1:]  # Unpacking would import every fallback's runtime.
     if (target := backend.target) is None:
         return _simulated(graph, backend)
@@ -54,7 +59,7 @@ def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
         return program.executable
 
     if finished is None:
-        pieces = partition(lowered.graph, lowered.refused)
+        pieces = partition(lowered.graph, lowered.refused, _most_nodes(lowered.graph, backend))
         steps = [Invocation(compile_piece(piece), piece.graph.inputs, piece.graph.outputs) for piece in pieces]
         outputs = lowered.graph.outputs
         executable: Executable = Plan(
@@ -76,8 +81,18 @@ def _prepare(graph: Graph, backend: Backend, target: Target) -> Prepared:
     from .pipeline import lower  # Like the other passes here, it is not imported on a warm start.
 
     lowered = lower(graph, target, backend.precision)
-    is_cut = lowered.refused or _hands_on_outputs_itself(lowered.graph, backend, target)
+    is_cut = (
+        lowered.refused
+        or _most_nodes(lowered.graph, backend)
+        or _hands_on_outputs_itself(lowered.graph, backend, target)
+    )
     return Prepared(lowered, None if is_cut else _finish(lowered.graph, target))
+
+
+def _most_nodes(graph: Graph, backend: Backend) -> int | None:
+    """In a piece, if the graph is far longer. A piece might lack the input that tells a dynamic dimension's size."""
+    is_long = backend.most_nodes and len(graph.nodes) > 2 * backend.most_nodes and not graph.dimension_names()
+    return backend.most_nodes if is_long else None
 
 
 def _finish(piece: Graph, target: Target) -> Graph:

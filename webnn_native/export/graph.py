@@ -14,13 +14,18 @@ from ..formats.mil.table import CORE_ML_TARGET, CORE_ML_TARGET_WITH_BLOCKS
 from ..formats.onnx.table import ONNX_TARGET
 from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_TARGET
-from ..ir.graph import Graph, SourceGraph
+from ..ir.graph import Graph, SourceGraph, collector_paused_for
 from ..passes.target import Target
 from ..warner import Warner
 
 
 def export(source: SourceGraph, path: Path, precision: str | None) -> None:
     """`precision` is the one that the user named, if any."""
+    with collector_paused_for(source.graph):
+        _export(source, path, precision)
+
+
+def _export(source: SourceGraph, path: Path, precision: str | None) -> None:
     graph, read = source.graph, source.files
     protect_inputs([path], read)
     if precision == "bfloat16":

@@ -5,7 +5,9 @@ Nothing points from a value back to its node. With no cycles, dropping a graph f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -132,3 +134,16 @@ class SourceGraph:
     files: Collection[Path]  # What it was read from, which exporting it must not replace.
     metadata: Mapping[str, str] = field(default_factory=dict)  # That of the model, which exporting keeps.
     fixed_inputs: Collection[str] = ()  # Inputs whose example values were built in, so that the graph ignores them.
+
+
+@contextlib.contextmanager
+def collector_paused_for(graph: Graph) -> Iterator[None]:
+    """The IR has no cycles. On a long graph, Python's search for them takes a third of the time, and more than linear."""
+    pauses = len(graph.nodes) > 10_000 and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()

@@ -33,6 +33,7 @@ class OnnxRuntimeBackend(Backend):
         self._holding_the_device = self.compile(probe_graph()) if on_webgpu else None
         self.target = _cpu_target() if self._provider is None else _target_of(self._provider, settings)
         self.takes_dynamic_dimensions = self._provider is None or self._provider.traits.takes_dynamic_dimensions
+        self.most_nodes = 5000 if self._provider is None else None
         self.proven = self._provider is None or (on_webgpu and webgpu_is_proven())
         self.is_software = on_webgpu and only_software_gpu()
         self.in_float16 |= self._provider is not None and asks_for_float16(self._provider.options)
