@@ -138,7 +138,7 @@ class SourceGraph:
 
 @contextlib.contextmanager
 def collector_paused_for(graph: Graph) -> Iterator[None]:
-    """The IR has no cycles. On a long graph, Python's search for them takes a third of the time, and more than linear."""
+    """The IR has no cycles. On a long graph, searching for them takes a third of the time, and is not linear."""
     pauses = len(graph.nodes) > 10_000 and gc.isenabled()
     if pauses:
         gc.disable()
