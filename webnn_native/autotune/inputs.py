@@ -9,6 +9,8 @@ from ..ir.conditions import Condition
 from ..ir.data_types import STORAGE, Array
 from ..ir.graph import Graph
 
+_REPEATS = 16
+
 
 def made_up(name: str, shape: Sequence[int], data_type: str, random: "np.random.Generator") -> Array:
     """Integers are 0 or 1, which any table of embeddings has. A mask is all ones, so that no row is masked whole."""
@@ -44,3 +46,14 @@ def smaller_inputs(
                 found.append({name: np.array(feeds[name][cut], order="C") for name, cut in cuts.items()})
                 break
     return found
+
+
+def larger_batch(
+    graph: Graph, conditions: Iterable[Condition], sizes: Mapping[str, int], feeds: Mapping[str, Array]
+) -> dict[str, Array] | None:
+    """`feeds` with their rows repeated, if the graph has a dynamic batch."""
+    batch = {name for value in graph.inputs.values() for dim in value.shape[:1] for name in dims.names_in(dim)}
+    new = {name: size * _REPEATS if name in batch else size for name, size in sizes.items()}
+    if not batch or not all(condition.holds(new) for condition in conditions if condition.names() <= new.keys()):
+        return None
+    return {n: np.resize(feeds[n], [dims.evaluate(dim, new) for dim in v.shape]) for n, v in graph.inputs.items()}

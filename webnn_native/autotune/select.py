@@ -15,11 +15,12 @@ from ..ir.dims import NeedsNumber
 from ..ir.graph import Graph
 from ..runtime.executable import Buffers, DeviceLost, Executable, HostExecutable
 from ..runtime.program import Program
-from .timing import rank, time_of
+from .timing import LEAST_LEAD, rank, time_of
 from .tolerances import disagreement, precisions_of
 
 _NEW_SHAPE_SHARE = 0.5  # Of the runs to come. Nothing tells yet whether it will be none or all.
 _NEW_SHAPE_SECONDS = 0.3  # For each contender. Once they are spent, no other shape is tried.
+_SHORT_RUN_SECONDS = 0.01
 
 _Subject = TypeVar("_Subject")
 Chain: TypeAlias = Sequence[Backend]
@@ -72,15 +73,21 @@ class Autotuner(Generic[_Subject]):
         """The winner, how each contender did, and whether the verdict is certain. Clear losers are freed early."""
         runs: dict[str, Callable[[], object]] = {name: trial.run for name, trial in self.trials.items()}
         ranking = rank(runs, next(iter(runs)), self.trials.pop, handicaps, threads)
+        self.seconds = ranking.seconds
         outcomes = {name: f"{1000 * seconds:.3g} ms" for name, seconds in ranking.seconds.items()} | self.left_out
         doubt = "" if ranking.winner == next(iter(outcomes)) else ", and that lead is within the noise"
         return ranking.winner, ", ".join(map(" ".join, outcomes.items())) + doubt, ranking.is_certain
 
 
 def fastest(
-    graph: Graph, chains: Sequence[Chain], compile: Callable[[Chain], Program], inputs: Feeds, nearby: Sequence[Feeds]
+    graph: Graph,
+    chains: Sequence[Chain],
+    compile: Callable[[Chain], Program],
+    inputs: Feeds,
+    nearby: Sequence[Feeds],
+    larger: Callable[[], Feeds | None],
 ) -> tuple[Backend, Program]:
-    """For `"fastest"`. `nearby` are inputs of other shapes, on which the cost of a new shape is measured."""
+    """For `"fastest"`. The cost of a new shape is measured on the `nearby` inputs, and a `larger` one breaks a tie."""
     named = {str(chain[0]): chain for chain in sorted(chains, key=lambda chain: by_trust(chain[0]))}
     settings = chains[0][0].settings
     key = ("fastest", *named, repr((settings.precision, settings.threads, len(chains[0]), settings.options)))
@@ -94,6 +101,13 @@ def fastest(
         n: _NEW_SHAPE_SHARE * _cost_of_new_shape(t.subject.executable, nearby) for n, t in tuner.trials.items()
     }
     winner, note, is_certain = tuner.fastest(settings.threads, handicaps)
+    best = tuner.seconds[winner]
+    level = [name for name in tuner.trials if tuner.seconds[name] < (1 + 2 * LEAST_LEAD) * best]
+    if len(level) > 1 and best < _SHORT_RUN_SECONDS and (batch := larger()):
+        runs: dict[str, Callable[[], object]] = {n: trial_of(graph, tuner.trials[n].subject, batch).run for n in level}
+        with contextlib.suppress(OperationError):
+            if (on_more := rank(runs, winner, lambda _: None, {}, settings.threads).winner) != winner:
+                winner, note = on_more, f"{note}, but {on_more} leads on a larger batch"
     if is_certain:
         remember(graph, settings.cache_dir, key, json.dumps([winner, note]).encode())
     return named[winner][0], tuner.trials[winner].subject.noting(f"fastest: {note}")

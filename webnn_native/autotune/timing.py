@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from time import perf_counter, process_time
 from typing import NamedTuple, TypeVar
 
-LEAST_LEAD = 0.03  # Over the default, however quiet the machine is.
+LEAST_LEAD = 0.03  # A smaller difference does not matter.
 
 _BEST_TIMES, _LEAST_QUIET_TIMES = 5, 3
 _CLEAR_LOSS = 1.5
@@ -95,7 +95,7 @@ def rank(
     threads: int | None = None,
     most_seconds: float = 10.0,
 ) -> Ranking:
-    """The default wins unless another leads it by more than the noise. Clear losers leave `runs`, and go to `drop`.
+    """The default wins unless another leads it by more than half the noise. Clear losers leave `runs`, and go to `drop`.
 
     A contender's handicap is added to each of its times. `threads` is how many a run uses, if not all the cores.
     """
@@ -118,7 +118,7 @@ def rank(
         if is_certain or elapsed >= most_seconds:
             break
     first, usual = times[leader], times[default]
-    leads = default not in runs or usual.best / first.best - 1 > max(LEAST_LEAD, first.noise, usual.noise)
+    leads = default not in runs or usual.best / first.best - 1 > max(LEAST_LEAD, first.noise, usual.noise) / 2
     seconds = dict(sorted(((name, own.best) for name, own in times.items()), key=lambda item: item[1]))
     return Ranking(leader if leads else default, seconds, is_certain, {name: own.bounds for name, own in times.items()})
 

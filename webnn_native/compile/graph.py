@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..autotune.candidates import Candidates
-from ..autotune.inputs import made_up_inputs, smaller_inputs
+from ..autotune.inputs import larger_batch, made_up_inputs, smaller_inputs
 from ..autotune.select import CheckedOnce, Feeds, fastest
 from ..autotune.takeover import CLEARLY_SLOWER, Alternative, Takeover
 from ..autotune.timing import LEAST_LEAD
@@ -164,7 +164,8 @@ class CompiledGraph(Executable):
         compile = functools.partial(compile_graph, graph)
         if self._autotunes and all(sizes.values()):
             feeds = feeds or made_up_inputs(graph, sizes)
-            return fastest(graph, chains, compile, feeds, smaller_inputs(graph, self.source.conditions, sizes, feeds))
+            around = graph, self.source.conditions, sizes, feeds
+            return fastest(graph, chains, compile, feeds, smaller_inputs(*around), lambda: larger_batch(*around))
         failures: list[str] = []
         for chain in chains:
             try:
