@@ -31,7 +31,7 @@ def batches(rows: list[list[int]]) -> list[Batch]:
 
 
 def visible_states(run: Callable[[Batch], Any], given: list[Batch]) -> Any:
-    return np.concatenate([run(batch)[batch["attention_mask"] == 1] for batch in given])
+    return np.concatenate([run(batch)[batch["attention_mask"] == 1] for batch in given], dtype=np.float64)
 
 
 def main() -> None:

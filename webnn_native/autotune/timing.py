@@ -95,7 +95,7 @@ def rank(
     threads: int | None = None,
     most_seconds: float = 10.0,
 ) -> Ranking:
-    """The default wins unless another leads it by more than half the noise. Clear losers leave `runs`, and go to `drop`.
+    """The default wins unless another leads it by over half the noise. Clear losers leave `runs`, and go to `drop`.
 
     A contender's handicap is added to each of its times. `threads` is how many a run uses, if not all the cores.
     """
