@@ -63,7 +63,7 @@ class TranslatedModel:
         return self._by_shape.held_bytes + (0 if self._general is None else self._general.held_bytes)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        if self._is_plain and (general := self._general) is self._last is not None:
+        if self._is_plain and (general := self._general) is not None and general is self._last:
             try:
                 return general.executable.run(inputs)
             except (ValidationError, WrongGuess):

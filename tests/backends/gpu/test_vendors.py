@@ -29,7 +29,7 @@ class Machine:
         self.on_run, self.rounds_inputs = lambda: None, False
         monkeypatch.setattr(runtime, "get_available_providers", lambda: [*self.providers, vendors.CPU])
         monkeypatch.setattr(runtime, "preload_dlls", self._preload)
-        monkeypatch.setattr(session, "stock_session_class", lambda: self._start)
+        monkeypatch.setattr(session, "original_session_class", lambda: self._start)
         monkeypatch.setattr(providers, "has_nvidia_driver", lambda: True)
         monkeypatch.setattr(providers, "_accesses", {})
 

@@ -32,6 +32,7 @@ class WholeModel(HostExecutable):
         limit_folding(options, model.weights.values())
         lend(files, options)
         harmful = {name for graph in pieces for name in optimizers.harmful_to(graph, is_old_release=False)}
+        harmful.add("GatherToSliceFusion")  # A range that passes the end would be cut short, and give no error.
         disabled, names = sorted(harmful.union(optimizers.ALWAYS_DISABLED)), {name: name for name in outputs}
         self._forms = [Prepared(form, options, names, files, disabled) for form in model.forms]
         self._has_loops = model.has_loops
