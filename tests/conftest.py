@@ -1,3 +1,4 @@
+import signal
 import warnings
 
 import pytest
@@ -36,3 +37,11 @@ def pytest_collection_modifyitems(config, items):
     slow = ("test_each_claimed_type_and_rank[", "test_a_long_chain_needs_no_recursion[")
     if "openvino" not in config.option.keyword:
         items[:] = [item for item in items if not (item.name.startswith(slow) and "openvino" in item.name)]
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and the loop would then never end."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

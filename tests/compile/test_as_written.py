@@ -8,6 +8,7 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
@@ -137,14 +138,6 @@ def test_a_loop_that_appends(context, tmp_path, item, backend):
         assert is_whole(model) and is_stacked == (item in ("of one shape", "scalars"))
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts a background job with SIGINT ignored, and the loop would then never end."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("interruptible")
 def test_an_endless_loop_yields_to_ctrl_c(context, tmp_path):
     model = webnn.load(save(tmp_path, ENDLESS, yes=True), context)
@@ -195,3 +188,18 @@ def test_a_warm_start_does_without_onnx(context, tmp_path):
     """
     printed = [in_new_process(code, str(path), str(tmp_path / "cache")) for _ in range(2)]
     assert printed == ["[[10.0, 10.0]] True True\n", "[[10.0, 10.0]] True False\n"]
+
+
+def test_a_function_reads_its_data_from_the_models_folder(context, tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20, "local": 1]>
+        g (float[4] x) => (float[4] y, int64[1, n] i) { y = local.Shifted(x) i = NonZero(x) }
+        <domain: "local", opset_import: ["": 20]> Shifted (a) => (b) {
+            k = Constant<value=float {0}>() b = Add(a, k) }""")
+    tensor = model.functions[0].node[0].attribute[0].t
+    tensor.CopyFrom(onnx.TensorProto(data_type=tensor.FLOAT, dims=[4], data_location=tensor.EXTERNAL))
+    tensor.external_data.add(key="location", value="k.bin")
+    (tmp_path / "k.bin").write_bytes(floats(4).tobytes())
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    loaded = webnn.load(tmp_path / "m.onnx", context)
+    assert_same({"y": loaded.run({"x": np.ones(4)})["y"]}, {"y": floats(4) + 1})
+    assert is_whole(loaded)

@@ -2,7 +2,6 @@
 
 import _thread
 import pickle
-import signal
 import threading
 
 import numpy as np
@@ -133,14 +132,6 @@ def test_bodies_are_compiled(context, backend, tmp_path):
 def test_a_loop_of_no_iterations(reference, tmp_path):
     path = save(tmp_path, f"g (float[n, 4] x) => (y) {{ {BODIES['a while loop']} }}", step=np.float32(99))
     assert webnn.load_onnx(path, reference).run({"x": floats(3, 4)})["y"].shape == (0, 3, 4)
-
-
-@pytest.fixture
-def interruptible():
-    """A shell starts a background job with SIGINT ignored, and the loop would then never end."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.usefixtures("interruptible")

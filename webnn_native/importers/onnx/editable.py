@@ -72,6 +72,8 @@ class EditableModel:
             else:
                 graph.initializer.append(tensor_proto(tensor, name))
         nodes = [with_weights_inside(node, file.node_tensors) for node in file.nodes]
+        for node in (node for function in header.functions for node in function.node):
+            node.CopyFrom(with_weights_inside(node, file.node_tensors))
         return cls(header, nodes, weights, source.metadata, source.files, cut_inputs=source.cut_inputs)
 
     def with_header(self, change: Callable[[onnx.ModelProto], object]) -> EditableModel:
