@@ -45,7 +45,7 @@ def as_written(source: OnnxSource, translation: Outline) -> AsWritten | None:
     is_emulated = any(n.op_type in _EMULATED and (n.name or n.output[0]) in expanded for n in nodes)
     is_slower = is_emulated or not translation.is_general
     gains = translation.has_overhead or (is_slower and not operators & _TRANSLATED_BETTER)
-    if not (gains and weights_read <= constants):
+    if not gains or not weights_read <= constants or any(map(_is_dilated_pool, nodes)):
         return None
     lent: dict[str, Weight] = {}
 
@@ -62,6 +62,11 @@ def as_written(source: OnnxSource, translation: Outline) -> AsWritten | None:
     if stack_what_loops_append(model):
         forms.insert(0, model.SerializeToString())
     return AsWritten(forms, lent, has_loops="Loop" in operators)
+
+
+def _is_dilated_pool(node: onnx.NodeProto) -> bool:
+    """ONNX Runtime fails ONNX's node tests of these."""
+    return node.op_type.endswith("Pool") and any(a.name == "dilations" and set(a.ints) - {1} for a in node.attribute)
 
 
 def _guard_divisions(model: onnx.ModelProto) -> None:
