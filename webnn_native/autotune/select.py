@@ -51,6 +51,7 @@ class Autotuner(Generic[_Subject]):
     def __init__(self, contenders: Mapping[str, Callable[[], Trial[_Subject]]]) -> None:
         self.trials: dict[str, Trial[_Subject]] = {}
         self.left_out: dict[str, str] = {}  # Each with why.
+        self.seconds: dict[str, float] = {}  # For a run of each, once `fastest` has timed them.
         trusted = first_error = None
         for name, prepare in contenders.items():
             try:

@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.onnxruntime.as_written import WholeModel
 from ..errors import NotSupportedError, ValidationError
 from ..importers.plan import AsWritten, Outline, Translation
+from ..importers.source import MAX_DECIDING_ELEMENTS
 from ..ir.data_types import Array
 from ..ir.graph import Origin
 from ..placement import Kind, Site
@@ -17,7 +18,6 @@ from ..runtime.host import as_in_onnx
 from ..signature import is_ready
 from .translated import TranslatedModel
 
-_MOST_DECIDING_ELEMENTS = 64
 _FEW_NODES = 16
 
 
@@ -72,4 +72,4 @@ def _dtype(type: str) -> np.dtype[Any] | None:
 def _essence(value: Any) -> Any:
     if type(value) is not np.ndarray or value.dtype.hasobject:
         return value
-    return value.copy() if value.size <= _MOST_DECIDING_ELEMENTS or value.ndim == 1 else (value.shape, value.dtype)
+    return value.copy() if value.size <= MAX_DECIDING_ELEMENTS or value.ndim == 1 else (value.shape, value.dtype)

@@ -27,6 +27,9 @@ from .index_checks import find_index_checks
 from .plan import Host, Translation
 
 _Derived = TypeVar("_Derived")
+# An input larger than this is data. A shape that follows from it would cost a translation at every run.
+MAX_DECIDING_ELEMENTS = 64
+
 _NOT_TENSORS = ("map", "opaque", "optional", "sequence", "sparse_tensor", "untyped")
 
 

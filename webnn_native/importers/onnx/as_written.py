@@ -76,8 +76,10 @@ def _guard_divisions(model: onnx.ModelProto) -> None:
     constants |= {n.output[0]: n.attribute[0].t for graph in graphs for n in graph.node if n.op_type == "Constant"}
 
     def may_overflow(node: onnx.NodeProto) -> bool:
-        if node.op_type not in ("Div", "Mod") or node.domain or (divisor := constants.get(node.input[1])) is None:
-            return node.op_type in ("Div", "Mod") and not node.domain
+        if node.op_type not in ("Div", "Mod") or node.domain:
+            return False
+        if (divisor := constants.get(node.input[1])) is None:
+            return True
         is_readable = divisor.data_type and divisor.data_location != TensorProto.EXTERNAL
         return not is_readable or bool((numpy_helper.to_array(divisor) == -1).any())
 

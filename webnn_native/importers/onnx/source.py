@@ -12,7 +12,7 @@ from ...signature import OPAQUE
 from ..builder import ImportBuilder
 from ..optimization_record import recorded_precisions
 from ..plan import Host, Translation, names_of
-from ..source import NeedsValues, Source, inner_type
+from ..source import MAX_DECIDING_ELEMENTS, NeedsValues, Source, inner_type
 from . import structure
 from .file import read_file
 from .node import as_operand, empty_tensor
@@ -20,9 +20,6 @@ from .partition import Recorded, Section, partition, with_inner
 from .recorder import Recorder
 from .tensors import Tensor, held_tensor, without_sizes
 from .translate import Obstacles, Translator
-
-# An input larger than this is data. A shape that follows from it would cost a build at every run.
-MAX_DECIDING_ELEMENTS = 64
 
 
 class OnnxSource(Source):

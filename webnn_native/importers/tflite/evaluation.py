@@ -10,11 +10,9 @@ from ...ir import dims
 from ...ir.data_types import STORAGE, Array
 from ...ir.graph import Node, Value
 from ...ops.ir_builder import IRBuilder
-from ..source import NeedsValues
+from ..source import MAX_DECIDING_ELEMENTS, NeedsValues
 from .tensors import MAX_DENSE_BYTES, Unsupported
 
-# A tensor larger than this is data. A shape that follows from it would cost a build at every run.
-_MAX_DECIDING_ELEMENTS = 64
 _MAX_COMPUTED_ELEMENTS = 1 << 16
 
 # The arithmetic that converters do on shapes, for arrays of dynamic dimensions.
@@ -55,7 +53,7 @@ class Evaluator:
         """An array of objects, if any element is a dynamic dimension."""
         nodes, leaves = self._unknown_behind(value)
         counts = [dims.product(v.shape) for v in (*leaves, *(v for node in nodes for v in node.outputs))]
-        limit = _MAX_DECIDING_ELEMENTS if leaves else _MAX_COMPUTED_ELEMENTS
+        limit = MAX_DECIDING_ELEMENTS if leaves else _MAX_COMPUTED_ELEMENTS
         if any(count > limit for count in counts if isinstance(count, int)) or not leaves <= self._names.keys():
             raise DependsOnData
         if not all(isinstance(count, int) for count in counts):
