@@ -11,8 +11,8 @@ from ..backends.base import DEVICES
 from ..context import create_context
 from ..files import protect_inputs
 from ..optimizer import SEARCHED_PRECISIONS, optimize
-from ..optimizer.accuracy import NAMED_METRICS
 from ..optimizer.examples import BadExample
+from ..quantize.accuracy import NAMED_METRICS
 from ..text import printable
 from . import options
 from .feeds import Feed, read_feeds

@@ -18,7 +18,7 @@ from ..ir.data_types import Array
 from ..model import Model
 from ..ops.call import Call
 from ..padding import padding_of
-from .accuracy import NAMED_METRICS
+from ..quantize.accuracy import NAMED_METRICS
 from .examples import read_examples
 
 if TYPE_CHECKING:

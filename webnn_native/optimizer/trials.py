@@ -13,7 +13,7 @@ from ..errors import OperationError, ValidationError
 from ..importers.onnx.editable import EditableModel, EditedSource
 from ..model import Model
 from ..padding import padding_of
-from .accuracy import Judge, Metric, Results, Verdict, as_number
+from ..quantize.accuracy import Judge, Metric, Results, Verdict, as_number
 from .examples import BadExample, split
 
 _TIMED_SHAPES = 3

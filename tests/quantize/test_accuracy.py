@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from webnn_native.optimizer.accuracy import Judge
+from webnn_native.quantize.accuracy import Judge
 from webnn_native.signature import MLOperandDescriptor
 
 RANDOM = np.random.default_rng(0)
