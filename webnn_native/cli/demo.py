@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from ..generate.tokenizer import read_tokenizer
 from ..importers.hub import HubName, download
 from ..ir.data_types import Array
 from ..loading import load_onnx
@@ -13,7 +14,6 @@ from ..optimizer import optimize
 from ..text import printable, table
 from . import options
 from .run import where_it_ran
-from .tokenizer import Tokenizer
 
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 _MAX_TOKENS = 256  # The length that the model was trained for.
@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with options.chosen_context(args) as context:
-        tokenizer = Tokenizer(download(HubName(_REPOSITORY, None, "tokenizer.json")))
+        tokenizer = read_tokenizer(download(HubName(_REPOSITORY, None, "tokenizer.json")))
         model_path = download(HubName(_REPOSITORY, None, "onnx/model.onnx"))
         tokens = [tokenizer.encode(text)[:_MAX_TOKENS] for text in (args.question, *args.sentences)]
         mask = np.arange(max(map(len, tokens))) < np.array([[len(row)] for row in tokens])

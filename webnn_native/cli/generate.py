@@ -12,10 +12,11 @@ import time
 from pathlib import Path
 
 from ..decoding.decoder import Decoder
+from ..generate.detokenizer import Detokenizer
+from ..generate.tokenizer import read_tokenizer
 from ..importers import hub
 from ..text import printable
 from . import options
-from .tokenizer import Tokenizer, without_surrogates
 
 _TOKENIZER = "tokenizer.json"
 _CONFIGURATIONS = ("generation_config.json", "genai_config.json", "config.json")
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
         model = options.load_model(args, context)
         try:
             file = _find_tokenizer(args)
-            tokenizer = Tokenizer(file)
+            with options.blaming_the_file():
+                tokenizer = read_tokenizer(file)
             ids = tokenizer.encode(args.prompt)
             if not ids:
                 raise options.UsageError("the prompt is empty")
@@ -53,13 +55,13 @@ def run(args: argparse.Namespace) -> int:
             tokens = decoder.generate(
                 ids,
                 max_new_tokens=args.max_new_tokens,
-                stop=_end_tokens([*_folders_of(args.model), file.parent]) or tokenizer.special_tokens(),
+                stop=_end_tokens([*_folders_of(args.model), file.parent]) or tokenizer.special_tokens,
                 **{name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")},
             )
         except ValueError as error:
             raise options.UsageError(error) from error
-        _show(without_surrogates(args.prompt))
-        text_of = tokenizer.stream(ids)
+        _show(args.prompt)
+        text_of = Detokenizer(tokenizer, ids).add
         for token in tokens:
             moments.append(time.perf_counter())
             _show(text_of(token) or "")
