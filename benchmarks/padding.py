@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 from timing import baseline_session, interleave, speed
+from webnn_native.cli.tokenizer import Tokenizer
 
 import webnn_native as webnn
-from webnn_native.cli.tokenizer import Tokenizer
 
 THREADS, BATCH, SENTENCES, LONGEST = 2, 32, 128, 128
 

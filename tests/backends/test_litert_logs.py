@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they call the G
 START = """
 import ctypes, os, subprocess, sys, threading
 import numpy as np, webnn_native as webnn
-from webnn_native.backends.litert.logs import without_chatter
+from webnn_native.backends.logs import without_chatter
 libc = ctypes.CDLL(None)
 def from_c(text):
     libc.fputs(text, ctypes.c_void_p.in_dll(libc, "stderr"))

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..backends.litert.logs import SHOW_VARIABLE
+from ..backends.logs import SHOW_VARIABLE
 from ..errors import WebNNError
 from ..machine import package_versions
 from ..text import printable

@@ -11,10 +11,10 @@ from ...cache.folders import from_cache_or_temporary
 from ...errors import OperationError
 from ...formats.mil import package
 from ...formats.mil.library import coremltools, why_unusable
-from ...formats.mil.precision import computed_in_float16
 from ...formats.mil.table import CORE_ML_TARGET, CORE_ML_TARGET_WITH_BLOCKS
 from ...ir.graph import Graph
 from ...passes.optimize.dead_code import prune
+from ...passes.optimize.precision.half_operators import computed_in_float16
 from ...runtime.executable import Executable
 from ..base import DEVICES, Backend, Settings
 from .predictor import Predictor, devices_present

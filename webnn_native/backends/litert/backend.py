@@ -21,11 +21,11 @@ from ...passes.target import TRANSFORMER_FUSIONS
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
 from ..gpu import only_software_gpu, webgpu_is_proven, why_no_gpu
+from ..logs import without_chatter
 from .accelerated import NPU_LIBRARIES, Accelerated
 from .delegate import load_delegate, on_delegate
 from .gpu_table import GPU_TARGET
 from .interpreter import Interpreted, open_interpreter
-from .logs import without_chatter
 from .resizable import Interface, LoadedAtFirstRun, Resizing
 
 if TYPE_CHECKING:

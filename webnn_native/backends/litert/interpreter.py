@@ -12,7 +12,7 @@ from ...ir.data_types import Array
 from ...runtime import forking
 from ...runtime.buffer import Buffer
 from ...runtime.executable import HostExecutable
-from .logs import without_chatter
+from ..logs import without_chatter
 
 
 def open_interpreter(path: Path, threads: int, delegates: Sequence[Any] = ()) -> Any:

@@ -32,9 +32,10 @@ from ...runtime import forking
 from ...runtime.buffer import Buffer
 from ...runtime.executable import Executable, HostExecutable
 from ..base import Settings
+from ..logs import without_chatter
 from .host_buffers import wrap
 from .interpreter import Orphaned
-from .logs import for_good, prime, without_chatter
+from .logs import for_good, prime
 
 # Below this, sharing saves less than it costs: the runner that it needs holds the GIL.
 LEAST_BYTES = 4 << 20

@@ -19,11 +19,11 @@ from ...ir.data_types import STORAGE
 from ...ir.graph import Graph, Node, Origin, Value
 from ...passes.analysis.ranges import Limits
 from ...passes.optimize.folding import MAX_FOLDED_BYTES
+from ...passes.optimize.precision.half_operators import computed_in_float16
 from .emitter import Emitter, Var, mil_type
 from .features import Features, changes, features_of
 from .library import coremltools
 from .lowerings import LOWERINGS
-from .precision import computed_in_float16
 from .table import has_weights_in_blocks
 
 MANIFEST = "Manifest.json"

@@ -1,7 +1,7 @@
 """Which operators are computed in float16, when float16 is allowed."""
 
-from ...ir.data_types import BYTES, FLOATS, NIBBLES
-from ...ir.graph import Graph, Node, Origin
+from ....ir.data_types import BYTES, FLOATS, NIBBLES
+from ....ir.graph import Graph, Node, Origin
 
 
 def computed_in_float16(graph: Graph, keep_widened: bool = False) -> set[Origin]:

@@ -1,0 +1,51 @@
+"""Keeps runtimes' progress messages off standard error.
+
+LiteRT and Core AI print them through C's `stderr`, and have no switch. So while a thread loads a model, that thread's
+lines are filtered. What the rest of the program writes is neither held back nor lost.
+"""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+
+from .. import _native
+
+SHOW_VARIABLE = "WEBNN_NATIVE_RUNTIME_LOGS"
+
+# How their lines start, in the syntax that Python and C++ share.
+_CHATTER = (
+    r"(?:INFO|VERBOSE): (?:\[[\w/]+\.(?:cc|h):\d+\] |Created TensorFlow Lite|XNNPack )"
+    r"|I0000 [\d:.]+ +\d+ \w+\.cc:\d+\] |WARNING: Logging before InitGoogle|Warning: maxDynamic\w+ artificially"
+    r"|WARNING: \[[\w/]*npu_registry\.cc"
+    r"|ODIE \[default\]: Loading function "
+)
+
+
+@contextlib.contextmanager
+def without_chatter() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if os.environ.get(SHOW_VARIABLE) != "1":
+            if _native.start_log_filter(_CHATTER):
+                stack.callback(_native.stop_log_filter)
+            elif sys.platform == "win32" and threading.active_count() == 1:
+                # With standard error closed, or nowhere to put a file, the messages go where they would.
+                with contextlib.suppress(OSError):
+                    stack.enter_context(_through_a_file())
+        yield
+
+
+@contextlib.contextmanager
+def _through_a_file() -> Iterator[None]:
+    """On Windows only the descriptor can be redirected, which is safe while no other thread may use it."""
+    with os.fdopen(os.dup(2), "wb") as real, tempfile.TemporaryFile() as caught:
+        try:
+            os.dup2(caught.fileno(), 2)
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            caught.seek(0)
+            real.writelines(line for line in caught if not re.match(_CHATTER.encode(), line))
