@@ -14,6 +14,11 @@ def open_source(
     model: Path | bytes, outputs: Sequence[str] | None, context: Owner, *, only_onnx: bool = False
 ) -> Source:
     """Every model is read here, for the context that it will run on."""
+    if isinstance(model, Path) and not only_onnx and _is_checkpoint(model):
+        from .importers.checkpoint.source import CheckpointSource
+
+        # It is not remembered: making its graph takes no longer than reading one from the cache.
+        return CheckpointSource(model, outputs)
     cache_dir = context._candidates.first.settings.cache_dir
     if cache_dir is None or isinstance(model, bytes):
         return _read_source(model, outputs, only_onnx)
@@ -31,6 +36,12 @@ def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: 
     from .importers.onnx.source import OnnxSource
 
     return OnnxSource(model, outputs)
+
+
+def _is_checkpoint(model: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return model.is_dir()
+    return False
 
 
 def _is_tflite(model: Path | bytes) -> bool:

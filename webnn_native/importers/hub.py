@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 from .. import _native
-from ..errors import OperationError, ValidationError
+from ..errors import NotSupportedError, OperationError, ValidationError
+from .checkpoint import layout
 from .onnx import wire
 
 SCHEME = "hf://"
@@ -19,8 +20,11 @@ _NAME = re.compile(
     SCHEME + r"(?:(model|dataset|space)s/)?+(?!buckets/)([\w.-]+/[\w.-]+)"
     r"(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(.*))?"
 )
-_SUFFIXES = (".onnx", ".tflite")
-_USUAL_FILE = "onnx/model.onnx"
+_MARKS_OF_A_GENERATOR = ("generation_config.json", "genai_config.json")
+_FOR_TEXT = (
+    *_MARKS_OF_A_GENERATOR, layout.CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
 
 
 class HubName(NamedTuple):
@@ -44,14 +48,71 @@ class HubName(NamedTuple):
 
 
 def download_model(name: HubName) -> Path:
-    """The model's place in the hub's cache, with its external data beside it."""
-    file = name.file or _choose_model(name)
-    path = download(name._replace(file=file))
-    snapshot = path.parents[len(Path(file).parts) - 1]  # It is named after the commit, which the data must be from.
-    for data in sorted(Path(os.path.normpath(found)) for found in _external_data(path)):
-        if data.is_relative_to(path.parent):  # The importer refuses any other.
-            download(name._replace(revision=snapshot.name, file=data.relative_to(snapshot).as_posix()))
+    """The model's place in the hub's cache, with all the files that go with it. A checkpoint's place is its folder."""
+    files = None
+    if name.file is None:
+        files, is_complete = _list_files(name)
+        name = name._replace(file=_choose_model(name, files, is_complete))
+    assert name.file is not None
+    file = PurePosixPath(name.file)
+    if file.name in layout.ENTRANCES:
+        return _download_checkpoint(name, file.parent, files)
+    path = download(name)
+    snapshot = _Snapshot.of(name, path)
+    if file.suffix.lower() == ".gguf":
+        snapshot.download(file.with_name(part) for part in layout.gguf_parts(file.name))
+        return path
+    # The importer refuses data that lies anywhere else.
+    data = sorted(Path(os.path.normpath(found)) for found in _external_data(path))
+    snapshot.download(found.relative_to(snapshot.folder) for found in data if found.is_relative_to(path.parent))
+    with contextlib.suppress(OperationError):  # The model runs without them.
+        files = _list_files(snapshot.name)[0] if files is None else files
+        folders = file.parent, file.parent.parent
+        if _among(files, folders, _MARKS_OF_A_GENERATOR):
+            snapshot.download(_among(files, folders, _FOR_TEXT))
     return path
+
+
+class _Snapshot(NamedTuple):
+    """A repository at one commit, which all of a model's files must be from."""
+
+    name: HubName
+    folder: Path
+
+    @classmethod
+    def of(cls, name: HubName, downloaded: Path) -> "_Snapshot":
+        folder = downloaded.parents[len(PurePosixPath(name.file or "").parts) - 1]
+        return cls(name._replace(revision=folder.name, file=None), folder)
+
+    def download(self, files: Iterable[PurePath]) -> None:
+        for file in files:
+            download(self.name._replace(file=file.as_posix()))
+
+
+def _download_checkpoint(name: HubName, inner: PurePosixPath, files: Collection[str] | None) -> Path:
+    """The config comes first, so that nobody waits for the weights of a model that is then refused."""
+    from .checkpoint.folder import read_config
+
+    name = name._replace(file=str(inner / layout.CONFIG))
+    snapshot = _Snapshot.of(name, config := download(name))
+    files = _list_files(snapshot.name)[0] if files is None else files
+    try:
+        read_config(config.parent)
+    except NotSupportedError as error:
+        if others := layout.models_among(files):
+            raise NotSupportedError(f"{error}. {_choice_of(snapshot.name, str(snapshot.name), others)}") from None
+        raise
+    weights = _among(files, [inner], [layout.WEIGHTS, layout.INDEX])[:1]
+    if not weights:
+        raise OperationError(f"{name._replace(file=None)} {layout.why_no_weights(files)}")
+    snapshot.download([*weights, *_among(files, [inner], _FOR_TEXT)])
+    if weights[0].name == layout.INDEX:
+        snapshot.download(inner / shard for shard in layout.shards_in(config.with_name(layout.INDEX)))
+    return config.parent
+
+
+def _among(files: Collection[str], folders: Iterable[PurePosixPath], names: Collection[str]) -> list[PurePosixPath]:
+    return [folder / name for folder in dict.fromkeys(folders) for name in names if str(folder / name) in files]
 
 
 def download(name: HubName) -> Path:
@@ -63,18 +124,20 @@ def download(name: HubName) -> Path:
         return Path(hf_hub_download(name.repository, name.file, repo_type=name.type, revision=name.revision))
 
 
-def _choose_model(name: HubName) -> str:
-    files, is_complete = _list_files(name)
-    models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
-    if _USUAL_FILE in models:
-        return _USUAL_FILE
-    # A cache that holds only model_q4.onnx, say, must not make it stand for the model that it is a variant of.
-    if len(models) == 1 and (is_complete or not Path(models[0]).name.startswith("model_")):
+def _choose_model(name: HubName, files: Collection[str], is_complete: bool) -> str:
+    if exported := layout.exported_model(files, is_complete):
+        return exported
+    models = layout.models_among(files)
+    if layout.CONFIG in files and (layout.WEIGHTS in files or layout.INDEX in files):
+        return layout.CONFIG
+    if len(models) == 1 and is_complete:
         return models[0]
     where = str(name) if is_complete else f"the hub cannot be reached, and its cache of {name}"
-    if not models:
-        raise OperationError(f"{where} has no .onnx or .tflite file")
-    raise OperationError(f"{where} has the models {models}; name one, as in {name._replace(file=models[0])}")
+    raise OperationError(_choice_of(name, where, models) if models else f"{where} {layout.why_no_weights(files)}")
+
+
+def _choice_of(name: HubName, where: str, models: Sequence[str]) -> str:
+    return f"{where} has the models {models}; name one, as in {name._replace(file=models[0])}"
 
 
 def _list_files(name: HubName) -> tuple[list[str], bool]:

@@ -12,7 +12,7 @@ from .formats import why_unreadable
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
-_TYPES = {
+TYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "uint8",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
@@ -48,10 +48,10 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, ExternalData]:
 
 
 def _tensor(file: Path, name: str, entry: dict[str, Any], data_start: int, file_size: int) -> ExternalData:
-    if entry["dtype"] not in _TYPES:
+    if entry["dtype"] not in TYPES:
         raise ValueError(f"the tensor {name!r} is {entry['dtype']!r}, which WebNN lacks")
     begin, end = entry["data_offsets"]
-    data = ExternalData(file, entry["shape"], _TYPES[entry["dtype"]], data_start + begin)
+    data = ExternalData(file, entry["shape"], TYPES[entry["dtype"]], data_start + begin)
     if begin < 0 or end - begin != stored_length(data):
         raise ValueError(f"the offsets {begin} to {end} do not fit the tensor {name!r} of shape {entry['shape']}")
     if data_start + end > file_size:

@@ -57,4 +57,6 @@ class Constants:
 
 
 def transpose_of(matrix: Weight) -> Weight:
+    if isinstance(matrix, Derived) and matrix.how == "transposed":
+        return matrix.sources[0]
     return Derived(lambda array: array.T, "transposed", [matrix], matrix.shape[::-1], matrix.data_type)

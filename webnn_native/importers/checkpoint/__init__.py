@@ -1,0 +1,1 @@
+"""Language models as people publish them: `config.json` with safetensors, or GGUF."""
