@@ -205,3 +205,15 @@ def assert_greedy(path, ids, tokens, inputs=None):
     """Each of `tokens` is the likeliest after all that came before it."""
     assert tokens
     assert tokens == baseline_logits(path, ids + tokens[:-1], inputs)[len(ids) - 1 :].argmax(axis=1).tolist()
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
+
+
+def copies_its_cache(decoder):
+    return any("the cache is copied" in record.reason for record in decoder.placement)
+
+
+def engine_of(decoder):
+    return decoder._sequences._engines[0]

@@ -8,6 +8,7 @@ from ..backends.coreml.conftest import core_ml, coremltools, mac  # noqa: F401
 from ..backends.gpu.conftest import gpu, gpu_backend  # noqa: F401
 from ..importers.onnx.models import floats
 from . import models
+from .models import engine_of
 
 each_form = pytest.mark.parametrize("make", [models.written_out, models.from_genai, models.with_encoder])
 
@@ -19,7 +20,7 @@ def generated(context, path, in_float16=False):
     models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
     decoder.reset(4)
     models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
-    assert len(decoder._engine.step.compiled._by_shape._entries) <= 2
+    assert len(engine_of(decoder).step.compiled._by_shape._entries) <= 2
     return decoder
 
 
@@ -28,7 +29,8 @@ def test_on_a_gpu_the_cache_stays_there(gpu, gpu_backend, tmp_path, make):  # no
     # Wine cannot compile DirectML's float32 arithmetic on a multiple of 4 elements.
     decoder = generated(gpu, make(tmp_path), in_float16=gpu_backend == "directml")
     assert {record.device for record in decoder.placement} == {"gpu", None}
-    assert all(buffer.device is not None and buffer.host_memory() is None for buffer in decoder._engine._cache.values())
+    cache = engine_of(decoder)._cache.buffers(range(1))
+    assert all(buffer.device is not None and buffer.host_memory() is None for buffer in cache.values())
 
 
 @pytest.mark.usefixtures("core_ml")

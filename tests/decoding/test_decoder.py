@@ -8,11 +8,12 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.backends.litert import packed
+from webnn_native.decoding.roles import SCORED
 
 from ..helpers import needs
 from ..importers.onnx.models import floats, save
 from . import models
-from .models import assert_greedy, baseline_logits, prompt
+from .models import assert_close, assert_greedy, baseline_logits, copies_its_cache, engine_of, prompt
 
 AUDIO = {"encoder_hidden_states": floats(1, 7, 64)}
 FORMS = {
@@ -37,14 +38,6 @@ def model(path):
     return webnn.load(path, needs("onnxruntime", threads=1))
 
 
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
-
-
-def copies_its_cache(decoder):
-    return any("the cache is copied" in record.reason for record in decoder.placement)
-
-
 @pytest.mark.parametrize(
     ("backend", "form"), [*itertools.product(["onnxruntime", "tflite", "openvino"], FORMS), ("reference", "genai")]
 )
@@ -67,21 +60,25 @@ def test_greedy_tokens_and_logits(backend, tmp_path, form):
 def test_a_long_text_needs_few_builds_and_little_capacity(path, backend):
     decoder, ids = webnn.Decoder(webnn.load(path, needs(backend, threads=1)), max_length=100_000), prompt(250)
     assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=20)))
-    assert decoder._engine._capacity <= 512
-    assert len(decoder._engine.step.compiled._by_shape._entries) <= 4
+    assert engine_of(decoder)._cache.capacity <= 512
+    assert len(engine_of(decoder).step.compiled._by_shape._entries) <= 4
 
 
 def test_xnnpack_reads_the_cache_where_it_lies(path, monkeypatch):
     monkeypatch.setattr(packed, "LEAST_BYTES", 0)
     decoder = webnn.Decoder(webnn.load(path, needs("tflite")), max_length=300)
     decoder.feed([1])
-    shared = decoder._engine.program(1).executable._shared
+    shared = engine_of(decoder).program(1).executable._shared
     assert all(shared[f"cache {index}"][1] is not None for index in range(len(models.SLOTS)))
 
 
 def test_logits_are_computed_for_one_token(model):
-    step = webnn.Decoder(model, max_length=8)._engine.step
-    assert [node.outputs[0].shape for node in step.graph.nodes if node.op == "matmul"][-1] == (1, 1, models.VOCABULARY)
+    step = engine_of(webnn.Decoder(model, max_length=8)).step
+    assert [node.outputs[0].shape for node in step.graph.nodes if node.op == "matmul"][-1] == (
+        1,
+        SCORED,
+        models.VOCABULARY,
+    )
 
 
 def test_attention_that_is_not_recognised_runs_as_it_is_written(tmp_path):
@@ -241,7 +238,7 @@ def test_a_position_that_the_model_lacks(tmp_path, make):
 
 def test_decoders_share_a_build_and_not_a_cache(path, model):
     first, second = webnn.Decoder(model, max_length=20), webnn.Decoder(model, max_length=30)
-    assert first._engine.step is second._engine.step
+    assert engine_of(first).step is engine_of(second).step
     pairs = list(zip(first.generate([1, 2], max_new_tokens=5), second.generate([3], max_new_tokens=5)))
     assert_greedy(path, [1, 2], [token for token, _ in pairs])
     assert_greedy(path, [3], [token for _, token in pairs])

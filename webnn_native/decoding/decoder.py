@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -12,13 +11,8 @@ from ..ir import arrays
 from ..ir.data_types import Array
 from ..model import Model
 from ..placement import Placement
-from ..runtime.executable import DeviceLost
-from .engines import engines_of
-from .fixed_cache import FixedCache
-from .given import checked, completed
-from .growing_cache import GrowingCache
-from .roles import find_roles
 from .sampling import Sampler, checked_count
+from .sequences import Sequences
 
 
 class Decoder:
@@ -32,39 +26,29 @@ class Decoder:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a Model, as load gives; got {type(model).__name__}")
         self._model, self._max_length = model, checked_count("max_length", max_length, 1)
-        self._engines = engines_of(model, find_roles(model._name, model.inputs, model.outputs, cache))
-        self._roles = self._engines.roles
-        self._engine: FixedCache | GrowingCache | None = None  # Started once the model has all its inputs.
-        self._given: dict[str, Array] = {}
-        self._tokens: list[int] = []
-        self._cached = 0  # How many of the tokens are in the cache. One that was given gets there when it is needed.
+        self._sequences = Sequences(model, max_length=self._max_length, cache=cache)
         self._logits: Array | None = None  # After the last of the tokens.
-        if not self._roles.given:
-            self._give({})
 
     @property
     def length(self) -> int:
         """How many tokens it holds: all that were fed, and all that `generate` has given."""
-        return len(self._tokens)
+        return len(self._sequences.tokens(0))
 
     @property
     def placement(self) -> Placement:
         """Where each of the model's operators ran in the last step."""
-        sites, note = [] if self._engine is None else self._engine.sites(), self._engines.note
-        return Placement((origin, site.noting(note) if note else site) for origin, site in sites)
+        return self._sequences.placement
 
     def feed(self, ids: ArrayLike, inputs: Mapping[str, ArrayLike] | None = None) -> Array:
         """Add tokens, and return the logits after the last one, as a vector.
 
         `inputs` are the model's other inputs, such as an encoder's output. Each holds until it is replaced.
         """
-        tokens = _token_ids(ids)
-        if self.length + len(tokens) > self._max_length:
-            raise ValueError(f"{len(tokens)} tokens after {self.length} are more than max_length, {self._max_length}")
-        if not (tokens or self._tokens):
-            raise ValueError("the decoder holds no tokens yet, so ids must have at least one")
-        if inputs is not None or self._engine is None:
-            self._give(checked(self._model, self._roles, {} if inputs is None else inputs))
+        tokens = _integers(ids, "ids")
+        if inputs is not None:
+            self._sequences.check(0, tokens)
+            self._logits = None
+            self._sequences.give(inputs)
         return self._logits_after(tokens).copy()
 
     def generate(
@@ -86,7 +70,10 @@ class Decoder:
         each token is the likeliest. `adjust` gets the logits before each choice, and changes them or returns others.
         """
         count, sampler = checked_count("max_new_tokens", max_new_tokens, 0), Sampler(temperature, top_k, top_p, seed)
-        stops = set(_integers(list(stop) if isinstance(stop, Iterable) else stop, "stop"))
+        listed = list(stop) if isinstance(stop, Iterable) else [stop]
+        if any(np.size(item) > 1 for item in listed):
+            raise TypeError("stop must be single token ids; LanguageModel stops at a string of several tokens")
+        stops = set(_integers([one for item in listed for one in np.ravel(item)], "stop"))
         if adjust is not None and not callable(adjust):
             raise TypeError(f"adjust must be a function of the logits; got {type(adjust).__name__}")
         self.feed(ids, inputs)
@@ -98,8 +85,8 @@ class Decoder:
                 logits = self._logits_after([])
                 if (token := sampler.choose(logits if adjust is None else _adjusted(logits, adjust))) in stops:
                     return
-                self._tokens.append(token)
                 self._logits = None
+                self._sequences.append(0, token)
                 yield token
 
         return tokens()
@@ -109,8 +96,8 @@ class Decoder:
         if checked_count("length", length, 0) > self.length:
             raise ValueError(f"the decoder holds {self.length} tokens, so it cannot keep {length}")
         if length < self.length:
-            del self._tokens[length:]
-            self._cached, self._logits = min(self._cached, int(length)), None
+            self._logits = None
+            self._sequences.truncate(0, int(length))
 
     def __repr__(self) -> str:
         return f"<Decoder of {self._model._name}, with {self.length} of {self._max_length} tokens>"
@@ -118,37 +105,9 @@ class Decoder:
     def _logits_after(self, tokens: list[int]) -> Array:
         self._model._live()
         if tokens or self._logits is None:
-            assert self._engine is not None
-            # With nothing new, the last token runs again for its logits.
-            start = self._cached = min(self._cached, self.length + len(tokens) - 1)
             self._logits = None
-            with self._watching_the_device():
-                self._logits = self._engine.feed(np.array(self._tokens[start:] + tokens, np.int64), start)
-            self._tokens += tokens
-            self._cached = self.length
+            self._logits = self._sequences.feed({0: tokens})[0][0]
         return self._logits
-
-    def _give(self, inputs: dict[str, Array]) -> None:
-        if self._engine is not None and not inputs:
-            return
-        if self._cached < self.length:  # A token that was given belongs with the inputs that it came from.
-            self._logits_after([])
-        given = self._given | inputs
-        complete = completed(self._model, self._roles, given)
-        with self._watching_the_device():
-            if self._engine is None:
-                self._engine = self._engines.start(self._model, self._max_length, complete)
-            else:
-                self._engine.give(complete)
-        self._given, self._logits = given, None
-
-    @contextlib.contextmanager
-    def _watching_the_device(self) -> Iterator[None]:
-        try:
-            yield
-        except DeviceLost as error:
-            self._model._context._lose(str(error))
-            raise
 
 
 def _integers(value: object, name: str) -> list[int]:
@@ -168,10 +127,3 @@ def _adjusted(logits: Array, adjust: Callable[[Array], ArrayLike | None]) -> Arr
     if adjusted.shape != logits.shape:
         raise TypeError(f"adjust must return None or {len(logits)} logits; got the shape {list(adjusted.shape)}")
     return adjusted
-
-
-def _token_ids(ids: ArrayLike) -> list[int]:
-    tokens = _integers(ids, "ids")
-    if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
-        raise IndexError(f"ids must be the numbers of tokens; got {min(tokens) if min(tokens) < 0 else max(tokens)}")
-    return tokens

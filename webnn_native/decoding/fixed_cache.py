@@ -1,10 +1,10 @@
-"""Runs a decoder's steps over a KV cache in memory of its own, which grows in a few large strides."""
+"""Runs a decoder's steps over a KV cache in fixed memory."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from ..errors import ValidationError
 from ..ir import arrays, dims
@@ -13,37 +13,51 @@ from ..ir.graph import Origin, Value
 from ..placement import Site
 from ..runtime.buffer import Buffer
 from ..runtime.program import Program
-from .given import sizes_of
-from .layers import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Mask, Writer
-from .roles import CAPACITY, NEW, PAST
-from .step import TokenStep
+from .engine import Chunk, Engine
+from .head import SCORED_ROWS
+from .kv_cache import KvCache
+from .masks import Mask, in_window
+from .parts import NoFixedCache
+from .positions import Positions, Table, TokenByToken, token_axes
+from .rewriting import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Writer
+from .roles import BATCH, CAPACITY, NEW, SCORED, sizes_of
+from .step import TokenStep, keeps_cache_on_host
 
-# How many tokens a step takes, where it is padded to one of a few widths. A build costs more off the CPU.
+# How many tokens a step takes, where it is padded to one of a few widths. Compiling costs more off the CPU.
 _WIDTHS_ON_CPU, _WIDTHS_ELSEWHERE = (1, 16, 128), (1, 64)
 _WIDEST_IN_KERNEL = 256
-_LEAST_CAPACITY = 128
-_CAPACITY_MULTIPLE = 32  # Keeps each layer's part of the cache aligned to 64 bytes.
+_CALLS_KEPT = 20
+
+
+class _Shape(NamedTuple):
+    sequences: range
+    width: int  # The tokens of each sequence.
+    scored: int
 
 
 class _Call(NamedTuple):
-    """A step at one width and one capacity, with its memory. A runtime binds that once, since it stays the same."""
+    """A step at one shape and one capacity, with its memory. A runtime binds that once, since it stays the same."""
 
     arrays: dict[str, Array]  # The inputs that the host writes.
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
 
 
-class FixedCache:
-    def __init__(self, step: TokenStep, max_length: int) -> None:
-        self.step, self._most_capacity = step, _rounded_up(max_length, _CAPACITY_MULTIPLE)
-        self._on_cpu = step.backend.device == "cpu" and step.backend.name != "coreml"
-        self._widths = _WIDTHS_ON_CPU if self._on_cpu else _WIDTHS_ELSEWHERE
+class FixedCache(Engine):
+    def __init__(self, step: TokenStep, max_length: int, count: int = 1) -> None:
+        self.step, self.count, self._max_length = step, count, max_length
+        self.rewinds_cheaply = step.takes_chunks and step.scores_each_token
+        self._cache = KvCache(step, max_length, count)
+        on_cpu = keeps_cache_on_host(step.backend)
+        self._widths = _WIDTHS_ON_CPU if on_cpu else _WIDTHS_ELSEWHERE
+        self._pads = step.writer is not Writer.KERNEL
+        self._axes = token_axes(step.positions) | token_axes(step.lookups)
         self._sizes: dict[str, int] = {}  # Of the dynamic dimensions of the user's inputs.
         self._given: dict[str, Buffer] = {}
-        self._capacity = 0
-        self._streak = 0  # How many tokens have come one by one since the last prompt.
-        self._cache: dict[str, Buffer] = {}  # By group, as `[1, heads, capacity, width]` unless a group is one input.
-        self._calls: dict[int, _Call] = {}
+        self._positions: Positions | TokenByToken
+        self._cached_under: list[Table | None] = [None] * count
+        self._kernel_tables: tuple[Table | None, dict[str, Buffer]] = None, {}
+        self._calls: LRUCache[_Shape, _Call] = LRUCache(_CALLS_KEPT)
 
     def sites(self) -> list[tuple[Origin, Site]]:
         return self.step.sites()
@@ -51,7 +65,7 @@ class FixedCache:
     def give(self, inputs: Mapping[str, Array]) -> None:
         step = self.step
         sizes = sizes_of(step.roles, inputs)
-        for condition, origin in step.conditions.items():
+        for condition, origin in step.analysis.source.conditions.items():
             if condition.names() <= sizes.keys() and not condition.holds(sizes):
                 raise ValidationError(f"inputs: {origin} needs {condition}, but the sizes are {sizes}")
         given = {name: inputs[key] for name, key in step.passed_on.items()}
@@ -60,131 +74,142 @@ class FixedCache:
         self._given = {
             name: Buffer(arrays.aligned_copy(a, step.graph.inputs[name].data_type)) for name, a in given.items()
         }
-        self._sizes, self._calls = sizes, {}
+        if step.analysis.goes_token_by_token:
+            self._positions, self._cached_under = TokenByToken(step.positions, sizes), [None] * self.count
+        else:
+            self._positions = Positions(step.positions, sizes, self._max_length)
+        self._sizes = sizes
+        self._calls.clear()
 
-    def feed(self, ids: Array, past: int) -> Array:
-        """The logits after `ids`, which follow the first `past` tokens in the cache. The next call overwrites them."""
-        step, end = self.step, past + len(ids)
-        if end > step.most_positions:
-            raise IndexError(f"the text outgrows the model's table of positions, which has {step.most_positions} rows")
-        pads = step.writer is not Writer.KERNEL
-        widest = self._widths[-1] if pads else _WIDEST_IN_KERNEL
-        if len(ids) > 1 and not self._takes_chunk(min(len(ids), widest), past):
-            widest = 1
-        width = next((width for width in self._widths if len(ids) <= width < widest), widest)
-        self._streak = self._streak + 1 if len(ids) == 1 and past else 0
-        self._make_capacity(self._capacity_for(end), past)
-        for start in range(0, len(ids), width):
-            chunk = ids[start : start + width]
-            logits = self._run_step(chunk, past + start, width if pads else len(chunk))
+    def reusable(self, sequence: int, cached: int, length: int) -> int:
+        """Raises `NoFixedCache` for a length at which the model stops being what it was taken for."""
+        analysis = self.step.analysis
+        if not (analysis.takes(length - 1, 1) if analysis.goes_token_by_token else analysis.takes(0, length)):
+            raise NoFixedCache(f"its graph does not take {length} tokens")
+        table, before = self._positions.table(length), self._cached_under[sequence]
+        for mask in analysis.masks.values():
+            mask.check(length, self._max_length)
+        return cached if before is None or table.agrees_with(before) else 0
+
+    def scores_at_once(self, chunk: Chunk) -> bool:
+        table = self._positions.table
+        return self.rewinds_cheaply and table(chunk.past + 1).agrees_with(table(chunk.end))
+
+    def feed(self, chunks: Mapping[int, Chunk], every: bool) -> dict[int, Array]:
+        is_prompt = any(not chunk.past or (len(chunk.ids) > 1 and not every) for chunk in chunks.values())
+        pasts, ends = {s: chunk.past for s, chunk in chunks.items()}, {s: chunk.end for s, chunk in chunks.items()}
+        tables = {sequence: self._positions.table(end) for sequence, end in ends.items()}
+        if self._cache.prepare(pasts, max(ends.values()), is_prompt):
+            self._calls.clear()
+            self._kernel_tables = None, {}
+        for sequence, table in tables.items():
+            self._cached_under[sequence] = table
+        if len(chunks) == 1:
+            ((sequence, chunk),) = chunks.items()
+            return {sequence: self._feed_alone(sequence, chunk, tables[sequence], every)}
+        single = [sequence for sequence, chunk in chunks.items() if len(chunk.ids) == 1]
+        longest = max((tables[sequence] for sequence in single), key=lambda table: table.lengths[-1], default=None)
+        shared = {s: chunks[s] for s in single if longest is not None and longest.agrees_with(tables[s])}
+        shared = shared if len(shared) > 1 else {}
+        logits = {s: self._feed_alone(s, c, tables[s], every).copy() for s, c in chunks.items() if s not in shared}
+        if shared and longest is not None:
+            sequences = range(self.count) if self._pads else range(min(shared), max(shared) + 1)
+            rows = self._run(_Shape(sequences, 1, len(sequences)), shared, longest)
+            logits |= {sequence: rows[sequence - sequences.start, None] for sequence in shared}
         return logits
 
-    def _run_step(self, ids: Array, past: int, width: int) -> Array:
-        step, count = self.step, len(ids)
-        prepared = step.host.run(ids, past, self._sizes)
-        if (call := self._calls.get(width)) is None:
-            call = self._bind(width)
-            self._calls = {kept: self._calls[kept] for kept in self._calls.keys() & self._widths} | {width: call}
+    def program(self, width: int) -> Program:
+        return self.step.compiled.program(self._step_sizes(_Shape(range(1), width, 1)))
+
+    def _feed_alone(self, sequence: int, chunk: Chunk, table: Table, every: bool) -> Array:
+        ids, past = chunk
+        widest = self._widths[-1] if self._pads else _WIDEST_IN_KERNEL
+        if len(ids) > 1 and not (self.step.takes_chunks and self._takes(past, min(len(ids), widest))):
+            widest = 1
+        stride = next((width for width in self._widths if len(ids) <= width < widest), widest)
+        scored = []
+        for start in range(0, len(ids), stride):
+            part = Chunk(ids[start : start + stride], past + start)
+            width = stride if self._pads else len(part.ids)
+            rows = self._run(
+                _Shape(range(sequence, sequence + 1), width, width if every else 1), {sequence: part}, table
+            )
+            if every:
+                scored.append(rows[: len(part.ids)].copy() if len(ids) > stride else rows[: len(part.ids)])
+        return np.concatenate(scored) if scored[1:] else scored[0] if every else rows
+
+    def _run(self, shape: _Shape, chunks: Mapping[int, Chunk], table: Table) -> Array:
+        step, lengths = self.step, self._cache.lengths
+        # An idle sequence does the work of another, at the place after its own last token.
+        other = next(iter(chunks.values()))
+        filled = [chunks.get(sequence, other) for sequence in shape.sequences]
+        ids = np.concatenate([chunk.ids for chunk in filled]) if filled[1:] else other.ids
+        prepared = step.lookups.run(ids, other.past, self._sizes)
+        call = self._calls.get(shape) or self._calls.setdefault(shape, self._bind(shape))
+        if len(step.positions.graph.outputs) > len(step.tables):
+            rows = [table.rows(chunk.past, len(chunk.ids)) for chunk in filled]
+            for name, first in rows[0].items():
+                is_joined = rows[1:] and self._axes[name] is not None
+                prepared[name] = np.concatenate([row[name] for row in rows], self._axes[name]) if is_joined else first
+        self._give_tables(table)
         # Padding repeats the last token in all that the step reads, so the last row of the step is that token's.
         for name, target in call.arrays.items():
             if name in prepared:
                 _fill(target, prepared[name])
             elif name in step.masks:
-                _fill_mask(target, step.masks[name], prepared, past, count)
+                for row, chunk in zip(target, filled):
+                    _fill_mask(row, step.masks[name], chunk)
             call.inputs[name].hold(target)  # A device's copy is out of date.
         if step.writer is Writer.KERNEL:
-            call.arrays[LAST_POSITION][0] = past + count - 1
+            call.arrays[LAST_POSITION][:] = [lengths[sequence] + shape.width - 1 for sequence in shape.sequences]
         elif step.writer is Writer.GRAPH:
-            call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._capacity) < past
-            call.arrays[NEW_SLOTS][0, 0] = np.eye(self._capacity, width, -past)
+            call.arrays[KEPT_SLOTS][0, 0, :, 0] = np.arange(self._cache.capacity) < other.past
+            call.arrays[NEW_SLOTS][0, 0] = np.eye(self._cache.capacity, shape.width, -other.past)
         step.compiled.dispatch(call.inputs, call.outputs)
-        if step.writer is Writer.HOST:
-            for group, buffer in self._cache.items():
-                buffer.on_host()[:, :, past : past + count] = call.outputs[group].on_host()[:, :, :count]
+        for sequence, chunk in chunks.items():
+            lengths[sequence] = chunk.end
+            for group in step.cache if step.writer is Writer.HOST else ():
+                new = call.outputs[group].on_host()[sequence - shape.sequences.start :: len(shape.sequences)]
+                self._cache.write(group, sequence, chunk.past, new[:, :, : len(chunk.ids)])
         return call.outputs[step.roles.logits].on_host()
 
-    def _takes_chunk(self, count: int, past: int) -> bool:
+    def _give_tables(self, table: Table) -> None:
+        held, buffers = self._kernel_tables
+        if held is not table:
+            self._kernel_tables = None, buffers
+            for name, buffer in buffers.items():
+                rows, target = table.values[name][: self._cache.capacity], buffer.on_host()
+                target[: len(rows)] = rows
+                buffer.hold(target)
+            self._kernel_tables = table, buffers
+
+    def _takes(self, past: int, count: int) -> bool:
         """Some models were traced with one new token, and work only so."""
-        sizes = {**self._sizes, str(NEW): count, str(PAST): past}
-        conditions = (condition for condition in self.step.conditions if condition.names() <= sizes.keys())
-        return self.step.roles.takes_chunks and all(condition.holds(sizes) for condition in conditions)
+        return self.step.analysis.takes(past, count) or not self.step.analysis.goes_token_by_token
 
-    def _capacity_for(self, length: int) -> int:
-        """Attention reads the whole capacity, unless the kernel is the runtime's own. Each may need compiling."""
-        doubled = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY if self._on_cpu else 2 * _LEAST_CAPACITY)
-        if self.step.writer is Writer.KERNEL and self._on_cpu:
-            # Pages that are never written cost nothing, and growing copies the cache.
-            capacity = self._capacity if length <= self._capacity <= 4 * doubled else 2 * doubled
-        elif self.step.writer is not Writer.HOST or not self._on_cpu:
-            capacity = doubled
-        elif not self._streak:
-            capacity = _rounded_up(length, max(doubled // 4, _LEAST_CAPACITY))
-        elif self._streak > 1 and length <= self._capacity <= 2 * doubled:
-            capacity = self._capacity
-        else:
-            # A short answer gets little more capacity than it needs, and a long one needs few builds.
-            ahead = min(max(self._streak, _LEAST_CAPACITY // 2), max(length // 2, 2 * _LEAST_CAPACITY))
-            capacity = _rounded_up(length + ahead, max(doubled // 16, _LEAST_CAPACITY))
-        return min(capacity, self._most_capacity)
-
-    def _make_capacity(self, capacity: int, past: int) -> None:
-        """A new text starts on zeros: a NaN that the last one left would get through the mask."""
-        if capacity == self._capacity and past:
-            return
-        cache = {}
-        for group, names in self.step.cache.items():
-            values = [self.step.graph.inputs[name] for name in names]
-            heads = sum(dims.product(value.shape[:2]) for value in values)
-            leading = (1, heads) if self.step.writer is Writer.HOST else values[0].shape[:2]
-            memory = _zeros_for_cache(dims.numbers((*leading, capacity, values[0].shape[3])), values[0].data_type)
-            if kept := min(past, self._capacity):
-                memory[:, :, :kept] = self._cache[group].on_host()[:, :, :kept]
-            cache[group] = Buffer(memory)
-        self._cache, self._capacity, self._calls = cache, capacity, {}
-
-    def program(self, width: int) -> Program:
-        return self.step.compiled.program(self._step_sizes(width))
-
-    def _step_sizes(self, width: int) -> dict[str, int]:
-        sizes = {**self._sizes, str(NEW): width, str(CAPACITY): self._capacity}
+    def _step_sizes(self, shape: _Shape) -> dict[str, int]:
+        count = len(shape.sequences)
+        own = {NEW: count * shape.width, BATCH: count, SCORED: shape.scored, CAPACITY: self._cache.capacity}
+        sizes = {**self._sizes, **{str(name): size for name, size in own.items()}}
         return {name: sizes[name] for name in self.step.graph.dimension_names()}
 
-    def _bind(self, width: int) -> _Call:
-        step, sizes = self.step, self._step_sizes(width)
-
-        def shape(value: Value) -> tuple[int, ...]:
-            return tuple(dims.evaluate(size, sizes) for size in value.shape)
+    def _bind(self, shape: _Shape) -> _Call:
+        step, sizes = self.step, self._step_sizes(shape)
 
         def zeros(value: Value) -> Array:
-            return arrays.aligned_zeros(shape(value), value.data_type)
+            return arrays.aligned_zeros(tuple(dims.evaluate(size, sizes) for size in value.shape), value.data_type)
 
-        donated = dict(self._cache)
-        written: dict[str, Array] = {}
-        if step.writer is Writer.HOST:
-            for group, names in step.cache.items():
-                shapes = [shape(step.graph.inputs[name]) for name in names]
-                ends = np.cumsum([math.prod(found) for found in shapes])
-                parts = np.split(donated.pop(group).on_host().reshape(-1), ends[:-1])
-                written |= {name: part.reshape(found) for name, part, found in zip(names, parts, shapes)}
-        held = self._given | donated
-        written |= {name: zeros(v) for name, v in step.graph.inputs.items() if name not in held and name not in written}
-        outputs = {name: donated.get(name) or Buffer(zeros(value)) for name, value in step.graph.outputs.items()}
-        return _Call(written, held | {name: Buffer() for name in written}, outputs)
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def _zeros_for_cache(shape: tuple[int, ...], data_type: str) -> Array:
-    """They start at an odd multiple of 64 bytes, so that no layer's part ends on the edge of a page.
-
-    XNNPACK may read a little past the end of an input, so one that ends there would be copied at each step.
-    """
-    size = math.prod(shape) * np.dtype(data_type).itemsize
-    memory = arrays.aligned_zeros((size + 128,), "uint8")
-    start = (64 - memory.ctypes.data) % 128
-    return memory[start : start + size].view(data_type).reshape(shape)
+        if not self._kernel_tables[1]:
+            self._kernel_tables = None, {name: Buffer(zeros(step.graph.inputs[name])) for name in step.tables}
+        cache = self._cache.buffers(shape.sequences)
+        held = self._given | cache | self._kernel_tables[1]
+        if SCORED_ROWS in step.graph.inputs:
+            held[SCORED_ROWS] = Buffer(zeros(step.graph.inputs[SCORED_ROWS]))
+        written = {name: zeros(value) for name, value in step.graph.inputs.items() if name not in held}
+        if step.writer is Writer.HOST:  # The host changes the cache, so a device must not keep its copy.
+            written |= {name: buffer.on_host() for name, buffer in cache.items()}
+        outputs = {name: cache.get(name) or Buffer(zeros(value)) for name, value in step.graph.outputs.items()}
+        return _Call(written, {name: Buffer() for name in written} | held, outputs)
 
 
 def _fill(target: Array, values: Array) -> None:
@@ -193,13 +218,12 @@ def _fill(target: Array, values: Array) -> None:
     target[...] = values
 
 
-def _fill_mask(target: Array, mask: Mask, prepared: Mapping[str, Array], past: int, count: int) -> None:
-    # Finite, and with capacity for a score, because some devices turn infinities into NaN.
-    hidden = np.finfo(target.dtype).min / 2
-    ages = np.arange(past, past + count)[:, None] - np.arange(past + count)
-    added = np.maximum(prepared[mask.of_model], hidden) if mask.of_model else 0
-    rows = np.where((ages >= 0) & (ages < (mask.window or past + count)), added, hidden)
-    capacity = target.shape[3] - target.shape[2]
+def _fill_mask(target: Array, mask: Mask, chunk: Chunk) -> None:
+    # Finite, and with room for a score, because some devices turn infinities into NaN.
+    hidden, past, count = np.finfo(target.dtype).min / 2, chunk.past, len(chunk.ids)
+    added = 0 if mask.is_plain else np.maximum(mask.added(past, count), hidden)
+    rows = np.where(in_window(past, count, mask.window if mask.is_plain else None), added, hidden)
+    capacity = target.shape[2] - target.shape[1]
     target[...] = hidden
-    target[..., :count, :past], target[..., :count, capacity : capacity + count] = rows[..., :past], rows[..., past:]
-    target[..., count:, :] = target[..., count - 1 : count, :]
+    target[:, :count, :past], target[:, :count, capacity : capacity + count] = rows[..., :past], rows[..., past:]
+    target[:, count:] = target[:, count - 1 : count]

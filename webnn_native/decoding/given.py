@@ -6,11 +6,11 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..importers.source import inner_type
-from ..ir import arrays
+from ..ir import arrays, dims
 from ..ir.data_types import Array
 from ..model import Model
-from .growing_cache import empty_cache, run_once
-from .roles import Roles
+from .as_written import empty_cache, run_once
+from .roles import Roles, sizes_of
 
 
 def checked(model: Model, roles: Roles, inputs: object) -> dict[str, Array]:
@@ -30,18 +30,10 @@ def checked(model: Model, roles: Roles, inputs: object) -> dict[str, Array]:
     return copies
 
 
-def sizes_of(roles: Roles, given: Mapping[str, Array]) -> dict[str, int]:
-    """What their dynamic dimensions stand for."""
-    sizes: dict[str, int] = {}
-    for name, array in given.items():
-        for size, own in zip(roles.given[name], array.shape):
-            if not isinstance(size, int) and sizes.setdefault(str(size), own) != own:
-                raise ValidationError(f"{size} is {own} in the input {name!r}, but {sizes[str(size)]} in another")
-    return sizes
-
-
 def completed(model: Model, roles: Roles, given: dict[str, Array]) -> dict[str, Array]:
     """With the keys and values of cross-attention, which Optimum's merged form computes only when it has no past."""
+    zeros = {name: roles.given[name] for name in roles.zero_state if name not in given}
+    given = given | {name: np.zeros(dims.numbers(shape), model.inputs[name].data_type) for name, shape in zeros.items()}
     lacking = [name for name in roles.given if name not in given]
     if roles.unread.issuperset(lacking):
         return given

@@ -1,7 +1,7 @@
 """Splits a decoder's graph by how often each operator has to run."""
 
 from collections.abc import Collection, Iterable, Mapping
-from enum import Flag, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..ir import dims
@@ -14,19 +14,20 @@ class NoFixedCache(Exception):
     """The model uses its cache or its lengths in a way that a cache in fixed memory cannot follow."""
 
 
-class _From(Flag):
-    """What a value is computed from. A constant has none of these."""
+class From(Enum):
+    """What a value is computed from, beside constants."""
 
     LENGTHS = auto()  # Masks and positions too.
     IDS = auto()
     GIVEN = auto()
-    LAYERS = auto()  # The cache, or arithmetic on embeddings.
+    LAYERS = auto()  # Several of those, the cache, or arithmetic on embeddings.
 
 
 class Parts(NamedTuple):
-    """The outputs of the first two are inputs of the step, under the same names."""
+    """The outputs of the first three are inputs of the step, under the same names."""
 
-    host: Graph  # At each step, from the ids and the lengths.
+    lookups: Graph  # At each step, from the ids.
+    positions: Graph  # As texts grow, from their lengths.
     given: Graph  # When the user's inputs change: in an encoder-decoder model, the keys and values of cross-attention.
     step: Graph
 
@@ -41,52 +42,46 @@ def between(nodes: Iterable[Node], inputs: Mapping[str, Value], outputs: Mapping
     return Graph({name: value for name, value in inputs.items() if value in needed}, live[::-1], outputs)
 
 
-def split(graph: Graph, roles: Roles, host_outputs: Collection[str], unpacks_on_host: bool) -> Parts:
-    """Without `unpacks_on_host`, the step looks up its own embeddings in a table of integers."""
-    sources = _sources(graph, roles, unpacks_on_host)
+def split(graph: Graph, roles: Roles, tables: Collection[str], unpacks_on_host: bool) -> Parts:
+    """`tables` are the outputs that belong with the positions.
 
-    def made_from(values: Iterable[Value], allowed: _From) -> list[Value]:
-        return [value for value in values if value in sources and sources[value] in allowed]
-
-    on_host = _From.LENGTHS | _From.IDS
-    outputs = {name: value for name, value in graph.outputs.items() if name not in host_outputs}
-    early = {*made_from(sources, on_host), *made_from(sources, _From.GIVEN)}
-    step = between(graph.nodes, {**graph.inputs, **{f"_{i}": v for i, v in enumerate(sources) if v in early}}, outputs)
+    Without `unpacks_on_host`, the step looks up its own embeddings in a table of integers.
+    """
+    sources = sources_of(graph, roles, unpacks_on_host)
+    outputs = {name: value for name, value in graph.outputs.items() if name not in tables}
+    early = {value: source for value, source in sources.items() if source is not From.LAYERS}
+    step = between(graph.nodes, {**graph.inputs, **{f"_{i}": value for i, value in enumerate(early)}}, outputs)
     names = {value: f"step input {index}" for index, value in enumerate(dict.fromkeys(step.inputs.values()))}
     names |= {value: name for name, value in graph.inputs.items() if value in names and value not in early}
-    masks = {name: graph.outputs[name] for name in host_outputs}
-    if any(sources.get(mask, _From.LENGTHS) is not _From.LENGTHS for mask in masks.values()):
-        raise NoFixedCache("its attention mask depends on more than the lengths")
-    prepared = {names[value]: value for value in made_from(names, on_host)}
     step = Graph({name: value for value, name in names.items()}, step.nodes, outputs)
-    _check_step(step, prepared.values(), roles)
-    return Parts(
-        between(graph.nodes, graph.inputs, prepared | masks),
-        between(graph.nodes, graph.inputs, {names[value]: value for value in made_from(names, _From.GIVEN)}),
-        step,
-    )
+    _check_step(step, [value for value in names if early.get(value) in (From.IDS, From.LENGTHS)], roles)
+
+    def part(source: From, more: Collection[str] = ()) -> Graph:
+        made = {name: value for value, name in names.items() if early.get(value) is source}
+        return between(graph.nodes, graph.inputs, made | {name: graph.outputs[name] for name in more})
+
+    return Parts(part(From.IDS), part(From.LENGTHS, tables), part(From.GIVEN), step)
 
 
-def _sources(graph: Graph, roles: Roles, unpacks_on_host: bool) -> dict[Value, _From]:
-    kinds = dict.fromkeys(roles.made, _From.LENGTHS) | dict.fromkeys(roles.given, _From.GIVEN) | {roles.ids: _From.IDS}
-    sources = {value: kinds.get(name, _From.LAYERS) for name, value in graph.inputs.items()}
+def sources_of(graph: Graph, roles: Roles, unpacks_on_host: bool = True) -> dict[Value, From]:
+    """Constants are left out."""
+    kinds = dict.fromkeys(roles.made, From.LENGTHS) | dict.fromkeys(roles.given, From.GIVEN) | {roles.ids: From.IDS}
+    kinds |= dict.fromkeys(roles.state, From.LAYERS)
+    sources = {value: kinds.get(name, From.LAYERS) for name, value in graph.inputs.items()}
     for node in graph.nodes:
-        found = _From(0)
-        for value in node.inputs:
-            found |= sources.get(value, found)
-        names = node.dimension_names()
-        if names & LENGTHS or (names and not found):
-            found |= _From.LENGTHS
-        unpacks = node.op == "gather" and node.data_type not in FLOATS
-        is_lookup = (unpacks_on_host or not unpacks) and all(_is_for_lookup(value, sources) for value in node.inputs)
-        if _From.IDS in found and not is_lookup:
-            found |= _From.LAYERS
+        found, names = {sources[value] for value in node.inputs if value in sources}, node.dimension_names()
+        if found == {From.IDS}:
+            unpacks = node.op == "gather" and node.data_type not in FLOATS
+            if (unpacks and not unpacks_on_host) or not all(_is_for_lookup(value, sources) for value in node.inputs):
+                found = {From.LAYERS}
+        elif names & LENGTHS or (names and not found):
+            found.add(From.LENGTHS)
         if found:
-            sources.update(dict.fromkeys(node.outputs, found))
+            sources.update(dict.fromkeys(node.outputs, found.pop() if len(found) == 1 else From.LAYERS))
     return sources
 
 
-def _is_for_lookup(value: Value, sources: Mapping[Value, _From]) -> bool:
+def _is_for_lookup(value: Value, sources: Mapping[Value, From]) -> bool:
     """The host reads rows of a stored table, and unpacks them. It never computes a whole table."""
     return value.weight is not None or (value in sources and value.data_type not in FLOATS)
 
@@ -97,5 +92,9 @@ def _check_step(step: Graph, prepared: Iterable[Value], roles: Roles) -> None:
     told = dims.name_sources({name: value.shape for name, value in step.inputs.items()}).keys() - {str(PAST)}
     if untold := step.dimension_names().union(*(node.dimension_names() for node in step.nodes)) - told:
         raise NoFixedCache(f"its layers depend on the sizes {sorted(untold)}")
-    if any(size != NEW and str(NEW) in dims.names_in(size) for value in prepared for size in value.shape):
+    if not all(map(has_at_most_a_row_for_each_token, prepared)):
         raise NoFixedCache("its layers read a value that does not have a row for each token")
+
+
+def has_at_most_a_row_for_each_token(value: Value) -> bool:
+    return [size for size in value.shape if dims.names_in(size) & LENGTHS] in ([], [NEW])

@@ -1,98 +1,57 @@
 """A decoder's graphs, compiled for one backend. All the decoders of a model share them, and with them the weights."""
 
 import copy
-import math
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
-
-import numpy as np
 
 from ..autotune.candidates import Candidates
 from ..backends.base import Backend
 from ..compile.graph import CompiledGraph
 from ..errors import ValidationError
-from ..ir.graph import Graph, Origin, SourceGraph, Value
-from ..passes.target import Target
+from ..ir.graph import Graph, Origin
 from ..placement import Kind, Site
 from ..warner import Warner
+from .analysis import Analysis
+from .head import for_last_tokens
 from .host import HostGraph
-from .last_token import for_last_token
-from .layers import LayerRewriter, Rewritten, Writer, find_layers, with_whole_attention
 from .parts import between, split
-from .roles import LENGTHS, Roles
+from .positions import token_axes
+from .rewriting import Form, LayerRewriter, Rewritten, Writer
+from .roles import BATCH
 
-_ON_THE_HOST = Site(Kind.FOLDED, notes=("the decoder works it out on the host before each step",))
-_PROBED_TOKENS = 3
-_LONGEST_PROBED = 1 << 18  # For a longer text the model's mask is used as it is.
+_ON_THE_HOST = Site(Kind.FOLDED, notes=("the decoder works it out on the host",))
 
 
 class _QuietAboutBuilds(Warner):
     def of_rebuilding(self, cause: str) -> None:
-        """A growing text leaves its earlier builds behind, and that is no fault of the user's."""
+        """A growing text leaves its earlier executables behind, and that is no fault of the user's."""
 
 
-class TokenSteps:
-    """A model's attention layers as one backend gets them, and the steps that have been compiled from them."""
-
-    def __init__(self, source: SourceGraph, roles: Roles, candidates: Candidates) -> None:
-        self.source, self.roles, self.candidates = source, roles, candidates
-        self.target = candidates.first.target or Target({})
-        graph, self.fusions = with_whole_attention(source.graph, self.target)
-        self.graph = Graph(source.graph.inputs, graph.nodes, graph.outputs)
-        self.layers = find_layers(self.graph, roles)
-        self._compiled: dict[tuple[Value, ...], TokenStep] = {}
-        self._lock = threading.Lock()
-
-    def up_to(self, max_length: int) -> "TokenStep":
-        """Raises `NoFixedCache`."""
-        masks = dict.fromkeys(layer.mask for layer in self.layers.values() if layer.mask is not None)
-        needed = tuple(mask for mask in masks if not self._hides_only_later_tokens(mask, max_length))
-        with self._lock:
-            if needed not in self._compiled:
-                self._compiled[needed] = TokenStep(self, needed)
-            return self._compiled[needed]
-
-    def _hides_only_later_tokens(self, mask: Value, max_length: int) -> bool:
-        """A sliding window, or a bias by distance, shows at one end of the text or the other."""
-        if max_length > _LONGEST_PROBED:
-            return False
-        graph = between(self.graph.nodes, self.graph.inputs, {"mask": mask})
-        names = {name for node in graph.nodes for name in node.dimension_names()}
-        if not graph.inputs.keys() <= self.roles.made.keys() - {self.roles.ids} or not names <= LENGTHS:
-            return False
-        host = HostGraph(graph, self.roles)
-        count = min(_PROBED_TOKENS if self.roles.takes_chunks else 1, max_length)
-        for past in (0, max_length - count):
-            try:
-                found = host.run(np.zeros(count, np.int64), past, {})["mask"]
-            except IndexError:  # The model has no embedding for such a position, which feeding it will report.
-                return False
-            if np.where(np.tri(count, past + count, past, bool), found, 0).any():
-                return False
-        return True
+def keeps_cache_on_host(backend: Backend) -> bool:
+    return backend.device == "cpu" and backend.name not in ("coreai", "coreml")
 
 
 class TokenStep:
-    def __init__(self, steps: TokenSteps, masks: tuple[Value, ...]) -> None:
-        self.roles, self.conditions = steps.roles, steps.source.conditions
-        self._fusions, self._written = steps.fusions, {node.origin for node in steps.source.graph.nodes}
-        self.backend = steps.candidates.first
-        self.writer, rewritten = _rewritten(steps, masks)
-        self.masks, self.cache = rewritten.masks, rewritten.cache
-        mask_names = [mask.of_model for mask in self.masks.values() if mask.of_model]
+    """Raises `NoFixedCache`. Only a step that `is_shared` takes several sequences."""
+
+    def __init__(self, analysis: Analysis, candidates: Candidates, is_shared: bool) -> None:
+        self.analysis, self.roles, self.backend = analysis, analysis.roles, candidates.first
+        self.scores_each_token = analysis.independence.scores_each_token
+        self.writer, rewritten = _rewritten(analysis, self.backend, Form(Writer.KERNEL, BATCH if is_shared else 1))
+        self.masks, self.cache, self.tables = rewritten.masks, rewritten.cache, rewritten.tables
+        self._rotations = rewritten.rotations
         # ONNX Runtime unpacks a row sooner than NumPy does, and has no delegate whose graph that would cut.
         unpacks_on_host = self.writer is not Writer.KERNEL or self.roles.vocabulary is None
-        host, given, step = split(rewritten.graph, self.roles, mask_names, unpacks_on_host)
-        self.host, self._on_host = HostGraph(host, self.roles), {node.origin for node in host.nodes}
-        self.graph = for_last_token(step, self.roles.logits)
-        tables = [n.input("cos") for n in self.graph.nodes if n.op == "_cached_attention" and "cos" in n.roles]
-        # The kernel looks up its own angles. The host checks every other lookup.
-        self.most_positions = min((table.sizes[0] for table in tables), default=math.inf)
-        warn, candidates = _QuietAboutBuilds(), steps.candidates
+        lookups, positions, given, step = split(rewritten.graph, self.roles, self.tables, unpacks_on_host)
+        self.lookups, self.positions = HostGraph(lookups, self.roles), HostGraph(positions, self.roles)
+        self.graph = for_last_tokens(step, self.roles.logits)
+        # Chunks of a graph for one token are shown to be right only where all that it reads has a row for each.
+        is_by_rows = None not in token_axes(self.positions).values() and all(m.is_plain for m in self.masks.values())
+        self.takes_chunks = self.roles.takes_chunks and (is_by_rows or not analysis.goes_token_by_token)
+        warn = _QuietAboutBuilds()
 
         def compiled(graph: Graph, candidates: Candidates) -> CompiledGraph:
-            return CompiledGraph(replace(steps.source, graph=graph, conditions={}), candidates, warn)
+            return CompiledGraph(replace(analysis.source, graph=graph, conditions={}), candidates, warn)
 
         # What the step reads of the user's inputs, as they are or computed.
         self.passed_on = {name: key for key, v in given.inputs.items() for name, o in given.outputs.items() if o is v}
@@ -109,37 +68,39 @@ class TokenStep:
             running = {
                 origin: site for origin, site in self.from_given.sites() if site.kind is not Kind.UNUSED
             } | running
-        return [(origin, self._site(origin, running)) for origin in sites]
+        hosts = self.lookups, self.positions, *(mask.host for mask in self.masks.values() if not mask.is_plain)
+        elsewhere = dict.fromkeys((node.origin for node in self.analysis.source.graph.nodes), Site(Kind.FOLDED))
+        elsewhere |= dict.fromkeys((node.origin for host in hosts for node in host.graph.nodes), _ON_THE_HOST)
+        return [(origin, self._site(origin, running) or elsewhere.get(origin, Site(Kind.UNUSED))) for origin in sites]
 
-    def _site(self, origin: Origin, running: Mapping[Origin, Site]) -> Site:
-        if (fusion := self._fusions.get(origin)) and (site := running.get(fusion.last)):
-            if site.backend is None or site.kind is Kind.FALLBACK:
-                return site
-            name = fusion.name.removeprefix("decoder_")
-            return site._replace(kind=Kind.FUSED if name in site.detail else Kind.REWRITTEN, detail=name)
-        if origin in running:
-            return running[origin]
-        return (
-            _ON_THE_HOST if origin in self._on_host else Site(Kind.FOLDED if origin in self._written else Kind.UNUSED)
-        )
+    def _site(self, origin: Origin, running: Mapping[Origin, Site]) -> Site | None:
+        fusion = self.analysis.fusions.get(origin)
+        last, name = (fusion.last, fusion.name.removeprefix("decoder_")) if fusion else (origin, "")
+        if last in self._rotations:
+            last, name = self._rotations[last], "attention"
+        if not name or (site := running.get(last)) is None:
+            return running.get(origin)
+        if site.backend is None or site.kind is Kind.FALLBACK:
+            return site
+        return site._replace(kind=Kind.FUSED if name in site.detail else Kind.REWRITTEN, detail=name)
 
 
-def _rewritten(steps: TokenSteps, masks: tuple[Value, ...]) -> tuple[Writer, Rewritten]:
-    def rewritten(writer: Writer) -> Rewritten:
-        return LayerRewriter(steps.layers, masks, steps.target, writer).rewritten(steps.graph, steps.roles.logits)
+def _rewritten(analysis: Analysis, backend: Backend, form: Form) -> tuple[Writer, Rewritten]:
+    def rewritten(form: Form) -> Rewritten:
+        return LayerRewriter(analysis.layers, analysis.masks, form).rewritten(analysis.graph, analysis.roles.logits)
 
-    if not masks and (kernel := steps.target.kernels.get("_cached_attention")):
-        try:
-            found = rewritten(Writer.KERNEL)
-        except ValidationError:  # Such as for heads that lie along the batch, or values of another width than keys.
-            pass
-        else:
+    kernel = analysis.target.kernels.get("_cached_attention")
+    if kernel is not None and all(mask.is_plain for mask in analysis.masks.values()):
+        for rotates in (False,) if analysis.goes_token_by_token else (True, False):
+            try:
+                found = rewritten(form._replace(rotates_in_kernel=rotates))
+            except ValidationError:  # Such as for values of another width than keys.
+                break
             if all(kernel.covers(node) for node in found.graph.nodes if node.op == "_cached_attention"):
                 return Writer.KERNEL, found
-    backend = steps.candidates.first
     # Core ML takes its inputs from the host, whatever it runs on.
     writer = Writer.GRAPH if backend.device == "gpu" and backend.name != "coreml" else Writer.HOST
-    return writer, rewritten(writer)
+    return writer, rewritten(form._replace(writer=writer))
 
 
 def _at_fixed_shapes(backend: Backend) -> Backend:

@@ -22,15 +22,15 @@ OVER_NOTHING = {
 }
 
 
-def with_sizes(option: Any, sizes: Mapping[str, int]) -> Any:
+def with_sizes(option: Any, sizes: Mapping[str, Any]) -> Any:
     """A shape or an option, with numbers for its dynamic dimensions."""
     if isinstance(option, tuple):
         return tuple(with_sizes(item, sizes) for item in option)
     return dims.evaluate(option, sizes) if isinstance(option, Expression) else option
 
 
-def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
-    """Build every node again with numbers. Inputs and outputs that turn out to be empty are left out."""
+def specialize(graph: Graph, sizes: Mapping[str, dims.Dim]) -> Graph:
+    """Build every node again with other sizes. Inputs and outputs that turn out to be empty are left out."""
     fixed = functools.partial(with_sizes, sizes=sizes)
     b = Rewriter()
     operands = {

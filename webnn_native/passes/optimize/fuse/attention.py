@@ -60,7 +60,9 @@ def _match(m: Matcher, node: Node, in_decoder: bool) -> MLOperand | None:
     b = m.b
     mask = functools.reduce(operator.add, scores.masks) if scores.masks else None
     alive = None
-    if guarded and mask is not None:
+    # A decoder checks for itself that each token attends to itself.
+    sees_itself = in_decoder and set() < dims.names_in(weights.shape[-2]) <= dims.names_in(weights.shape[-1])
+    if guarded and mask is not None and not sees_itself:
         # The guard zeroes the rows that are masked whole. The mask alone tells which, once for all layers.
         mask = b.reshape(mask, mask.shape or [1])
         highest = b.reduce_max(mask, axes=[len(mask.shape) - 1], keep_dimensions=True)

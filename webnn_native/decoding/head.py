@@ -1,4 +1,4 @@
-"""Computes logits for the last token alone. For a whole prompt they cost as much as a third of the layers."""
+"""Computes logits only for the tokens that need them. For a whole prompt they cost as much as a third of the layers."""
 
 from ..ir import dims
 from ..ir.graph import Graph, Node, Value
@@ -7,23 +7,25 @@ from ..passes.legalize.ranks import ELEMENTWISE
 from ..passes.rewriter import Rewriter
 from ..passes.specialize import specialize
 from .parts import between
-from .roles import NEW
+from .roles import NEW, SCORED
+
+SCORED_ROWS = "scored rows"  # An input whose length says how many there are.
 
 _MATMULS = frozenset({"gemm", "matmul", "_matmul_dynamic", "_matmul_integer", "_matmul_packed"})
 _ROW_BY_ROW = ELEMENTWISE | _MATMULS | {"cast", "dequantize_linear", "quantize_linear", "reshape", "_dynamic_quantize"}
 
 
-def for_last_token(graph: Graph, output: str) -> Graph:
-    """The graph with only the last row of `output`, as a vector."""
+def for_last_tokens(graph: Graph, output: str) -> Graph:
+    """The graph with `output` as a matrix: its last `SCORED` rows, or its only one."""
     logits = graph.outputs[output]
     b = Rewriter()
     for node in graph.nodes:
         b.keep(node)
     if (hidden := _input_of_head(graph, logits)) is not None:
         head = between(graph.nodes, {"hidden": hidden}, {output: logits})
-        fixed = specialize(head, {str(NEW): 1})
+        fixed = specialize(head, {str(NEW): SCORED})
         b.origin = next(node.origin for node in head.nodes if hidden in node.inputs)
-        part(b, b.operand(hidden), hidden.shape.index(NEW), NEW - 1, 1)
+        part(b, b.operand(hidden), hidden.shape.index(NEW), NEW - SCORED, SCORED)
         b.redirect_last((fixed.inputs["hidden"],))
         for node in fixed.nodes:
             b.keep(node)
@@ -31,8 +33,10 @@ def for_last_token(graph: Graph, output: str) -> Graph:
     b.origin = next(node.origin for node in reversed(b.nodes) if logits in node.outputs)
     count, width = dims.product(logits.shape[:-1]), logits.shape[-1]
     rows = b.reshape(b.operand(logits), [count, width])
-    last = b.reshape(rows if count == 1 else part(b, rows, 0, count - 1, 1), [width])
-    return between(b.nodes, graph.inputs, {**graph.outputs, output: last._value})
+    last = rows if count in (1, SCORED) else part(b, rows, 0, count - SCORED, SCORED)
+    scored = between(b.nodes, graph.inputs, {**graph.outputs, output: last._value})
+    told = {} if count == 1 else {SCORED_ROWS: Value((SCORED,), "float32")}
+    return Graph({**scored.inputs, **told}, scored.nodes, scored.outputs)
 
 
 def _input_of_head(graph: Graph, logits: Value) -> Value | None:
