@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from .context import MLContext, create_context
 from .errors import NotSupportedError
 from .importers import hub
+from .importers.checkpoint import layout
 from .model import Model
 from .model import _unpickle as _unpickle  # Stored pickles name it here too.
 from .ops.call import Call
@@ -27,10 +28,11 @@ def load(
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Model:
-    """Load an ONNX or TFLite model, to run on `context` (a default one, if None).
+    """Load an ONNX or TFLite model or a language model's checkpoint, to run on `context` (a default one, if None).
 
-    `source` is the path of an `.onnx` or `.tflite` file, its bytes, an `onnx.ModelProto`, or
-    `"hf://OWNER/REPO[@REVISION][/FILE]"` for a model on the Hugging Face Hub. `dims` fixes dynamic dimensions.
+    `source` is the path of an `.onnx` or `.tflite` file, its bytes, an `onnx.ModelProto`, the path of a `.gguf` file
+    or of a folder with `config.json` and safetensors, or `"hf://OWNER/REPO[@REVISION][/FILE]"` for a model on the
+    Hugging Face Hub. `dims` fixes dynamic dimensions.
     `outputs` may name inner values, which cuts off the rest of the model.
 
     Raises `OperationError` for what is not a readable model, and `NotSupportedError`, which lists every operator in
@@ -73,7 +75,7 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     """The file that `load` reads for a name. One on the hub is downloaded first."""
     if isinstance(name, str) and name.startswith(hub.SCHEME):
         return hub.download_model(hub.HubName.parse(name))
-    return Path(name).absolute()
+    return layout.local_model(Path(name).absolute())
 
 
 def serialized(model: onnx.ModelProto) -> bytes:

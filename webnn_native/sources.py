@@ -1,11 +1,11 @@
 """Opens a model's file or bytes with the importer for its format."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .cache.sources import remembered_source
-from .importers.formats import is_tflite
+from .importers.formats import is_gguf, is_tflite
 from .importers.source import Source
 from .owner import Owner
 
@@ -28,7 +28,7 @@ def open_source(
 
 
 def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: bool) -> Source:
-    if not only_onnx and _is_tflite(model):
+    if not only_onnx and _has_format(model, is_tflite, ".tflite"):
         from .importers.tflite.source import TfliteSource
 
         return TfliteSource(model, outputs)
@@ -39,16 +39,16 @@ def _read_source(model: Path | bytes, outputs: Sequence[str] | None, only_onnx: 
 
 
 def _is_checkpoint(model: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        return model.is_dir()
+    with contextlib.suppress(OSError):
+        return model.is_dir() or _has_format(model, is_gguf, ".gguf")
     return False
 
 
-def _is_tflite(model: Path | bytes) -> bool:
+def _has_format(model: Path | bytes, starts_so: Callable[[bytes], bool], suffix: str) -> bool:
     """By its content. The suffix only decides which importer says what is wrong with a file that is not a model."""
     if isinstance(model, bytes):
-        return is_tflite(model)
+        return starts_so(model)
     with contextlib.suppress(OSError, ValueError), model.open("rb") as file:
-        if is_tflite(file.read(8)):
+        if starts_so(file.read(8)):
             return True
-    return model.suffix.lower() == ".tflite"
+    return model.suffix.lower() == suffix

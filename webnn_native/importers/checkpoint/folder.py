@@ -8,7 +8,7 @@ from ...file_changes import stamps_of
 from ..safetensors import TYPES, load_weights
 from .checkpoint import Checkpoint
 from .families import family_of
-from .layout import CONFIG, INDEX, WEIGHTS, shards_in, why_no_weights
+from .layout import CONFIG, INDEX, WEIGHTS, files_in, shards_in, why_no_weights
 from .mapped_file import MappedFile
 from .settings import Settings, read_json
 from .tensors import Tensor, Tensors
@@ -31,6 +31,8 @@ def read_config(folder: Path) -> Settings:
 
 def read_folder(folder: Path) -> Checkpoint:
     stamps = stamps_of([folder / CONFIG])
+    if not (folder / CONFIG).exists():
+        raise OperationError(f"{folder} {why_no_weights(files_in(folder))}")
     config = read_config(folder)
     if (folder / WEIGHTS).exists():
         names = [WEIGHTS]
@@ -38,7 +40,7 @@ def read_folder(folder: Path) -> Checkpoint:
         stamps |= stamps_of([folder / INDEX])
         names = shards_in(folder / INDEX)
     else:
-        raise OperationError(f"{folder} {why_no_weights([file.name for file in folder.iterdir()])}")
+        raise OperationError(f"{folder} {why_no_weights(files_in(folder))}")
     found: dict[str, Tensor] = {}
     stored_names: dict[str, str] = {}
     for file in (MappedFile(folder / name) for name in names):

@@ -98,7 +98,7 @@ class GraphWriter:
         b, width = self.b, self._model.heads.width
         x = b.reshape(x, (self._batch, self._length, x.shape[2] // width, width), label=f"{name}_heads")
         x = b.transpose(self._norm(x, norm, f"{name}_norm"), permutation=(0, 2, 1, 3), label=f"{name}_heads")
-        tables = rope and self._rotary_tables(rope)
+        tables = None if rope is None else self._rotary_tables(rope)
         b.label = f"{name}_rotary"
         return x if tables is None else b._rotary(x, *tables)
 

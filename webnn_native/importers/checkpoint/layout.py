@@ -1,5 +1,6 @@
 """The files that a checkpoint is made of."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -54,6 +55,21 @@ def exported_model(files: Collection[str], is_complete: bool = True) -> str | No
     if len(models) == 1 and (is_complete or not PurePosixPath(models[0]).name.startswith("model_")):
         return models[0]
     return None
+
+
+def local_model(path: Path) -> Path:
+    """What a path stands for. A folder is its checkpoint, whatever was exported into it, or else its only model."""
+    with contextlib.suppress(OSError):  # Opening it says what is wrong.
+        if path.name in ENTRANCES and path.with_name(CONFIG).is_file():
+            return path.parent
+        if path.is_dir() and {WEIGHTS, INDEX}.isdisjoint(files := files_in(path)):
+            models = [exported] if (exported := exported_model(files)) else models_among(files)
+            return path / models[0] if len(models) == 1 else path
+    return path
+
+
+def files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for pattern in ("*", "onnx/*") for file in folder.glob(pattern)]
 
 
 def why_no_weights(files: Collection[str]) -> str:

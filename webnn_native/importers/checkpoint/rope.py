@@ -126,7 +126,8 @@ def _longrope(rope: Settings, plain: _Unscaled) -> Rope:
         plain.frequencies / np.array(rope.numbers(name, len(plain.frequencies)), np.float32)
         for name in ("short_factor", "long_factor")
     )
-    return Rope(short, rope.number("attention_factor", amplitude), plain.trained_length, long)
+    amplitude = rope.number("attention_factor", amplitude)
+    return Rope(short, amplitude) if np.array_equal(short, long) else Rope(short, amplitude, plain.trained_length, long)
 
 
 def _blended(frequencies: Array, factor: float, slowed: Array) -> Array:

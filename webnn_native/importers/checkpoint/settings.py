@@ -49,6 +49,14 @@ class Settings:
         """A null stays null, as in transformers, where it may mean something other than the default."""
         return Settings(self.path, {**defaults, **self._values}, self._prefix)
 
+    def with_prefix(self, prefix: str) -> Settings:
+        """Those whose names start with it, by the rest of their names."""
+        values = {name.removeprefix(prefix): value for name, value in self._values.items() if name.startswith(prefix)}
+        return Settings(self.path, values, self._prefix + prefix)
+
+    def is_list(self, name: str) -> bool:
+        return isinstance(self._values.get(name), list)
+
     def __contains__(self, name: str) -> bool:
         return self._values.get(name) is not None
 

@@ -10,6 +10,7 @@ from ..builder import ImportBuilder
 from ..source import Declared, Source
 from .families import read_transformer
 from .folder import read_folder
+from .gguf_model import read_gguf
 from .layers import CACHE_PARTS, GraphWriter
 
 _BATCH, _LENGTH, _PAST, _TOTAL = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
@@ -19,7 +20,7 @@ class CheckpointSource(Source):
     """`path` is a folder with `config.json`, or a GGUF file."""
 
     def __init__(self, path: Path, outputs: Sequence[str] | None = None) -> None:
-        checkpoint = read_folder(path)
+        checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
         self._model = model = read_transformer(checkpoint)
         (vocabulary, width), layers = model.embedding.shape, len(model.layers)
 

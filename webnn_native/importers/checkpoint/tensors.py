@@ -40,6 +40,7 @@ class Tensor:
     is_transposed: bool = False
     row_order: tuple[int, ...] = ()  # Where each row of a group is stored, if the rows of each group are shuffled.
     columns: tuple[int, int] | None = None  # The first stored column and how many, if it is not all of them.
+    addend: float = 0.0  # The values of a vector are the stored ones plus this.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,10 +134,14 @@ class Tensors:
         return tensor
 
     def vector(self, name: str, size: int) -> Array:
-        return np.array(self.take(name, size).floats.array())
+        tensor = self.take(name, size)
+        return tensor.floats.array() + np.float32(tensor.addend)
+
+    def unused(self) -> list[str]:
+        return [name for name in self._found if name not in self._used]
 
     def check_all_used(self) -> None:
-        if unused := [self._stored_names[name] for name in self._found if name not in self._used]:
+        if unused := [self._stored_names[name] for name in self.unused()]:
             more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
             raise NotSupportedError(
                 f"{self._path} has the tensors {unused[:_NAMES_SHOWN]}{more}, which a model of its family and settings "

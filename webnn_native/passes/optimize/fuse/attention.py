@@ -15,6 +15,7 @@ from .matcher import Matcher, orders, scalar
 # Adding a score to a number as low as this leaves it as it is, so choosing it and adding it are the same.
 _SWAMPS_ANY_SCORE = -1e30
 _HIDES_A_SCORE = -1e4  # Beside a score that is not hidden, its weight is 0 either way.
+_LEAST_SCALE, _GREATEST_SCALE = 1e-6, 1e4  # A kernel takes a scale of 0 to mean its default.
 _MAX_STEPS = 8
 
 
@@ -31,7 +32,31 @@ def attention(m: Matcher, node: Node) -> MLOperand | None:
 
 def decoder_attention(m: Matcher, node: Node) -> MLOperand | None:
     """Also with a softmax in a wider type, or a milder number for hidden scores, since no row is hidden whole."""
-    return _match(m, node, in_decoder=True)
+    return _match(m, node, in_decoder=True) or _with_heads_in_rows(m, node)
+
+
+def _with_heads_in_rows(m: Matcher, node: Node) -> MLOperand | None:
+    """As `attend` writes it into saved models: the query heads that share a key head are more rows in the matmuls."""
+    chain, value = [], node.inputs[0]
+    for op in ("reshape", "softmax", "add", "reshape", "matmul", "reshape"):
+        if (maker := m.made_only_for_this_by(value, op)) is None or maker.inputs[0].rank != 4:
+            return None
+        chain.append(maker)
+        value = maker.inputs[0]
+    _, softmax, masked, apart, scores, grouped = chain
+    turned_key, values, (batch, heads, length, _) = scores.inputs[1], node.inputs[1], value.shape
+    shapes = {x.shape[:-2] for x in (grouped.outputs[0], turned_key, values)}
+    if len(shapes) > 1 or values.shape[0] != batch or not all(isinstance(n, int) for n in (heads, values.shape[1])):
+        return None
+    is_by_head = softmax.inputs[0].shape == apart.outputs[0].shape == (batch, heads, length, turned_key.shape[3])
+    is_regrouped = scores.outputs[0].shape == node.inputs[0].shape and value.shape[3] == turned_key.shape[2]
+    if not (is_by_head and is_regrouped) or dims.number(heads) % dims.number(values.shape[1]):
+        return None
+    query, scale = _unscaled(m, value)
+    if softmax.options["axis"] != 3 or not _LEAST_SCALE < abs(scale) < _GREATEST_SCALE:
+        return None
+    result = _attention(m, query, turned_key, values, scale, m.operand(masked.inputs[1]))
+    return m.b.reshape(result, node.outputs[0].shape)
 
 
 def _match(m: Matcher, node: Node, in_decoder: bool) -> MLOperand | None:
@@ -54,7 +79,7 @@ def _match(m: Matcher, node: Node, in_decoder: bool) -> MLOperand | None:
     query, query_scale = _unscaled(m, query)
     turned_key, key_scale = _unscaled(m, turned_key)
     scale = scores.scale * query_scale * key_scale
-    if not 1e-6 < abs(scale) < 1e4:  # A kernel takes a scale of 0 to mean its default.
+    if not _LEAST_SCALE < abs(scale) < _GREATEST_SCALE:
         return None
 
     b = m.b
