@@ -37,6 +37,16 @@ CONSTANTS = {
 }
 
 
+def _tables(name, angles):
+    cos, sin = (f"float[{len(angles)}, 8] {{{', '.join(map(str, f(angles).flat))}}}" for f in (np.cos, np.sin))
+    return f"""{name} () => (float[{len(angles)}, 8] {name}_cos, float[{len(angles)}, 8] {name}_sin)
+        {{ {name}_cos = Constant<value = {cos}>() {name}_sin = Constant<value = {sin}>() }}"""
+
+
+_CHOICE_OF_TABLES = f"""is_long = Greater(width, five) chosen_cos, chosen_sin = If<
+    then_branch = {_tables("long", ANGLES[:64] / 3)}, else_branch = {_tables("short", ANGLES[:5])}>(is_long)\n"""
+
+
 def _cache(prefix, length, width="16", slots=SLOTS):
     return ", ".join(f'float[batch, 2, {length}, {width}] "{prefix}.{slot}"' for slot in slots)
 
@@ -142,16 +152,17 @@ def merged(folder):
     )
 
 
-def from_genai(folder, window=-1):
+def from_genai(folder, window=-1, tables="cosines, sines"):
     """As onnxruntime-genai writes it: GroupQueryAttention, and a head size that is only a name."""
     text = """sums = ReduceSum<keepdims=0>(attention_mask, first) ends = Sub(sums, one) lengths = Cast<to=6>(ends)
         size = Shape(attention_mask) width = Gather(size, one) total = Cast<to=6>(width)
         x0 = Gather(embedding, input_ids)\n"""
+    text += _CHOICE_OF_TABLES * ("chosen" in tables)
     for n in range(LAYERS):
         text += f"""q{n} = MatMul(x{n}, wq{n}) k{n} = MatMul(x{n}, wk{n}) v{n} = MatMul(x{n}, wv{n})
             a{n}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention<num_heads=4,
                 kv_num_heads=2, do_rotary=1, local_window_size={window}>(q{n}, k{n}, v{n}, "past_key_values.{n}.key",
-                "past_key_values.{n}.value", lengths, total, cosines, sines)
+                "past_key_values.{n}.value", lengths, total, {tables})
             o{n} = MatMul(a{n}, wo{n}) x{n + 1} = Add(x{n}, o{n})\n"""
     return _save(
         folder,
@@ -160,6 +171,47 @@ def from_genai(folder, window=-1):
             => (float[batch, new, {VOCABULARY}] logits, {_cache("present", "length", "kv_cache_dim")})
             {{ {text} logits = MatMul(x{LAYERS}, head) }}""",
     )
+
+
+def with_long_rope(folder):
+    """Past five tokens, all positions turn by other angles."""
+    return from_genai(folder, tables="chosen_cos, chosen_sin")
+
+
+def written_with(folder, hides="Identity(later)", between=lambda n: f"x{n + 1} = Tanh(y{n})", inputs="", outputs=""):
+    layers = _layers("past_key_values", "present", "Add({}, mask)", hides, between)
+    return _save(
+        folder,
+        f"""decoder (int64[batch, new] input_ids, {_cache("past_key_values", "past")}{inputs})
+            => (float[batch, new, {VOCABULARY}] logits, {_cache("present", "total")}{outputs})
+            {{ {layers} logits = MatMul(x{LAYERS}, head) }}""",
+    )
+
+
+def with_prefix(folder):
+    """Its first six tokens all see one another."""
+    return written_with(folder, "And(later, past_prefix) past_prefix = Greater(key_at, five)")
+
+
+def with_running_sum(folder):
+    """A recurrent state beside the cache."""
+
+    def between(n):
+        carried = """sums = CumSum(y0, one) whole = Add(sums, "past.0.sum") x1 = Tanh(whole)
+            own = ReduceSum(y0, first) "present.0.sum" = Add(own, "past.0.sum")"""
+        return f"x{n + 1} = Tanh(y{n})" if n else carried
+
+    return written_with(
+        folder,
+        between=between,
+        inputs=', float[batch, 1, 64] "past.0.sum"',
+        outputs=', float[batch, 1, 64] "present.0.sum"',
+    )
+
+
+def mixing_tokens(folder):
+    """What a token gives depends on the others in its run."""
+    return written_with(folder, between=lambda n: f"mean{n} = ReduceMean(y{n}, first) x{n + 1} = Sub(y{n}, mean{n})")
 
 
 def in_float16(path):
@@ -193,7 +245,7 @@ def baseline_logits(path, ids, inputs=None):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     known = {"input_ids": [ids], "attention_mask": [[1] * len(ids)], "use_cache_branch": [False], **(inputs or {})}
-    empty = np.zeros((1, 2, 0, 16), np.float32)
+    known["past.0.sum"], empty = np.zeros((1, 1, 64), np.float32), np.zeros((1, 2, 0, 16), np.float32)
     return session.run(["logits"], {i.name: np.asarray(known.get(i.name, empty)) for i in session.get_inputs()})[0][0]
 
 

@@ -21,6 +21,7 @@ from .lowering import Lowerer, check_constant_size
 from .node import Invalid, OnnxNode, TooLarge, Unsupported, read_stored
 from .partition import with_inner
 from .recorder import Recorder
+from .rotary_choice import chooses_rotary_tables, chosen_table
 from .tensors import Tensor, type_proto
 
 # A loop's body is translated again until its shapes settle, so each level may double the work. Deeper ones run whole
@@ -206,6 +207,8 @@ class Translator:
 
     def _control_flow(self, n: OnnxNode, scope: _Scope) -> _Results:
         known = n.tensor(0) if n.op == "If" and n.tensor(0).decided_by is not None else None
+        if known is not None and not (known.is_constant or known.decided_by) and (tables := self._tables(n, scope)):
+            return tables
         if known is not None and (known.is_constant or known.decided_by or not self._takes_from_names(n)):
             if (flag := n.numbers(0)).size != 1:
                 raise Invalid(f"its condition has {flag.size} elements")
@@ -226,6 +229,18 @@ class Translator:
             raise
         except ValidationError:  # A body need not work at these shapes, if it never runs at them.
             raise whole from None
+
+    def _tables(self, n: OnnxNode, scope: _Scope) -> _Results:
+        """The results of an `If` that chooses rotary tables by a length, and none for any other.
+
+        With a host the branch stays, since it reads only one of the tables.
+        """
+        is_inner = not scope.depth and self._file.outputs.keys().isdisjoint(n.outputs)
+        if self._host is not None or not is_inner or not chooses_rotary_tables(n, self._file.nodes):
+            return ()
+        sides = [self._subgraph(n.attribute(name), [], scope) for name in ("then_branch", "else_branch")]
+        tables = [chosen_table(n, pair) for pair in zip(*sides)]
+        return tables if len(tables) == len(n.outputs) and None not in tables else ()
 
     def _subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Tensor], scope: _Scope) -> _Results:
         stored, names = self._file.node_tensors, [info.name for info in graph.output]
