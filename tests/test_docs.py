@@ -11,6 +11,7 @@ from webnn_native.importers import hub
 
 from . import operator_page
 from .decoding import models as decoders
+from .generate import models as language_models
 from .helpers import noise, save_sentence_encoder, save_small_model
 
 ROOT = Path(__file__).parent.parent
@@ -36,7 +37,13 @@ def files_of_the_reader(tmp_path, monkeypatch):
     save_small_model(tmp_path / "model.onnx")
     Path("examples").mkdir()
     np.savez("examples/0.npz", x=noise(8, 4))
-    monkeypatch.setattr(hub, "download_model", lambda _: save_sentence_encoder(tmp_path / "from-the-hub.onnx"))
+
+    def download(name):
+        if "Instruct" in name.repository:
+            return language_models.save_checkpoint(tmp_path / "chat", length=1024)
+        return save_sentence_encoder(tmp_path / "from-the-hub.onnx")
+
+    monkeypatch.setattr(hub, "download_model", download)
 
 
 @each_page

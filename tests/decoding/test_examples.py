@@ -1,4 +1,4 @@
-"""The two examples of decoding, on tiny models. Their exports need PyTorch and the hub, and do not run here."""
+"""The example of transcription, on a tiny model. Its export needs PyTorch and the hub, and does not run here."""
 
 import json
 import re
@@ -41,14 +41,6 @@ def write_wav(path, sound, rate, width, channels):
 
 def tone(rate):
     return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
-
-
-def test_generate_text(example, tmp_path, tokenizer, capsys):
-    path = models.written_out(tmp_path)
-    example("generate_text.py", path, tokenizer, "--prompt", "w3 w4", "--tokens", 5)["main"]()
-    greedy, *_, sampled = map(tokens_in, capsys.readouterr().out.splitlines())
-    models.assert_greedy(path, [3, 4], greedy[2:])
-    assert len(greedy) == len(sampled) == 7
 
 
 @pytest.mark.parametrize(("rate", "width", "channels"), [(16000, 2, 1), (8000, 1, 1), (44100, 3, 2), (48000, 4, 2)])

@@ -44,6 +44,11 @@ class Sequences:
         sites, note = self._engines[0].sites() if self._engines else [], self._factory.note
         return Placement((origin, site.noting(note) if note else site) for origin, site in sites)
 
+    @property
+    def vocabulary(self) -> int | None:
+        """How many tokens the model scores, if it declares that."""
+        return self._roles.vocabulary
+
     def tokens(self, slot: int) -> Sequence[int]:
         return self._tokens[slot]
 

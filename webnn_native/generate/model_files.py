@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -11,11 +12,15 @@ from typing import Any, NamedTuple
 
 from ..errors import OperationError, ValidationError
 from ..importers import hub
+from ..importers.checkpoint.gguf_file import read_metadata
+from ..importers.formats import is_gguf
 from ..model import Model
 
 TOKENIZER = "tokenizer.json"
 CONFIGURATIONS = ("generation_config.json", "genai_config.json", "config.json")
-_FROM_THE_HUB = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", *CONFIGURATIONS)
+TOKENIZER_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # The second is newer, and wins.
+MAX_FILE_BYTES = 256 << 20
+_FROM_THE_HUB = (TOKENIZER, *TOKENIZER_SETTINGS, "chat_template.*", *CONFIGURATIONS)
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
 
 TokenizerName = str | os.PathLike[str] | None
@@ -25,26 +30,26 @@ class ModelFiles(NamedTuple):
     """What one source has: a GGUF file's keys, or the files of some folders."""
 
     tokenizer: Path | None = None  # A tokenizer.json, whose settings lie beside it, or the GGUF file.
-    configuration: Path | None = None  # The folder with the `CONFIGURATIONS`.
+    folders: tuple[Path, ...] = ()  # Those with the `CONFIGURATIONS`, the nearest first.
     gguf: Mapping[str, Any] | None = None
 
     def beside_tokenizer(self, name: str) -> Path | None:
-        return None if self.tokenizer is None or self.gguf else self.tokenizer.with_name(name)
+        return None if self.tokenizer is None or self.gguf is not None else self.tokenizer.parent / name
 
     def tokenizer_settings(self) -> dict[str, Any]:
-        """Older checkpoints name their special tokens in a file of their own."""
-        older, newer = (
-            read_json(self.beside_tokenizer(n)) for n in ("special_tokens_map.json", "tokenizer_config.json")
-        )
+        older, newer = (read_json(self.beside_tokenizer(name)) for name in TOKENIZER_SETTINGS)
         return older | {key: value for key, value in newer.items() if value is not None}
 
-    def read_configuration(self, name: str) -> dict[str, Any]:
-        try:
-            return read_json(self.configuration and self.configuration / name)
-        except OperationError:
-            if name != "config.json":
-                raise
-            return {}  # It may be any program's.
+    def configurations(self, name: str) -> list[dict[str, Any]]:
+        """What the files of this name hold."""
+        found = []
+        for path in filter(Path.is_file, (folder / name for folder in self.folders)):
+            try:
+                found.append(read_json(path))
+            except OperationError:
+                if name != "config.json":  # That may be any program's.
+                    raise
+        return found
 
 
 def find_files(model: Model, tokenizer: TokenizerName = None) -> list[ModelFiles]:
@@ -63,7 +68,11 @@ def find_files(model: Model, tokenizer: TokenizerName = None) -> list[ModelFiles
 def read_text(path: Path | None) -> str | None:
     """None if there is no such file."""
     try:
-        return path.read_text("utf-8-sig") if path is not None and path.is_file() else None
+        if path is None or not path.is_file():
+            return None
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise OperationError(f"cannot read {path}: {error}") from error
 
@@ -81,11 +90,23 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 def _of_model(path: Path) -> ModelFiles:
     """On the hub, and so in its clones, a model may lie in onnx/ with the rest above it."""
+    if (keys := _gguf_keys(path)) and "tokenizer.ggml.tokens" in keys:
+        return ModelFiles(path, gguf=keys)
     own = path if path.is_dir() else path.parent
-    tokenizer = next(filter(Path.is_file, (folder / TOKENIZER for folder in (own, own.parent))), None)
-    folders = (own,) if tokenizer and tokenizer.parent == own else (own, own.parent)
-    configured = (folder for folder in folders if any((folder / name).is_file() for name in CONFIGURATIONS))
-    return ModelFiles(tokenizer, next(configured, None))
+    above = Path(os.path.normpath(own / os.pardir))
+    tokenizer = next(filter(Path.is_file, (folder / TOKENIZER for folder in (own, above))), None)
+    is_configured = any((own / name).is_file() for name in CONFIGURATIONS)
+    stands_alone = tokenizer.parent == own if tokenizer else is_configured
+    return ModelFiles(tokenizer, (own,) if stands_alone else (own, above))
+
+
+def _gguf_keys(path: Path) -> dict[str, Any] | None:
+    head = b""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(64)
+    return read_metadata(path) if is_gguf(head) else None
 
 
 def _named(name: object) -> ModelFiles:
@@ -99,7 +120,9 @@ def _named(name: object) -> ModelFiles:
             path = _download(hub.HubName.parse(hub.SCHEME + name))
     if path.is_dir():
         path /= TOKENIZER
-    return ModelFiles(path, path.parent)
+    if (keys := _gguf_keys(path)) is not None:
+        return ModelFiles(path, gguf=keys)
+    return ModelFiles(path, (path.parent,))
 
 
 def _download(name: hub.HubName) -> Path:

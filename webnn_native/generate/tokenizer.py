@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import OperationError
 from ..model import Model
+from .gguf_tokenizer import describe_tokenizer
 from .model_files import ModelFiles, TokenizerName, find_files, read_text
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -59,7 +60,7 @@ class Tokenizer:
         return ids[1:] if is_doubled else ids
 
     def id_of(self, token: str) -> int | None:
-        return self._tokenizer.token_to_id(token)
+        return self._tokenizer.token_to_id(token.encode(errors="replace").decode())
 
     def spelling(self, token: int) -> str | None:
         """As the vocabulary has it. A model may have more logits than there are tokens."""
@@ -94,6 +95,8 @@ def find_tokenizer(model: Model, tokenizer: TokenizerName = None) -> Tokenizer:
 
 def tokenizer_in(files: ModelFiles) -> Tokenizer:
     assert files.tokenizer is not None
+    if files.gguf is not None:
+        return Tokenizer(json.dumps(describe_tokenizer(files.gguf, files.tokenizer)), files.tokenizer)
     return read_tokenizer(files.tokenizer, files.tokenizer_settings().get("added_tokens_decoder"))
 
 

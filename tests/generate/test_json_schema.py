@@ -1,0 +1,101 @@
+"""`json_schema`. The model's weights are random, so only the mask makes its text JSON."""
+
+import functools
+import json
+import random
+
+import pytest
+
+import webnn_native as webnn
+
+from . import models
+from .damage import damaged
+from .test_tokenizers import SENTENCEPIECE
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "the name": {"type": "string", "maxLength": 4},
+        "age": {"type": "integer", "minimum": 3, "maximum": 90},
+        "café": {"type": "array", "items": {"$ref": "#/$defs/kind"}, "maxItems": 2},
+    },
+    "required": ["the name", "age", "café"],
+    "additionalProperties": False,
+    "$defs": {"kind": {"enum": ["日本", "</s>", None]}},
+}
+
+
+def assert_fits(text):
+    found = json.loads(text)
+    assert list(found) == SCHEMA["required"]
+    assert len(found["the name"]) <= 4
+    assert 3 <= found["age"] <= 90
+    assert set(found["café"]) <= {"日本", "</s>", None}
+
+
+def test_the_text_fits(chat):
+    prompts = ["a", "the", [{"role": "user", "content": "Who?"}]]
+    for seed in range(8):
+        options = {"json_schema": json.dumps(SCHEMA) if seed % 2 else SCHEMA, "temperature": seed / 4, "seed": seed}
+        texts = chat.generate_batch(prompts, **options)
+        assert texts == ["".join(chat.stream(prompt, **options)) for prompt in prompts]
+        for text in texts:
+            assert_fits(text)
+
+
+def test_with_sentencepiece(model, tmp_path):
+    chat = webnn.LanguageModel(model, tokenizer=models.save_gguf(tmp_path / "t.gguf", SENTENCEPIECE))
+    for seed in range(4):
+        assert_fits(chat.generate("abc", json_schema=SCHEMA, temperature=1, seed=seed))
+
+
+def test_a_number_ends_at_an_end_token(chat):
+    schema = {"type": "integer", "minimum": 1, "maximum": 999}
+    lengths = {len(str(json.loads(chat.generate("a", json_schema=schema, temperature=9, seed=n)))) for n in range(40)}
+    assert lengths == {1, 2, 3}
+
+
+def test_json_that_is_cut_short_is_an_error(chat, model):
+    assert chat.generate("a", json_schema={"const": 7}, max_new_tokens=1) == "7"
+    for count in (0, 5):
+        with pytest.raises(webnn.OperationError, match="raise max_new_tokens"):
+            chat.generate("a", json_schema=SCHEMA, max_new_tokens=count)
+    with pytest.raises(webnn.OperationError, match="raise max_length"):
+        list(webnn.LanguageModel(model, max_length=9).stream("a", json_schema=SCHEMA))
+    with pytest.raises(webnn.OperationError, match="a stop string"):
+        chat.generate("a", json_schema=SCHEMA, stop="age")
+
+
+def nested(count, wrap):
+    return functools.reduce(lambda inner, _: wrap(inner), range(count), {})
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ("{", "not JSON"),
+        ({"const": {1}}, "not JSON"),
+        (False, "cannot be used"),
+        ({"type": "text"}, "cannot be used"),
+        ({"$ref": "other.json"}, "cannot be used"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be used"),
+        (nested(5000, lambda inner: {"items": inner}), "at most"),
+        (nested(40, lambda inner: {"anyOf": [inner, inner]}), "at most"),
+        ("[" * 10**5, "at most"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "schema",
+)
+def test_a_bad_schema_is_refused_before_the_first_piece(chat, schema, message):
+    with pytest.raises(ValueError, match=message):
+        chat.stream("a", json_schema=schema)
+
+
+def test_a_damaged_schema_gives_json_or_an_error_of_ours(chat):
+    rng, texts = random.Random(0), []
+    for _ in range(80):
+        try:
+            texts.append(chat.generate("a", json_schema=damaged(SCHEMA, rng), max_new_tokens=70))
+        except (TypeError, ValueError, webnn.OperationError) as error:
+            assert "json" in str(error).lower()
+    assert len(list(map(json.loads, texts))) > 5

@@ -1,0 +1,147 @@
+"""Keeps a text to JSON that fits a schema, by llguidance's masks of the tokens that may come next."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from ..errors import OperationError, ValidationError
+from ..ir.data_types import Array
+from .tokenizer import Tokenizer
+
+MAX_CHARACTERS = 1 << 18
+MAX_DEPTH = 100
+
+# With free white space a model can go on adding it for ever. The last two would let a schema's own options loosen it.
+_FORM: Any = {
+    "whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": ",
+    "lenient": False, "coerce_one_of": False,
+}  # fmt: skip
+_SPECIAL = b"\xff"  # Begins the bytes of a token that is no text.
+
+
+class Vocabulary:
+    """The tokens as llguidance takes them. They have the bytes that the detokenizer gives, whatever the tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
+        self._ends = sorted(ends)
+        self._native = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(_Pieces(tokenizer, ends)), slices=llguidance.LLTokenizer.json_slices()
+        )
+
+    def constraint(self, schema: object) -> JsonConstraint:
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_text(schema), overrides=_FORM)
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise ValueError(f"json_schema cannot be used: {_reason(matcher)}")
+        return JsonConstraint(matcher, self._ends, self._native.eos_token)
+
+
+class JsonConstraint:
+    def __init__(self, matcher: llguidance.LLMatcher, ends: list[int], size: int) -> None:
+        self._matcher, self._ends, self._size = matcher, ends, size
+
+    def copy(self) -> JsonConstraint:
+        return JsonConstraint(self._matcher.deep_copy(), self._ends, self._size)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the text may end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has to."""
+        return self._matcher.is_stopped()
+
+    def masked(self, logits: Array) -> Array:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        is_allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        is_allowed[self._size :] = False
+        if self.is_valid:
+            is_allowed[[token for token in self._ends if token < len(logits)]] = True
+        if not is_allowed.any():
+            raise OperationError("the model has no token with which the JSON could go on to fit json_schema")
+        return np.where(is_allowed, logits, -np.inf)
+
+    def add(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise OperationError(f"the JSON cannot go on to fit json_schema: {_reason(self._matcher)}")
+
+
+class _Pieces:
+    """What `TokenizerWrapper` reads. Its end token is an extra one, since a model may have several or none."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, tokenizer.size
+        texts = [token for token in range(tokenizer.size) if token not in ends and tokenizer.has_text(token)]
+        self.tokens = [_SPECIAL + b"<[%d]>" % token for token in range(tokenizer.size + 1)]
+        before = tokenizer.id_of("a")
+        for token in texts:
+            self.tokens[token] = tokenizer.bytes_of(token, token if before is None else before) or self.tokens[token]
+        self._by_bytes = {self.tokens[token]: token for token in texts}
+        self._longest = max(map(len, self._by_bytes), default=0)
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        """The tokens of a part that the schema fixes. It is inside a text, so it must not gain a space."""
+        data = text.encode() if isinstance(text, str) else text
+        with contextlib.suppress(ValueError):
+            ids = self._tokenizer.encode(data.decode(), add_special_tokens=False)
+            if b"".join(self.tokens[token] for token in ids) == data:
+                return ids
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(start + self._longest, len(data)), start, -1)
+            if (end := next((end for end in ends if data[start:end] in self._by_bytes), None)) is None:
+                break
+            ids.append(self._by_bytes[data[start:end]])
+            start = end
+        return ids
+
+
+def _as_text(schema: object) -> str:
+    too_large = ValueError(f"json_schema may have {MAX_CHARACTERS} characters, and be nested {MAX_DEPTH} deep, at most")
+    if isinstance(schema, str):
+        if len(schema) > MAX_CHARACTERS:
+            raise too_large
+        try:
+            schema = json.loads(schema.removeprefix("\N{BYTE ORDER MARK}"))
+        except RecursionError:
+            raise too_large from None
+        except ValueError as error:
+            raise ValueError(f"json_schema is not JSON: {error}") from error
+    if isinstance(schema, bool):
+        schema = {} if schema else {"enum": []}
+    if not isinstance(schema, Mapping):
+        raise ValidationError(f"json_schema must be a dict, or its JSON text; got {type(schema).__name__}")
+    # llguidance takes its own options from the schema too.
+    content = {key: value for key, value in schema.items() if key != "x-guidance"}
+    parts, length, depth = [], 0, 0
+    try:  # Part by part, since a small object that has the same one in many places makes a huge text.
+        for part in json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(content):
+            parts.append(part)
+            length, depth = length + len(part), depth + (part[0] in "[{") - (part[-1] in "]}")
+            if length > MAX_CHARACTERS or depth > MAX_DEPTH:
+                break
+        else:
+            return "".join(parts).encode().decode()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"json_schema is not JSON: {error}") from error
+    raise too_large
+
+
+def _reason(matcher: llguidance.LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:500]
