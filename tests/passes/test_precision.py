@@ -209,3 +209,38 @@ def test_a_nan_is_not_rounded_to_a_number(backend):
     (name,) = feeds
     with pytest.raises(TypeError, match=r"has NaN at index \[1, 3\]"):
         context.compute(graph, {name: np.where(np.arange(128).reshape(2, 64) == 67, np.nan, feeds[name])})
+
+
+@pytest.mark.parametrize("name", ["reference", "onnxruntime", "tflite"])
+def test_an_outlier_behind_a_gate_does_not_coarsen_its_row(name):
+    x, weights = noise(8, 256), noise(256, 64)
+    x[:, 5] = 200
+    weights[5] /= 50
+
+    def error(write):
+        return np.linalg.norm(run(needs(name, precision="int8"), write, x) - x @ weights)
+
+    gate = np.linspace(1, 1.00001, 256, dtype=np.float32)
+    assert error(lambda b, x: (x * gate) @ weights) < 0.7 * error(lambda b, x: x @ weights)
+
+
+def test_a_rotated_head_shares_its_table_with_the_lookup(tmp_path):
+    table, ids = noise(2048, 256), np.arange(6, dtype=np.int32)
+    b = webnn.MLGraphBuilder(context := needs("tflite", precision="int8"))
+    constant = b.constant(table)
+    rows = b.gather(constant, b.input("ids", [6], "int32"))
+    graph = b.build({"y": b.tanh(rows) @ b.transpose(constant)})
+    exact = np.tanh(table[ids]) @ table.T
+    assert np.linalg.norm(context.compute(graph, {"ids": ids})["y"] - exact) < 0.02 * np.linalg.norm(exact)
+    graph.export(tmp_path / "m.tflite")
+    assert (tmp_path / "m.tflite").stat().st_size < 1.2 * table.size
+
+
+def test_the_ends_of_a_deep_model_keep_8_bits():
+    b = webnn.MLGraphBuilder(context := needs("reference", precision="int4"))
+    x = b.input("x", [1, 32], "float32")
+    for index in range(30):
+        x = b.matmul(x, b.constant(np.roll(noise(32, 32), index) / 6), label=str(index))
+    graph = b.build({"y": x})
+    context.compute(graph, {"x": noise(1, 32)})
+    assert [record.data_type for record in graph.placement] == ["int8", *["int4"] * 28, "int8"]

@@ -27,6 +27,8 @@ class Target:
     compresses_weights: bool = False
     # Whether this machine's fast kernel for `_matmul_dynamic` needs int8 weights within `integers.PAIR_LIMIT`.
     limits_pairs: Callable[[], bool] = lambda: False
+    # Whether that kernel rounds this graph's activations in blocks, where an outlier does little harm.
+    rounds_in_blocks: Callable[[Graph], bool] = lambda _: False
     # For a runtime that rounds larger integers. See `legalize/integer_limits.py`.
     largest_exact_integer: int | None = None
     # These run last, on each piece by itself, since partitioning makes new inputs and outputs.

@@ -14,6 +14,7 @@ from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_matmuls
 from .saturation import adds_neighbours, without_saturation
+from .token_steps import is_token_step, with_int8_in_blocks
 
 _SUMS_OF_FUNCTIONS = ("reduce_l1", "reduce_l2", "reduce_log_sum", "reduce_sum_square")
 
@@ -40,7 +41,8 @@ CPU_TARGET = Target(
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,
     limits_pairs=adds_neighbours,
-    late_passes=(without_saturation, with_biases_in_matmuls),
+    rounds_in_blocks=is_token_step,
+    late_passes=(with_int8_in_blocks, without_saturation, with_biases_in_matmuls),
 )
 
 

@@ -129,5 +129,5 @@ TABLE: Table = {
     "tile": Support(_MOVED, min_rank=1, when=_tiles_in_order),
     "transpose": Support(_MOVED, min_rank=1),
 }
-TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True)
+TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS, cancels_movement=True, rounds_in_blocks=lambda _: True)
 BFLOAT16_TARGET = replace(TARGET, kernels={**TABLE, "_round_bfloat16": Support(_FLOAT)})

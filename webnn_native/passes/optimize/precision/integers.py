@@ -1,11 +1,14 @@
 """Rounds float weights to integers and scales. The integers are computed only when they are read."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ....ir.data_types import Array
 from ....ir.weights import Derived, Weight
+from .rotation import rotated
 
 INT4_BLOCK = 32
 # Without VNNI, x86 multiplies bytes fastest with VPMADDUBSW, which adds each two neighbouring products in 16 bits and
@@ -13,7 +16,7 @@ INT4_BLOCK = 32
 # this loses far less than keeping each to 7 bits.
 PAIR_LIMIT = 128
 
-_ELEMENTS_AT_ONCE = 1 << 20
+_ELEMENTS_AT_ONCE = 1 << 18
 _SAMPLED_ROWS = 16
 _LEAST_SCALE = {"int8": float(np.finfo(np.float32).tiny), "int4": 2.0**-24}
 
@@ -25,42 +28,42 @@ class IntegerWeights(NamedTuple):
     scales: Weight
 
 
-def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False) -> IntegerWeights | None:
+def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False, rotation: int = 1) -> IntegerWeights | None:
     """int8 with a scale for each row, or int4 with one for each block. None if it has to stay as it is.
 
     A weight that was dequantised from this very form gets its own integers back.
     """
     blocks = weight.shape[1] // INT4_BLOCK if data_type == "int4" else 1
+    step = max(1, _ELEMENTS_AT_ONCE // math.prod(weight.shape[1:]))
 
-    def grouped(array: Array) -> Array:
-        return array.reshape(weight.shape[0], blocks, -1)
+    def parts(array: Array) -> Iterator[tuple[slice, Array]]:
+        for start in range(0, len(array), step):
+            rows = rotated(array[start : start + step].astype(np.float32, copy=False), rotation)
+            yield slice(start, start + step), rows.reshape(len(rows), blocks, -1)
 
-    values = grouped(weight.array())
-    if _analyses_signals(values):
+    values, scales = weight.array(), np.empty((weight.shape[0], blocks), np.float32)
+    if analyses_signals(values):
         return None
     with np.errstate(all="ignore"):
-        scales = scales_for(values.min(2).astype(np.float32), values.max(2).astype(np.float32), data_type)
-        if limits_pairs:
-            scales = np.maximum(scales, scales_for_pairs(values[:, 0]))
+        for part, rows in parts(values):
+            found = scales_for(rows.min(2), rows.max(2), data_type)
+            scales[part] = np.maximum(found, scales_for_pairs(rows[:, 0])) if limits_pairs else found
     if not np.isfinite(scales).all():
         return None
     lowest, highest = (-8, 7) if data_type == "int4" else (-127, 127)
 
     def rounded(array: Array) -> Array:
-        floats = grouped(array)
-        integers, rows = np.empty(floats.shape, np.int8), max(1, _ELEMENTS_AT_ONCE // floats[0].size)
-        for start in range(0, len(floats), rows):
-            part = slice(start, start + rows)
-            integers[part] = np.rint(floats[part] / scales[part, :, None]).clip(lowest, highest)
+        integers = np.empty((len(array), blocks, array[0].size // blocks), np.int8)
+        for part, rows in parts(array):
+            steps = rows / scales[part, :, None]
+            integers[part] = np.rint(steps, out=steps).clip(lowest, highest, out=steps)
         return integers
 
-    integers = Derived(
-        rounded, f"rounded to {data_type}{' in pairs' * limits_pairs}", [weight], weight.shape, data_type
-    )
-    return IntegerWeights(integers, Weight.copying(scales, "float32"))
+    how = f"rounded to {data_type}{' in pairs' * limits_pairs}{f' after a rotation of {rotation}' * (rotation > 1)}"
+    return IntegerWeights(Derived(rounded, how, [weight], weight.shape, data_type), Weight.copying(scales, "float32"))
 
 
-def _analyses_signals(weights: Array) -> bool:
+def analyses_signals(weights: Array) -> bool:
     """Whether these are a filter bank or a Fourier basis. A loud band would round the quiet ones beside it away."""
     rows = weights[:: len(weights) // _SAMPLED_ROWS + 1].astype(np.float64)
     rows = rows.reshape(len(rows), -1)
