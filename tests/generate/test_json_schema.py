@@ -82,6 +82,7 @@ def nested(count, wrap):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be used"),
         (nested(5000, lambda inner: {"items": inner}), "at most"),
         (nested(40, lambda inner: {"anyOf": [inner, inner]}), "at most"),
+        ({"properties": dict.fromkeys(range(6000), True)}, "at most"),
         ("[" * 10**5, "at most"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "schema",
@@ -89,6 +90,21 @@ def nested(count, wrap):
 def test_a_bad_schema_is_refused_before_the_first_piece(chat, schema, message):
     with pytest.raises(ValueError, match=message):
         chat.stream("a", json_schema=schema)
+
+
+def test_a_long_chain_of_references(chat):
+    parts = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(4900)} | {"4900": {"type": "null"}}
+    assert chat.generate("a", json_schema={"$ref": "#/$defs/0", "$defs": parts}) == "null"
+
+
+def test_an_object_has_only_the_properties_that_it_lists(chat):
+    def generate(schema):
+        return json.loads(chat.generate("a", json_schema=schema, temperature=5, seed=0))
+
+    first, second = ({"type": "object", "properties": {name: {"const": 1}}, "required": [name]} for name in "ab")
+    assert generate({"type": "array", "items": first, "minItems": 9, "maxItems": 9}) == [{"a": 1}] * 9
+    assert generate({"allOf": [first, second], "maxProperties": 2}) == {"a": 1, "b": 1}
+    assert generate(first | {"anyOf": [second], "maxProperties": 2}) == {"a": 1, "b": 1}
 
 
 def test_a_damaged_schema_gives_json_or_an_error_of_ours(chat):

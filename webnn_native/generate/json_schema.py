@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Collection, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import llguidance
 import numpy as np
 
-from ..errors import OperationError, ValidationError
+from ..errors import OperationError
 from ..ir.data_types import Array
+from .schema_text import schema_text
 from .tokenizer import Tokenizer
 
-MAX_CHARACTERS = 1 << 18
-MAX_DEPTH = 100
+_Result = TypeVar("_Result")
 
-# With free white space a model can go on adding it for ever. The last two would let a schema's own options loosen it.
-_FORM: Any = {
-    "whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": ",
-    "lenient": False, "coerce_one_of": False,
-}  # fmt: skip
+# With free white space a model can go on adding it for ever.
+_FORM: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STACK_BYTES = 128 << 20  # Each of a schema's parts takes up to 4 KiB. Pages that are not reached cost nothing.
+_STACK_SIZE_LOCK = threading.Lock()
 _SPECIAL = b"\xff"  # Begins the bytes of a token that is no text.
 
 
@@ -35,9 +35,9 @@ class Vocabulary:
         )
 
     def constraint(self, schema: object) -> JsonConstraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_text(schema), overrides=_FORM)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema_text(schema), overrides=_FORM)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits)
+        matcher = _on_a_deep_stack(lambda: llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits))
         if matcher.is_error():
             raise ValueError(f"json_schema cannot be used: {_reason(matcher)}")
         return JsonConstraint(matcher, self._ends, self._native.eos_token)
@@ -112,36 +112,18 @@ class _Pieces:
         return ids
 
 
-def _as_text(schema: object) -> str:
-    too_large = ValueError(f"json_schema may have {MAX_CHARACTERS} characters, and be nested {MAX_DEPTH} deep, at most")
-    if isinstance(schema, str):
-        if len(schema) > MAX_CHARACTERS:
-            raise too_large
-        try:
-            schema = json.loads(schema.removeprefix("\N{BYTE ORDER MARK}"))
-        except RecursionError:
-            raise too_large from None
-        except ValueError as error:
-            raise ValueError(f"json_schema is not JSON: {error}") from error
-    if isinstance(schema, bool):
-        schema = {} if schema else {"enum": []}
-    if not isinstance(schema, Mapping):
-        raise ValidationError(f"json_schema must be a dict, or its JSON text; got {type(schema).__name__}")
-    # llguidance takes its own options from the schema too.
-    content = {key: value for key, value in schema.items() if key != "x-guidance"}
-    parts, length, depth = [], 0, 0
-    try:  # Part by part, since a small object that has the same one in many places makes a huge text.
-        for part in json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(content):
-            parts.append(part)
-            length, depth = length + len(part), depth + (part[0] in "[{") - (part[-1] in "]}")
-            if length > MAX_CHARACTERS or depth > MAX_DEPTH:
-                break
-        else:
-            return "".join(parts).encode().decode()
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"json_schema is not JSON: {error}") from error
-    raise too_large
+def _on_a_deep_stack(function: Callable[[], _Result]) -> _Result:
+    """llguidance follows references by recursion, and a long chain of them would overflow an ordinary stack."""
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:
+            before = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(function)
+            finally:
+                threading.stack_size(before)
+        return result.result()
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:500]
+    reason = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
+    return "no token fits here" if reason.startswith("NoExtension") else reason[:500]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
@@ -31,6 +32,7 @@ class Tokenizer:
 
         try:
             found: Any = tokenizers.Tokenizer.from_str(description)
+            self._is_byte_level = type(found.decoder).__name__ == "ByteLevel"
             if hasattr(found, "compile"):
                 found.padding = found.truncation = None
                 found = found.compile()
@@ -41,7 +43,7 @@ class Tokenizer:
                 added = found.get_added_tokens_decoder()
         except Exception as error:  # The library raises a plain Exception.
             raise OperationError(f"cannot read the tokenizer {name}: {error}") from error
-        self._tokenizer = found
+        self._tokenizer, self._added = found, frozenset(added)
         self.special_tokens: dict[int, str] = {token: one.content for token, one in added.items() if one.special}
 
     @functools.cached_property
@@ -74,6 +76,9 @@ class Tokenizer:
 
         It may be a part of a character, which the library gives no way to read.
         """
+        if self._is_byte_level and token not in self._added:
+            with contextlib.suppress(KeyError):
+                return bytes(map(_BYTE_OF.__getitem__, self._tokenizer.id_to_token(token)))
         decode = self._tokenizer.decode
         if _REPLACEMENT in (text := decode([token])):
             spelling = self._tokenizer.id_to_token(token)
