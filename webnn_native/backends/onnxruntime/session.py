@@ -19,6 +19,7 @@ from ...runtime.forking import abandon, after_fork
 from ..base import Settings
 from . import optimizers
 from .binding import HOST, Binding, run_failure
+from .lent_weights import LentWeights
 
 if TYPE_CHECKING:
     from ...formats.onnx.model import WrittenModel
@@ -101,19 +102,15 @@ def lend(files: Mapping[str, Array], options: Any) -> None:
 
 
 def _with_lent_weights(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
-    """Each weight poses as a file of its own, which the runtime is handed in memory."""
     from ...formats.onnx.model import write_model
 
-    files: dict[str, Array] = {}
-
-    def place(weight: Weight) -> tuple[str, int]:
-        name = f"weight{len(files)}"
-        files[name] = weight.stored_bytes()
-        return name, 0
-
-    model = write_model(graph, place, form)
-    lend(files, options)
-    return model, files
+    weights = LentWeights()
+    try:
+        model = write_model(graph, weights.add, form)
+    finally:
+        weights.finish()
+    lend(weights.files, options)
+    return model, weights
 
 
 def _with_weights_on_disk(graph: Graph, options: Any, form: FileOptions) -> tuple["WrittenModel", object]:
@@ -155,6 +152,8 @@ class Session(HostExecutable):
                 )
             except Exception as error:  # Its exceptions have no common base.
                 raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
+            if isinstance(self._prepared.lent, LentWeights):
+                self._prepared.lent.drop_pages()
         return self._session
 
     def forked(self) -> None:
