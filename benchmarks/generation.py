@@ -1,7 +1,7 @@
-"""`Decoder` beside a loop over ONNX Runtime, llama.cpp and onnxruntime-genai. Linux only.
+"""SmolLM2 beside llama.cpp and onnxruntime-genai: tokens a second, batches, speculation, the start, and quality.
 
-Each reads a prompt and then makes greedy tokens, in a process of its own, and they take turns. A row is left out
-unless its peer's file is given.
+Each side has a process of its own, and they take turns. Linux only. PEERS is a folder with smollm2-Q8_0.gguf,
+smollm2-Q4_0.gguf, smollm2-Q4_K_M.gguf and onnxruntime-genai's export in genai-int4. llama.cpp's programs are on PATH.
 """
 
 import argparse
@@ -10,54 +10,40 @@ import json
 import multiprocessing
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import psutil
 from tabulate import tabulate
-from timing import baseline_session
+from timing import interleave, speed
 
-THREADS, TOKENS, PROMPTS = 2, 64, (128, 1024)
+import webnn_native as webnn
+from webnn_native.loading import local_path
+
+THREADS, TOKENS, PROMPTS, SEQUENCES, JUDGED_TOKENS = 2, 64, (128, 1024), 16, 768
 MAX_LENGTH = 2048
+ENGLISH = " ".join(" ".join(topics.values()).split())[:20_000]
 
 Generate = Callable[[list[int]], Iterator[int]]
 
 
-@functools.cache
-def decoder(path: Path, backend: str, precision: str) -> Any:
-    import webnn_native as webnn
-
-    context = webnn.create_context(backend=backend, device="cpu", precision=precision, threads=THREADS)
-    return webnn.Decoder(webnn.load(path, context), max_length=MAX_LENGTH)
+def load(path: Path, precision: str, backend: str = "auto") -> Any:
+    return webnn.load(path, webnn.create_context(backend=backend, device="cpu", precision=precision, threads=THREADS))
 
 
-def ours(path: Path, backend: str, precision: str) -> Generate:
+def ours(*options: Any) -> Generate:
+    decoder = webnn.Decoder(load(*options), max_length=MAX_LENGTH)
+
     def generate(prompt: list[int]) -> Iterator[int]:
-        decoder(path, backend, precision).reset()
-        return decoder(path, backend, precision).generate(prompt, max_new_tokens=MAX_LENGTH)
-
-    return generate
-
-
-def baseline_loop(path: Path) -> Generate:
-    session = baseline_session(path, THREADS)
-    inputs, outputs = {found.name: found.shape for found in session.get_inputs()}, session.get_outputs()
-
-    def generate(new: list[int]) -> Iterator[int]:
-        past = 0
-        cache = {name: np.zeros((1, s[1], 0, s[3]), np.float32) for name, s in inputs.items() if len(s) == 4}
-        while True:
-            total = past + len(new)
-            made = {"input_ids": [new], "attention_mask": [[1] * total], "position_ids": [range(past, total)]}
-            feeds = {name: np.array(made[name], np.int64) for name in inputs if name in made} | cache
-            results = dict(zip((output.name for output in outputs), session.run(None, feeds)))
-            cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
-            past, new = total, [int(results["logits"][0, -1].argmax())]
-            yield new[0]
+        decoder.reset()
+        return decoder.generate(prompt, max_new_tokens=MAX_LENGTH)
 
     return generate
 
@@ -87,7 +73,7 @@ def started(make: Callable[..., Generate], *arguments: object) -> Generate:
 
 
 def measure(prompt: list[int], *contender: Any) -> tuple[float, float, float | None]:
-    """Tokens a second for the prompt and after it, and the resident megabytes, with mapped weights counted once."""
+    """Tokens a second for the prompt and after it, and the resident megabytes."""
     generate, start = started(*contender), time.perf_counter()
     tokens = generate(prompt)
     next(tokens)
@@ -96,74 +82,125 @@ def measure(prompt: list[int], *contender: Any) -> tuple[float, float, float | N
         next(tokens)
     end = time.perf_counter()
     time.sleep(0.2)  # Until its threads have stopped spinning.
-    return len(prompt) / (read - start), TOKENS / (end - read), psutil.Process().memory_full_info().pss / 2**20
+    return len(prompt) / (read - start), TOKENS / (end - read), psutil.Process().memory_info().rss / 2**20
 
 
-def llama_bench(prompt: list[int], program: str, gguf: Path) -> tuple[float, float, float | None]:
+def output_of(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), capture_output=True, check=True, text=True, input="").stdout
+
+
+def llama_bench(prompt: list[int], gguf: Path) -> tuple[float, float, float | None]:
     def rate(*arguments: object) -> float:
-        command = [program, "-m", gguf, "-t", THREADS, "-r", 1, "-o", "json", *arguments]
-        return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)[0]["avg_ts"]
+        return json.loads(output_of("llama-bench", "-m", gguf, "-t", THREADS, "-r", 1, "-o", "json", *arguments))[0]["avg_ts"]
 
     return rate("-p", len(prompt), "-n", 0), rate("-p", 0, "-n", TOKENS, "-d", len(prompt)), None
 
 
-def next_tokens(text: list[int], *options: Any) -> list[int]:
-    """The likeliest token after each one of a text."""
-    decoder(*options).reset()
-    return [int(decoder(*options).feed([token]).argmax()) for token in text]
+def one_sequence(args: argparse.Namespace, tokenizer: Any) -> None:
+    q8, q4, int4 = (args.peers / name for name in ("smollm2-Q8_0.gguf", "smollm2-Q4_0.gguf", "genai-int4"))
+    pairs = {
+        "int8, over llama.cpp's Q8_0": ((args.model, "int8"), (llama_bench, q8)),
+        "Q4_0 with int8 activations, over llama.cpp": ((q4, "int8"), (llama_bench, q4)),
+        "Q4_0 with float activations, over llama.cpp": ((q4, "exact"), (llama_bench, q4)),
+        "onnxruntime-genai's int4, over it": ((int4, "exact"), (measure, genai, int4)),
+    }
+    spawn, text, rows = multiprocessing.get_context("spawn"), tokenizer.encode(ENGLISH), []
+    for name, (options, (measure_peer, *peer)) in pairs.items():
+        with ProcessPoolExecutor(1, spawn) as own, ProcessPoolExecutor(1, spawn) as other:
+            for length in PROMPTS:
+                turns = []
+                for _ in range(args.rounds + 1):
+                    mine = own.submit(measure, text[:length], ours, *options, args.backend).result()
+                    turns.append((mine, other.submit(measure_peer, text[:length], *peer).result()))
+                del turns[0]  # It has the builds.
+                rows.append(row := [name, length])
+                for figure in (1, 0):
+                    row.append(statistics.median(mine[figure] for mine, _ in turns))
+                    row.append(statistics.median(mine[figure] / theirs[figure] for mine, theirs in turns))
+                row += turns[-1][0][2], turns[-1][1][2]
+    headers = ["", "prompt", "tokens/s", "ratio", "prompt tokens/s", "ratio", "MB", "peer's MB"]
+    print(tabulate(rows, headers, floatfmt=".2f"))
 
 
-def winner(*options: Any) -> str:
-    return statistics.mode(record.backend for record in decoder(*options).placement if record.backend)
+def batch(args: argparse.Namespace, tokenizer: Any) -> None:
+    """After the first call the prompts are in the cache, so later ones time the new tokens alone, as the peer does."""
+    model, text = webnn.LanguageModel(load(args.model, "int8", args.backend)), tokenizer.encode(ENGLISH)
+    prompts = [tokenizer.decode(text[start : start + 128]) for start in range(0, 128 * SEQUENCES, 128)]
+    options = "-c", 4096, "-npp", 128, "-ntg", TOKENS, "-npl", SEQUENCES, "-t", THREADS, "--output-format", "jsonl"
+    turns = []
+    for _ in range(args.rounds + 1):
+        start = time.perf_counter()
+        texts = model.generate_batch(prompts, max_new_tokens=TOKENS, temperature=0, speculate=False)
+        rate = sum(len(tokenizer.encode(new)) for new in texts) / (time.perf_counter() - start)
+        printed = output_of("llama-batched-bench", "-m", args.peers / "smollm2-Q8_0.gguf", *options)
+        turns.append((rate, rate / json.loads(printed[printed.index("{") :])["speed_tg"]))
+    print("{} sequences at int8: {:.0f} tokens/s, {:.2f} of llama.cpp's".format(SEQUENCES, *np.median(turns[1:], 0)))
 
 
-def compare(name: str, options: tuple[Any, ...], peer: tuple[Any, ...], text: list[int], rounds: int) -> Iterator[list]:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as own, ProcessPoolExecutor(1, spawn) as other:
-        for length in PROMPTS:
-            prompt = np.resize(text, length).tolist()
-            turns = []
-            for _ in range(rounds + 1):
-                mine = own.submit(measure, prompt, ours, *options).result()
-                turns.append((mine, other.submit(peer[0], prompt, *peer[1:]).result()))
-            del turns[0]  # It has the builds.
-            row = [name, own.submit(winner, *options).result(), length]
-            for figure in (1, 0):
-                row.append(statistics.median(mine[figure] for mine, _ in turns))
-                row.append(statistics.median(mine[figure] / theirs[figure] for mine, theirs in turns))
-            yield [*row, turns[-1][0][2], turns[-1][1][2]]
+def speculation(args: argparse.Namespace, tokenizer: Any) -> None:
+    model = webnn.LanguageModel(load(args.model, "int8", args.backend))
+    passage = ENGLISH[:500]
+    prompts = {
+        "text that repeats its prompt": f"{passage}\n\nOnce more:\n\n{passage[:40]}",
+        "other text": [{"role": "user", "content": "Why is the sky blue?"}],
+    }
+    for name, prompt in prompts.items():
+        generate = functools.partial(model.generate, prompt, max_new_tokens=TOKENS, temperature=0)
+        contenders = {str(flag): functools.partial(generate, speculate=flag) for flag in (True, False)}
+        print(f"Speculation on {name}: {speed(*interleave(contenders, 3 * args.rounds).values()):.2f}")
+
+
+def warm_start(args: argparse.Namespace, tokenizer: Any) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        own = sys.executable, "-m", "webnn_native", "generate", args.model, "Hello", "--raw", "--max-new-tokens", 1
+        peer = "llama-completion", "-m", args.peers / "smollm2-Q8_0.gguf", "-p", "Hello", "-n", 1, "-no-cnv"
+        contenders = {
+            "ours": lambda: output_of(*own, "--precision", "int8", "--threads", THREADS, "--cache-dir", cache),
+            "peer": lambda: output_of(*peer, "-t", THREADS),
+        }
+        mine, theirs = interleave(contenders, args.rounds).values()
+    print(f"A warm start to the first token: {statistics.median(mine):.2f} s, {speed(theirs, mine):.1f} times llama.cpp's")
+
+
+def quality(args: argparse.Namespace, tokenizer: Any) -> None:
+    def log_probabilities(path: Path, precision: str) -> np.ndarray:
+        decoder = webnn.Decoder(load(path, precision, args.backend), max_length=MAX_LENGTH)
+        logits = np.stack([decoder.feed([token]).copy() for token in tokenizer.encode(ENGLISH)[:JUDGED_TOKENS]])
+        logits -= logits.max(1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+    forms = {precision: (args.model, precision) for precision in ("int8", "int4")}
+    forms |= {kind: (args.peers / f"smollm2-{kind}.gguf", "int8") for kind in ("Q8_0", "Q4_0")}
+    forms |= {"Q4_K_M": (args.peers / "smollm2-Q4_K_M.gguf", "exact"), "genai": (args.peers / "genai-int4", "exact")}
+    exact, rows = log_probabilities(args.model, "exact"), []
+    for name, options in forms.items():
+        found = log_probabilities(*options)
+        rows.append([name, (np.exp(exact) * (exact - found)).sum(1).mean(), np.mean(found.argmax(1) == exact.argmax(1))])
+    print(tabulate(rows, ["", "KL divergence", "same top token"], floatfmt=".3f"))
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        import tokenizers
+
+        self._own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+        self.decode = self._own.decode
+
+    def encode(self, text: str) -> list[int]:
+        return list(map(int, self._own.encode(text).ids))
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
+    parts = {part.__name__: part for part in (one_sequence, batch, speculation, warm_start, quality)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="SmolLM2 in float32, from PyTorch's exporter")
-    parser.add_argument("tokenizer", type=Path, help="its tokenizer.json")
-    parser.add_argument("--gguf", type=Path, help="the model in Q8_0, for llama.cpp")
-    parser.add_argument("--llama-bench", default="llama-bench", help="the program")
-    parser.add_argument("--genai", type=Path, help="the folder of onnxruntime-genai's int4 export")
-    parser.add_argument("--no-exact", action="store_true", help="leave out the rows against ONNX Runtime")
-    parser.add_argument("--backend", default="fastest")
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--model", type=local_path, default="hf://HuggingFaceTB/SmolLM2-135M-Instruct/config.json")
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    # English that is always at hand.
-    english = (Path(__file__).parent.parent / "LICENSE").read_text()
-    text = [int(token) for token in Tokenizer.from_file(str(args.tokenizer)).compile().encode(english).ids]
-
-    exact, int8 = ((args.model, args.backend, precision) for precision in ("exact", "int8"))
-    pairs = {} if args.no_exact else {"exact, over ONNX Runtime": (exact, (measure, baseline_loop, args.model))}
-    if args.gguf:
-        pairs["int8, over llama.cpp Q8_0"] = int8, (llama_bench, args.llama_bench, args.gguf)
-    if args.genai:
-        own = (args.genai / "model.onnx", args.backend, "exact")
-        pairs["int4 file, over onnxruntime-genai"] = own, (measure, genai, args.genai)
-    rows = [row for name, pair in pairs.items() for row in compare(name, *pair, text, args.rounds)]
-    headers = ["", "backend", "prompt", "tokens/s", "ratio", "prompt tokens/s", "ratio", "MB", "peer's MB"]
-    print(tabulate(rows, headers, floatfmt=".2f"))
-    if args.gguf:
-        same = np.equal(next_tokens(text, args.model, "onnxruntime", "exact"), next_tokens(text, *int8))
-        print(f"\nAt int8 the next token is the exact one's after {same.mean():.1%} of {len(text)} tokens of English.")
+    for name in args.only or parts:
+        parts[name](args, Tokenizer(args.model))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_matmuls
+from .halved_bytes import with_bytes_halved
 from .saturation import adds_neighbours, without_saturation
 from .token_steps import is_token_step, with_int8_in_blocks
 
@@ -42,7 +43,7 @@ CPU_TARGET = Target(
     cancels_movement=True,
     limits_pairs=adds_neighbours,
     rounds_in_blocks=is_token_step,
-    late_passes=(with_int8_in_blocks, without_saturation, with_biases_in_matmuls),
+    late_passes=(with_int8_in_blocks, with_bytes_halved, without_saturation, with_biases_in_matmuls),
 )
 
 

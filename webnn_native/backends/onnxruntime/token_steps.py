@@ -13,7 +13,7 @@ from ...ops import MLOperand
 from ...passes.rewriter import Rewriter
 
 _LEAST_BLOCK, _LARGEST_BLOCK = 32, 128
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
+INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
 
 
 def is_token_step(graph: Graph) -> bool:
@@ -35,6 +35,6 @@ def with_int8_in_blocks(graph: Graph) -> Graph:
         packed = Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [rows], (*shape, block), "uint8")
         repeated = Derived(lambda array: array.repeat(shape[1], 1), "for each block", [scales], shape, "float32")
         left, right, factors = map(b.operand, (x, Value.of(packed), Value.of(repeated)))
-        return b._matmul_packed(left, right, factors, 8, _INT8_ACTIVATIONS)
+        return b._matmul_packed(left, right, factors, 8, INT8_ACTIVATIONS)
 
     return b.rewrite(graph, visit)
