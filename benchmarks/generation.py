@@ -91,7 +91,9 @@ def output_of(*command: object) -> str:
 
 def llama_bench(prompt: list[int], gguf: Path) -> tuple[float, float, float | None]:
     def rate(*arguments: object) -> float:
-        return json.loads(output_of("llama-bench", "-m", gguf, "-t", THREADS, "-r", 1, "-o", "json", *arguments))[0]["avg_ts"]
+        return json.loads(output_of("llama-bench", "-m", gguf, "-t", THREADS, "-r", 1, "-o", "json", *arguments))[0][
+            "avg_ts"
+        ]
 
     return rate("-p", len(prompt), "-n", 0), rate("-p", 0, "-n", TOKENS, "-d", len(prompt)), None
 
@@ -159,7 +161,9 @@ def warm_start(args: argparse.Namespace, tokenizer: Any) -> None:
             "peer": lambda: output_of(*peer, "-t", THREADS),
         }
         mine, theirs = interleave(contenders, args.rounds).values()
-    print(f"A warm start to the first token: {statistics.median(mine):.2f} s, {speed(theirs, mine):.1f} times llama.cpp's")
+    print(
+        f"A warm start to the first token: {statistics.median(mine):.2f} s, {speed(theirs, mine):.1f} times llama.cpp's"
+    )
 
 
 def quality(args: argparse.Namespace, tokenizer: Any) -> None:
@@ -175,7 +179,9 @@ def quality(args: argparse.Namespace, tokenizer: Any) -> None:
     exact, rows = log_probabilities(args.model, "exact"), []
     for name, options in forms.items():
         found = log_probabilities(*options)
-        rows.append([name, (np.exp(exact) * (exact - found)).sum(1).mean(), np.mean(found.argmax(1) == exact.argmax(1))])
+        rows.append(
+            [name, (np.exp(exact) * (exact - found)).sum(1).mean(), np.mean(found.argmax(1) == exact.argmax(1))]
+        )
     print(tabulate(rows, ["", "KL divergence", "same top token"], floatfmt=".3f"))
 
 

@@ -30,7 +30,9 @@ def with_bytes_halved(graph: Graph) -> Graph:
         zero_points = weights[2:] or [Weight.copying(np.full((1, blocks), 128, np.uint8), "uint8")]
         halves = (
             Derived(_halves, "as halves", weights[:1], (columns, 2 * blocks, size // 2), "uint8"),
-            Derived(lambda s: np.hstack([16 * s, s]), "for halves", weights[1:2], (columns, 2 * blocks), node.data_type),
+            Derived(
+                lambda s: np.hstack([16 * s, s]), "for halves", weights[1:2], (columns, 2 * blocks), node.data_type
+            ),
             Derived(
                 lambda z: np.broadcast_to(_halves(z), (columns, blocks)),
                 "as halves, for each column",
