@@ -10,8 +10,8 @@ import numpy as np
 from ...ir.data_types import Array
 from ...ir.weights import Derived, Weight
 
-_MOST_COMPUTED_BYTES_IN_MEMORY = 32 << 20
-_LEAST_MAPPED_BYTES = 1 << 16
+_MOST_COMPUTED_BYTES_IN_MEMORY = 8 << 20
+_LEAST_MAPPED_BYTES = 1 << 14
 
 
 class LentWeights:
