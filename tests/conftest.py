@@ -17,7 +17,7 @@ settings.register_profile("long", database=None, deadline=None, max_examples=500
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["reference", "onnxruntime", "tflite", "openvino"])
+@pytest.fixture(params=["reference", "onnxruntime", "tflite", "openvino", "coreai"])
 def backend(request):
     """The name of each CPU backend. Those that are not installed are skipped."""
     require_installed(request.param)
@@ -33,10 +33,19 @@ def context(backend):
 
 
 def pytest_collection_modifyitems(config, items):
-    """OpenVINO takes minutes to compile what these build, so they run on it only if `-k` names it."""
+    """OpenVINO takes minutes to compile what these build, so they run on it only if `-k` names it.
+
+    So it is with Core AI and all but the random graphs.
+    """
     slow = ("test_each_claimed_type_and_rank[", "test_a_long_chain_needs_no_recursion[")
     if "openvino" not in config.option.keyword:
         items[:] = [item for item in items if not (item.name.startswith(slow) and "openvino" in item.name)]
+    if "coreai" not in config.option.keyword:
+        items[:] = [item for item in items if not _is_on_core_ai(item) or item.path.parent.name == "fuzz"]
+
+
+def _is_on_core_ai(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("backend") == "coreai"
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def assert_as_reference(context, function, *arrays, atol=2e-5):
     return graph
 
 
-RUNTIME_MODULES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "tflite": "ai_edge_litert"}
+RUNTIME_MODULES = {"coreai": "coreai", "onnxruntime": "onnxruntime", "openvino": "openvino", "tflite": "ai_edge_litert"}
 
 
 def require_installed(backend):

@@ -8,6 +8,7 @@ from webnn_native.backends.onnxruntime.cpu_table import CPU_TARGET as ONNX_TARGE
 from webnn_native.backends.onnxruntime.directml_table import DIRECTML_TARGET
 from webnn_native.backends.onnxruntime.webgpu_table import webgpu_target
 from webnn_native.backends.openvino.table import TARGET as OPENVINO_TARGET
+from webnn_native.formats.coreai.table import CORE_AI_TARGET
 from webnn_native.formats.mil.table import CORE_ML_TARGET
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import support_limits
@@ -18,6 +19,7 @@ _TARGETS = {
     "ONNX Runtime": ONNX_TARGET,
     "TFLite": TFLITE_TARGET,
     "OpenVINO": OPENVINO_TARGET,
+    "Core AI": CORE_AI_TARGET,
     "Core ML": CORE_ML_TARGET,
     "DirectML": DIRECTML_TARGET,
     "WebGPU": webgpu_target(True),

@@ -10,6 +10,7 @@ from .errors import InvalidStateError as InvalidStateError
 from .errors import NotSupportedError as NotSupportedError
 from .errors import OperationError as OperationError
 from .errors import WebNNError as WebNNError
+from .export.images import ImageInput as ImageInput
 from .generate.language_model import LanguageModel as LanguageModel
 from .graph import MLGraph as MLGraph
 from .importers.safetensors import load_weights as load_weights

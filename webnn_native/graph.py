@@ -1,11 +1,13 @@
 """A built graph."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
+from .export.images import ImageInput
 from .ir.graph import SourceGraph
 from .owner import Owner
 from .placement import Placement
@@ -39,16 +41,30 @@ class MLGraph:
         """Where each operator runs, and why. A graph that is built for each shape reports its last run."""
         return self._last_placement if (compiled := self._compiled) is None else Placement(compiled.sites())
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        dims: Mapping[str, int | range | list[int]] | None = None,
+        images: Mapping[str, ImageInput] | None = None,
+        device: str | None = None,
+    ) -> None:
         """Write the graph for its format's own runtime, in the format that the path's suffix names.
 
-        That is `.onnx`, `.tflite` or `.mlpackage`, whichever backend runs the graph. `x.onnx` keeps its weights of 128
-        bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new file is whole.
-        Replacing a file that the graph was read from, or another model's `.data` file, is an `OperationError`.
+        That is `.onnx`, `.tflite`, `.mlpackage` or `.aimodel`, whichever backend runs the graph. `x.onnx` keeps its
+        weights of 128 bytes or more in `x.onnx.data` beside it. What is already there is replaced only once the new
+        file is whole. Replacing a file that the graph was read from, or another model's `.data` file, is an
+        `OperationError`.
+
+        Dynamic dimensions stay dynamic. `dims` gives any of them a number, or the range or the list of sizes that Core
+        ML is to allow. The inputs in `images` take a picture's bytes. With `device="npu"`, Apple's formats are written
+        for the Neural Engine, and so in float16 unless the context's precision is `"exact"`.
         """
         from .export.graph import export
 
-        export(self._live().source, Path(path), self._context._candidates.first.settings.precision)
+        precision = self._context._candidates.first.settings.precision
+        dims, images = {} if dims is None else dims, {} if images is None else images
+        export(self._live().source, Path(path), precision, "cpu" if device is None else device, dims, images)
 
     def destroy(self) -> None:
         """Let go of the compiled graph and its weights. A run that is under way finishes first."""

@@ -17,6 +17,7 @@ _PACKAGES = (
     "onnxruntime-ep-webgpu",
     "ai-edge-litert",
     "coremltools",
+    "coreai-core",
     "openvino",
 )
 
@@ -66,6 +67,11 @@ def processor_identity() -> str:
     known = [_processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
     name = None if _processor() else platform.processor()  # On Linux that would start a process, to tell nothing new.
     return repr((platform.system(), platform.machine(), name, features, known))
+
+
+def macos_release() -> int:
+    """The major release, or 0 on another system."""
+    return int(platform.mac_ver()[0].partition(".")[0] or 0)
 
 
 def has_float16_arithmetic() -> bool:

@@ -59,7 +59,9 @@ def test_a_total_length_follows_its_parts(command):
         ("run m.onnx --output nowhere/out.npz", "no folder"),
         ("export m.onnx m.pt", ".tflite"),
         ("export m.onnx m.tflite --backend tflite", "unrecognized"),
-        ("export m.onnx m.mlpackage", "--dim"),
+        ("export m.onnx m.mlpackage --sizes batch=0..4", "from 1 up"),
+        ("export m.onnx m.tflite --mean 0.5", "--image"),
+        ("export m.onnx m.tflite --image x", "rank 4"),
         ("bench m.onnx --runs 0", "runs"),
     ],
 )

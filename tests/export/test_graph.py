@@ -9,21 +9,12 @@ import pytest
 import webnn_native as webnn
 
 from ..helpers import assert_same, build, noise
+from .baselines import baseline, require_format
 
 
-def baseline(path, feeds):
-    if path.suffix == ".onnx":
-        onnx.checker.check_model(path, full_check=True)
-        session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
-        return dict(zip([found.name for found in session.get_outputs()], session.run(None, feeds)))
-    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(model_content=path.read_bytes())
-    return interpreter.get_signature_runner()(**feeds)
-
-
-@pytest.fixture(params=[".onnx", ".tflite"])
+@pytest.fixture(params=[".onnx", ".tflite", ".aimodel"])
 def path(request, tmp_path):
-    if request.param == ".tflite":
-        pytest.importorskip("ai_edge_litert")
+    require_format(request.param)
     (tmp_path / "模型").mkdir()
     return tmp_path / "模型" / f"modèle{request.param}"
 
@@ -58,6 +49,8 @@ def test_a_failed_export_keeps_the_old_file(path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("webnn_native.formats.onnx.file.write_model", full)
+    if path.suffix == ".aimodel":
+        monkeypatch.setattr("webnn_native.formats.coreai.asset._module", full)
     if path.suffix == ".tflite":
         monkeypatch.setattr("webnn_native.formats.tflite.flatbuffer._write_weights", full)
     with pytest.raises(webnn.OperationError, match="No space"):

@@ -103,11 +103,11 @@ def find_candidates(
 def _auto_names(device: str, explains: bool) -> Iterator[str]:
     """What "auto" tries, if no options name a backend. Unless it `explains` each refusal, a sure one costs no import.
 
-    Core ML is the way to Apple's accelerators, and OpenVINO to Intel's NPUs. Neither is taken for the CPU.
+    Core AI and Core ML are the ways to Apple's accelerators, and OpenVINO to Intel's NPUs. None is taken for the CPU.
     """
     explains = explains and device != "cpu"
     if device != "cpu" and (explains or platform.mac_ver()[0]):
-        yield "coreml"
+        yield from ("coreai", "coreml") if not built_in("coreai").is_only_for_checking() else ("coreml",)
     if explains or (device == "gpu" and sys.platform == "win32"):
         yield "directml"
     yield "onnxruntime"
@@ -120,9 +120,9 @@ def _auto_names(device: str, explains: bool) -> Iterator[str]:
 def _kinds(name: str, settings: Settings) -> Sequence[type[Backend]]:
     kinds: Sequence[type[Backend]]
     if name == "auto":
-        kinds = LazyList(map(built_in, BUILT_IN))
+        kinds = LazyList(kind for kind in map(built_in, BUILT_IN) if not kind.is_only_for_checking())
     elif name == "fastest":
-        kinds = list(all_backends().values())
+        kinds = [kind for kind in all_backends().values() if not kind.is_only_for_checking()]
     elif (named := named_backend(name)) is not None:
         kinds = [named]
     else:

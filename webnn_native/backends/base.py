@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -58,12 +58,21 @@ class Backend(ABC):
     def missing(cls, device: str, settings: Settings) -> str | None:
         """Why the backend cannot run on `device` here, and what would fix that; None if it can."""
 
+    @classmethod
+    def is_only_for_checking(cls) -> bool:
+        """Whether its runtime here is too slow for "auto" and "fastest" to try."""
+        return False
+
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """Compile a graph that is legal for the target. Raises `NotSupportedError` if the device still refuses it."""
 
     def for_many_shapes(self) -> Self:
         """The backend for one graph's builds at many shapes, which may share what does not depend on the shape."""
+        return self
+
+    def expecting(self, sizes: Sequence[Mapping[str, int]]) -> Self:
+        """The backend for a graph in which these dimensions take only these sizes, and the others seldom change."""
         return self
 
     def on_one_thread(self) -> Self:

@@ -1,7 +1,7 @@
 """Keeps runtimes' progress messages off standard error.
 
-LiteRT and Core AI print them through C's `stderr`, and have no switch. So while a thread loads a model, that thread's
-lines are filtered. What the rest of the program writes is neither held back nor lost.
+LiteRT and Core AI have no switch for them. So while a thread loads a model, that thread's lines are filtered.
+What the rest of the program writes is neither held back nor lost.
 """
 
 import contextlib
@@ -31,16 +31,24 @@ def without_chatter() -> Iterator[None]:
         if os.environ.get(SHOW_VARIABLE) != "1":
             if _native.start_log_filter(_CHATTER):
                 stack.callback(_native.stop_log_filter)
-            elif sys.platform == "win32" and threading.active_count() == 1:
-                # With standard error closed, or nowhere to put a file, the messages go where they would.
-                with contextlib.suppress(OSError):
-                    stack.enter_context(_through_a_file())
+            elif sys.platform == "win32":
+                stack.enter_context(without_chatter_on_the_descriptor())
+        yield
+
+
+@contextlib.contextmanager
+def without_chatter_on_the_descriptor() -> Iterator[None]:
+    """For Windows, and for Swift, which bypasses C's `stderr`. It is safe only while no other thread may write."""
+    with contextlib.ExitStack() as stack:
+        if os.environ.get(SHOW_VARIABLE) != "1" and threading.active_count() == 1:
+            # With standard error closed, or nowhere to put a file, the messages go where they would.
+            with contextlib.suppress(OSError):
+                stack.enter_context(_through_a_file())
         yield
 
 
 @contextlib.contextmanager
 def _through_a_file() -> Iterator[None]:
-    """On Windows only the descriptor can be redirected, which is safe while no other thread may use it."""
     with os.fdopen(os.dup(2), "wb") as real, tempfile.TemporaryFile() as caught:
         try:
             os.dup2(caught.fileno(), 2)

@@ -13,6 +13,7 @@ BUILT_IN = {
     "tflite": "litert.backend.TfliteBackend",
     "reference": "reference.ReferenceBackend",
     "openvino": "openvino.backend.OpenVinoBackend",
+    "coreai": "coreai.backend.CoreAIBackend",
 }
 FALLBACKS = ("onnxruntime", "tflite", "reference")
 
@@ -49,6 +50,12 @@ class BackendInfo:
 def available_backends() -> list[BackendInfo]:
     """Every backend, whether or not it can run here. Finding out imports each runtime that is installed."""
     return [describe_backend(name, missing_devices(backend)) for name, backend in all_backends().items()]
+
+
+def tried_unasked() -> list[BackendInfo]:
+    """The backends that a tool goes through if it is given none."""
+    kinds = all_backends()
+    return [info for info in available_backends() if not kinds[info.name].is_only_for_checking()]
 
 
 def missing_devices(backend: type[Backend]) -> dict[str, str]:

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     notes = [
         f"The {name} backend has not yet run on Apple hardware. `webnn-native parity` checks it on yours."
         for name, backend in backends.items()
-        if name == "coreml" and not backend.proven
+        if name in ("coreai", "coreml") and not backend.proven
     ]
     notes += _clashes(machine["packages"]) + _providers_to_install(machine["packages"])
     rows = []

@@ -21,10 +21,8 @@ from .parts import NoFixedCache
 from .positions import Positions, Table, TokenByToken, token_axes
 from .rewriting import KEPT_SLOTS, LAST_POSITION, NEW_SLOTS, Writer
 from .roles import BATCH, CAPACITY, NEW, SCORED, sizes_of
-from .step import TokenStep, keeps_cache_on_host
+from .step import TokenStep
 
-# How many tokens a step takes, where it is padded to one of a few widths. Compiling costs more off the CPU.
-_WIDTHS_ON_CPU, _WIDTHS_ELSEWHERE = (1, 16, 128), (1, 64)
 _WIDEST_IN_KERNEL = 256
 _CALLS_KEPT = 20
 
@@ -48,8 +46,6 @@ class FixedCache(Engine):
         self.step, self.count, self._max_length = step, count, max_length
         self.rewinds_cheaply = step.takes_chunks and step.scores_each_token
         self._cache = KvCache(step, max_length, count)
-        on_cpu = keeps_cache_on_host(step.backend)
-        self._widths = _WIDTHS_ON_CPU if on_cpu else _WIDTHS_ELSEWHERE
         self._pads = step.writer is not Writer.KERNEL
         self._axes = token_axes(step.positions) | token_axes(step.lookups)
         self._sizes: dict[str, int] = {}  # Of the dynamic dimensions of the user's inputs.
@@ -123,13 +119,17 @@ class FixedCache(Engine):
 
     def _feed_alone(self, sequence: int, chunk: Chunk, table: Table, every: bool) -> Array:
         ids, past = chunk
-        widest = self._widths[-1] if self._pads else _WIDEST_IN_KERNEL
+        widths = self.step.widths or ()
+        widest = widths[-1] if widths else _WIDEST_IN_KERNEL
         if len(ids) > 1 and not (self.step.takes_chunks and self._takes(past, min(len(ids), widest))):
             widest = 1
-        stride = next((width for width in self._widths if len(ids) <= width < widest), widest)
-        scored = []
-        for start in range(0, len(ids), stride):
+        stride = next((width for width in widths if len(ids) <= width < widest), widest)
+        scored, start = [], 0
+        while start < len(ids):
+            if widths and not self._pads:  # The kernel would attend to padding.
+                stride = max(width for width in widths if width <= min(len(ids) - start, stride))
             part = Chunk(ids[start : start + stride], past + start)
+            start += stride
             width = stride if self._pads else len(part.ids)
             rows = self._run(
                 _Shape(range(sequence, sequence + 1), width, width if every else 1), {sequence: part}, table

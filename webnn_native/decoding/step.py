@@ -17,7 +17,7 @@ from .host import HostGraph
 from .parts import between, split
 from .positions import token_axes
 from .rewriting import Form, LayerRewriter, Rewritten, Writer
-from .roles import BATCH
+from .roles import BATCH, NEW, SCORED
 
 _ON_THE_HOST = Site(Kind.FOLDED, notes=("the decoder works it out on the host",))
 
@@ -57,6 +57,10 @@ class TokenStep:
         self.passed_on = {name: key for key, v in given.inputs.items() for name, o in given.outputs.items() if o is v}
         computed = {name: value for name, value in given.outputs.items() if name not in self.passed_on}
         self.from_given = compiled(between(given.nodes, given.inputs, computed), candidates) if computed else None
+        self.widths = _widths(self.backend, self.writer)
+        widths = (self.widths or ()) if self.takes_chunks else (1,)
+        expected = [{str(NEW): width, str(SCORED): rows} for width in widths for rows in sorted({1, width})]
+        candidates = candidates.with_each(lambda backend: backend.expecting(expected))
         if self.writer is not Writer.KERNEL:
             candidates = candidates.with_each(_at_fixed_shapes)
         self.compiled = compiled(self.graph, candidates)
@@ -101,6 +105,13 @@ def _rewritten(analysis: Analysis, backend: Backend, form: Form) -> tuple[Writer
     # Core ML takes its inputs from the host, whatever it runs on.
     writer = Writer.GRAPH if backend.device == "gpu" and backend.name != "coreml" else Writer.HOST
     return writer, rewritten(form._replace(writer=writer))
+
+
+def _widths(backend: Backend, writer: Writer) -> tuple[int, ...] | None:
+    """How many tokens a step may take, if each number needs compiling. That costs more off the CPU."""
+    if writer is not Writer.KERNEL:
+        return (1, 16, 128) if keeps_cache_on_host(backend) else (1, 64)
+    return (1, 8, 64) if backend.name == "coreml" or not backend.takes_dynamic_dimensions else None
 
 
 def _at_fixed_shapes(backend: Backend) -> Backend:

@@ -19,12 +19,19 @@ def _top_k(input: Array, k: int, axis: int, largest: bool) -> list[Array]:
     return [np.take_along_axis(input, indices, axis), indices]
 
 
+def _update_slice(input: Array, update: Array, start: Array, axis: int) -> Array:
+    result = input.copy()
+    result.swapaxes(0, axis)[start[0] :][: update.shape[axis]] = update.swapaxes(0, axis)
+    return result
+
+
 KERNELS = KernelTable()
 KERNELS.exact(
     _arange=lambda count: np.arange(count),
     _dimensions=lambda values: np.array(values),
     _last_positions=_last_positions,
     _top_k=_top_k,
+    _update_slice=_update_slice,
 )
 KERNELS.computing(
     _swish=lambda input: input / (1 + np.exp(-input)),

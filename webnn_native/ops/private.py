@@ -30,6 +30,18 @@ class PrivateOps(BuilderBase):
         """`x * sigmoid(x)`."""
         return self._unary("_swish", input, label, FLOATS)
 
+    def _update_slice(
+        self, input: MLOperand, update: MLOperand, start: MLOperand, axis: int, *, label: str = ""
+    ) -> MLOperand:
+        """`input`, with `update` along `axis` from the one element of `start`. The caller sees to it that it fits."""
+        call = self._call("_update_slice", label)
+        x = call.operand("input", input, FLOATS, min_rank=1)
+        new = call.operand("update", update, (x.data_type,), rank=x.rank)
+        call.operand("start", start, ("int32",), rank=1)
+        if call.exceeds(new.shape[call.axis(axis, x)], x.shape[axis]):
+            call.fail(f"the update has {new.shape[axis]} elements along axis {axis}, and the input {x.shape[axis]}")
+        return call.result(x.shape, x.data_type)
+
     def _top_k(self, input: MLOperand, k: Dim, axis: int, largest: bool, *, label: str = "") -> list[MLOperand]:
         """The `k` most extreme elements along `axis` in order, the first of equals first, and their int64 indices."""
         call = self._call("_top_k", label)

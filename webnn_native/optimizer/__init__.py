@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from numpy.typing import ArrayLike
 
 from ..backends.base import PRECISIONS
-from ..backends.registry import available_backends
+from ..backends.registry import available_backends, tried_unasked
 from ..errors import FallbackWarning, NotSupportedError
 from ..ir.data_types import Array
 from ..model import Model
@@ -132,7 +132,8 @@ def _backends_to_try(trials: Trials, named: Sequence[str] | None, precisions: Se
     from .kernels import has_precision
 
     own = trials.own_backend
-    present = [info.name for info in available_backends() if own.device in info.devices or info.name == own.name]
+    known = available_backends() if named or own.is_only_for_checking() else tried_unasked()
+    present = [info.name for info in known if own.device in info.devices or info.name == own.name]
     for info in available_backends():
         if named and info.name in named and info.name not in present:
             raise NotSupportedError(

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..backends.registry import available_backends
+from ..backends.registry import available_backends, tried_unasked
 from ..context import MLContext
 from ..graph import MLGraph
 from ..ir.data_types import Array
@@ -47,7 +47,7 @@ def contenders(names: Sequence[str] | None, device: str | None) -> list[tuple[st
     """Backends with their devices. None stands for all that are available."""
     if names is not None and device is not None:
         return [(name, device) for name in dict.fromkeys(names)]
-    devices = {info.name: info.devices for info in available_backends()}
+    devices = {info.name: info.devices for info in (tried_unasked() if names is None else available_backends())}
     if names is not None:
         return [(name, each) for name in dict.fromkeys(names) for each in devices.get(name) or (None,)]
     return [(name, each) for name in devices for each in devices[name] if device in (None, each)] or [("auto", device)]

@@ -33,7 +33,8 @@ class Mac:
     def __init__(self, release="15.1", devices=("cpu", "gpu", "npu")):
         self.release, self.devices = release, devices
         self.version = tuple(map(int, release.split(".")))
-        self.compilations = self.plans = 0
+        self.compilations = self.plans = self.state_copies = 0
+        self.hints = None  # Those of the last load.
         self.compiled_names, self.loaded_paths = set(), []
         self.lingering = []  # The inputs of past predictions, which Core ML keeps for about a second.
         self.compute_units = []
@@ -60,18 +61,24 @@ class DeviceProxy:
 class PlanProxy:
     """The Neural Engine is given only float16. Constants have no device."""
 
-    def __init__(self, package, accelerator):
+    def __init__(self, path, accelerator):
         from coremltools.models import compute_plan as plan
 
         self._accelerator = accelerator
+        names = coremltools().models.utils.load_spec(f"{path}/model.mlmodel").mlProgram.functions
+        functions = {name: self._function(_open_compiled(path, name)) for name in names}
+        self.model_structure = plan.MLModelStructure(None, plan.MLModelStructureProgram(functions), None)
+
+    def _function(self, package):
+        from coremltools.models import compute_plan as plan
+
         operations = [
             plan.MLModelStructureProgramOperation(
                 {}, op.op_type, [plan.MLModelStructureProgramNamedValueType(v.name, None) for v in op.outputs], [], op
             )
             for op in package.function.operations
         ]
-        function = plan.MLModelStructureProgramFunction([], plan.MLModelStructureProgramBlock([], operations, []))
-        self.model_structure = plan.MLModelStructure(None, plan.MLModelStructureProgram({"main": function}), None)
+        return plan.MLModelStructureProgramFunction([], plan.MLModelStructureProgramBlock([], operations, []))
 
     def get_compute_device_usage_for_mlprogram_operation(self, operation):
         from coremltools.models.compute_plan import MLComputePlanDeviceUsage
@@ -95,10 +102,27 @@ def _device(kind):
     return getattr(compute_device, f"ML{name}ComputeDevice")(DeviceProxy())
 
 
-def _open_compiled(path):
+def _open_compiled(path, function=None):
     if not path.endswith(".mlmodelc") or not Path(path).is_dir():
         raise RuntimeError(f"{path} is not a compiled model")
-    return Package(coremltools().models.utils.load_spec(f"{path}/model.mlmodel"), f"{path}/weights")
+    return Package(coremltools().models.utils.load_spec(f"{path}/model.mlmodel"), f"{path}/weights", function or "main")
+
+
+class StateProxy:
+    """Nothing says what a new state holds, so here it is NaN."""
+
+    def __init__(self, mac, path, shapes):
+        self._mac, self.path = mac, path
+        self.arrays = {name: np.full(shape, np.nan, np.float16) for name, shape in shapes.items()}
+
+    def read_state(self, name):
+        self._mac.state_copies += 1
+        return _as_returned(self.arrays[name])
+
+    def write_state(self, name, value):
+        self._mac.state_copies += 1
+        _check_feature(name, value)
+        self.arrays[name] = value.astype(np.float16).reshape(self.arrays[name].shape)
 
 
 def _model_proxy(mac):
@@ -106,7 +130,8 @@ def _model_proxy(mac):
         def __init__(self, path, compute_units, function_name, optimization_hints, asset):
             mac.step("load")
             self._path = Path(path)
-            self._package = mac.last = _open_compiled(path)
+            self._package = mac.last = _open_compiled(path, function_name)
+            mac.hints = optimization_hints
             mac.compute_units.append(compute_units)
             mac.loaded_paths.append(path)
             if mac.version < (15,) and self._package.spec.specificationVersion > 8:
@@ -136,30 +161,34 @@ def _model_proxy(mac):
             if mac.version < (14, 4):
                 raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
             mac.plans += 1
-            return MLComputePlan(PlanProxy(_open_compiled(path), _ACCELERATORS[compute_units]))
+            return MLComputePlan(PlanProxy(path, _ACCELERATORS[compute_units]))
 
         def predict(self, data, state):
             mac.step("predict")
             if not self._path.exists():
                 raise RuntimeError("the compiled model, which holds the weights, is gone")
-            for name, var in self._package.function.inputs.items():
-                _check_feature(name, data.get(name), var.shape)
+            for name in self._package.inputs:
+                _check_feature(name, data.get(name))
+            if self._package.states and (state is None or state.path != self._path):
+                raise RuntimeError("the model needs a state of its own")
             mac.lingering[:] = [*mac.lingering[-99:], *data.values()]
             mac.on_prediction(self._package)
-            return mac.tamper({name: _as_returned(array) for name, array in self._package.evaluate(data).items()})
+            results = self._package.evaluate(data, state and state.arrays)
+            return mac.tamper({name: _as_returned(array) for name, array in results.items()})
+
+        def newState(self):
+            return StateProxy(mac, self._path, self._package.states)
 
     return ModelProxy
 
 
-def _check_feature(name, array, shape):
+def _check_feature(name, array):
     if array is None:
         raise RuntimeError(f"Feature {name} is required but not specified")
     # The binding goes by kind and size alone, so it would misread the other byte order, and it asks for mutable data.
     convertible = isinstance(array, np.ndarray) and array.dtype in (np.int8, np.int32, np.float32, np.float64)
     if not convertible or array.ndim == 0 or not array.flags.writeable or min(array.strides) < 0:
         raise RuntimeError("value type not convertible")
-    if array.shape != shape:
-        raise RuntimeError(f"MultiArray shape {array.shape} does not match the shape {shape} of {name}")
 
 
 def _as_returned(array):
@@ -172,14 +201,14 @@ def _as_returned(array):
 @contextlib.contextmanager
 def simulated(mac):
     coremltools()
-    from coremltools.models import _compiled_model, compute_device, compute_plan, utils
+    from coremltools.models import _compiled_model, compute_device, compute_plan, model, utils
 
     proxy = _model_proxy(mac)
     native = types.ModuleType("coremltools.libcoremlpython")
     native._MLModelProxy = proxy
     replacements = [
         (platform, "mac_ver", lambda: (mac.release, ("", "", ""), "arm64")),
-        *((module, "_macos_version", lambda: mac.version) for module in (utils, _compiled_model)),
+        *((module, "_macos_version", lambda: mac.version) for module in (utils, _compiled_model, model)),
         *((module, "_MLModelProxy", proxy) for module in (_compiled_model, compute_device, compute_plan)),
         *((compute_device, f"_ML{name}ComputeDeviceProxy", DeviceProxy) for name in ("CPU", "GPU", "NeuralEngine")),
         (compute_plan, "_MLComputePlanProxy", PlanProxy),

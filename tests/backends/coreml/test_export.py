@@ -149,11 +149,6 @@ def test_a_constant_output_that_does_not_fit_is_refused(b, path):
         b.build({"y": b.identity(b.constant([2**53 + 1], "int64"))}).export(path)
 
 
-def test_dynamic_dimensions_need_numbers(b, path):
-    with pytest.raises(webnn.NotSupportedError, match=r"needs numbers for the dimensions \['batch'\]"):
-        b.build({"y": b.relu(b.input("x", ["batch"]))}).export(path)
-
-
 def test_only_a_package_is_replaced(b, path):
     graph = b.build({"y": b.relu(b.input("x", [1]))})
     graph.export(path)

@@ -1,5 +1,6 @@
 """Seeded samples of the two generated checks: the claimed limits, and random graphs."""
 
+import contextlib
 import random
 import warnings
 
@@ -7,17 +8,17 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.formats.mil.lowerings import LOWERINGS
-from webnn_native.formats.mil.table import CORE_ML_TARGET, TABLE_WITH_BLOCKS
+from webnn_native.formats.mil.table import CORE_ML_TARGET, core_ml_target
 from webnn_native.ops import OPERATORS
 from webnn_native.passes.legalize.limits import supported_samples
 
-from ...fuzz.checks import fault_on, listing
+from ...fuzz.checks import check_named, fault_on, listing
 from ...fuzz.graphs import random_case
 from . import claims
 
 
 def test_the_table_and_the_lowerings_agree():
-    assert TABLE_WITH_BLOCKS.keys() == LOWERINGS.keys()
+    assert core_ml_target(blocks=True, states=True).kernels.keys() - {"_cached_attention"} == LOWERINGS.keys()
 
 
 @pytest.mark.usefixtures("core_ml")
@@ -54,3 +55,11 @@ def fault_of_seed(context, seed):
 def test_random_graphs(device, seeds):
     context = webnn.create_context(backend="coreml", device=device, threads=1)
     assert not [fault for seed in seeds if (fault := fault_of_seed(context, seed))]
+
+
+@pytest.mark.usefixtures("core_ml")
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_with_a_dynamic_dimension(seed):
+    with contextlib.suppress(OverflowError):
+        check_named(webnn.create_context(backend="coreml", device="cpu"), random_case(random.Random(seed), named=True))

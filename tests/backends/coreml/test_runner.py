@@ -120,10 +120,9 @@ def test_inputs_outlive_core_mls_hold_on_them_and_no_more(mac, data_type):
     run(on_core_ml(), doubled, x=X.astype(data_type))
     fed = weakref.ref(mac.lingering[0])
     gc.collect()
-    other = build(on_core_ml(), doubled, x=X)  # Each build frees the arrays that nothing holds.
+    run(on_core_ml(), doubled, x=X)  # Each new input frees the arrays that nothing holds.
     mac.let_go_of_inputs()
-    del other
-    build(on_core_ml(), doubled, x=X)
+    run(on_core_ml(), doubled, x=X)
     assert fed() is None
 
 

@@ -31,6 +31,11 @@ class Compressed:
         )
         return Compressed(integers, scales, zero_points, self.data_type)
 
+    def as_filter(self) -> "Compressed":
+        """A matrix as the filter of a convolution of 1 by 1."""
+        arrays = (array[..., None, None] for array in (self.integers, self.scales, self.zero_points))
+        return Compressed(next(arrays), next(arrays), next(arrays), self.data_type)
+
     def floats(self) -> Array:
         blocks = [n for size, count in zip(self.integers.shape, self.scales.shape) for n in (count, size // count)]
         each = [size if axis % 2 == 0 else 1 for axis, size in enumerate(blocks)]

@@ -49,7 +49,7 @@ def conv_transpose2d(
         return _native(e, "conv_transpose", input, filter, bias, pad=[top] * 4, strides=strides, groups=groups)
     else:  # Off the CPU, Core ML shifts the result when the pads differ.
         whole = _native(e, "conv_transpose", input, filter, bias, pad=[0] * 4, strides=strides, groups=groups)
-    return e.cut(e.cut(whole, 2, top, whole.shape[2] - bottom), 3, left, whole.shape[3] - right)
+    return e.cut(e.cut(whole, 2, top, -bottom or None), 3, left, -right or None)
 
 
 def _native(e: Emitter, op: str, input: Value, filter: Value, bias: Value | None, **options: Any) -> Var:
@@ -60,7 +60,7 @@ def _native(e: Emitter, op: str, input: Value, filter: Value, bias: Value | None
 
 
 def _plus(e: Emitter, image: Var, bias: Value | None) -> Var:
-    return image if bias is None else e.op("add", x=image, y=e.reshape(bias, [1, *bias.sizes, 1, 1]))
+    return image if bias is None else e.op("add", x=image, y=e.reshape(bias, [1, *bias.shape, 1, 1]))
 
 
 def _padded(e: Emitter, x: Var, widths: Sizes, like: Value) -> Var:

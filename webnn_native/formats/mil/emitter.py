@@ -2,12 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...ir import dims
 from ...ir.data_types import FLOATS, NIBBLES, STORAGE, Array
+from ...ir.dims import Dim, Shape
 from ...ir.graph import Graph, Value
 from .compressed import Compressed
 from .features import held_shape, held_type
@@ -31,7 +33,9 @@ class Emitter:
     Everything else computes on integers as int32.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, conversions: dict[Hashable, tuple[Array, Array]]) -> None:
+        """The functions of one program share their `conversions` of constants, so that each is in memory once."""
+        self._conversions = conversions
         self.in_float16 = False  # Whether the node being lowered computes float32 in float16.
         self.grows = False  # Whether its result is large, and larger than its operands.
         self.transposed_from: dict[Value, Value] = {}  # Each transposed matrix of weights, and its source.
@@ -39,6 +43,10 @@ class Emitter:
         self._forms: dict[Value, dict[Any, Var]] = {}
         self._readers = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
         self._constants: dict[Value, Constant] = {}  # Those that lowerings have made.
+        self._deferred: dict[Value, Callable[[], Var]] = {}
+        self._shapes: dict[Var, Shape] = {}  # MIL's own have a new symbol wherever it loses track of a dimension.
+        self._axes: dict[Dim, tuple[Var, int]] = {}
+        self._sizes: dict[Hashable, Var] = {}
         self.name_after("")
 
     def name_after(self, stem: str) -> None:
@@ -64,6 +72,23 @@ class Emitter:
         else:
             self._forms[value] = {result.dtype: self.reshape(result, held_shape(value))}
 
+    def bind_input(self, value: Value, var: Var) -> None:
+        self.bind(value, var)
+        for axis, dim in enumerate(held_shape(value)):
+            self._axes.setdefault(dim, (var, axis))
+
+    def defer(self, value: Value, make: Callable[[], Var]) -> None:
+        """Bind it only if something reads it."""
+        self._deferred[value] = make
+
+    def value(self, result: Var | Constant, shape: Sequence[Dim], data_type: str) -> Value:
+        """A value that stands for what a lowering has made."""
+        self.bind(made := Value(tuple(shape), data_type), result)
+        return made
+
+    def as_made(self, value: Value) -> Var:
+        return next(iter(self._forms[value].values()))
+
     def is_constant(self, value: Value) -> bool:
         return value.weight is not None or value in self._constants
 
@@ -86,16 +111,19 @@ class Emitter:
 
     def held_as(self, value: Value, data_type: str) -> Var:
         """`data_type` holds every element, or is bool, or is a float type for a float."""
+        if value in self._deferred:
+            self.bind(value, self._deferred.pop(value)())
         forms, wanted = self._forms.setdefault(value, {}), mil_type(data_type)
         if wanted not in forms:
             if isinstance(held := self._constants.get(value), Compressed):
                 forms[wanted] = self._decompressed(held, data_type)
             elif self.is_constant(value):
-                forms[wanted] = self._constant(self.elements(value).reshape(held_shape(value)), data_type)
+                forms[wanted] = self._constant(self.elements(value).reshape(dims.numbers(held_shape(value))), data_type)
             elif data_type == "bool":
                 forms[wanted] = self.op("not_equal", x=value, y=0)
             else:
-                forms[wanted] = self.cast(next(iter(forms.values())), data_type)
+                forms[wanted] = self.cast(self.as_made(value), data_type)
+            self._shapes[forms[wanted]] = held_shape(value)
         return forms[wanted]
 
     def is_boolean(self, value: Value) -> bool:
@@ -108,17 +136,43 @@ class Emitter:
     def cast(self, x: Var, data_type: str) -> Var:
         return x if x.dtype is mil_type(data_type) else self.op("cast", x=x, dtype=_MIL_NAMES.get(data_type, data_type))
 
-    def reshape(self, x: Var | Value, shape: Sequence[int]) -> Var:
-        x = self.plain(x) if isinstance(x, Value) else x
-        return x if tuple(x.shape) == tuple(shape) else self.op("reshape", x=x, shape=list(shape))
+    def reshape(self, x: Var | Value, shape: Sequence[Dim], always: bool = False) -> Var:
+        """A lowering's own result is taken to have its dynamic dimensions right if it has them in the right places."""
+        x, shape = self.plain(x) if isinstance(x, Value) else x, tuple(shape)
+        if always or self._shapes.get(x, shape) != shape or _with_gaps(x.shape) != _with_gaps(shape):
+            gaps = _with_gaps(shape)  # The Neural Engine has no reshape to a shape that is computed.
+            x = self.op("reshape", x=x, shape=self.sizes(shape) if gaps.count(-1) > 1 else gaps)
+        self._shapes[x] = shape
+        return x
 
-    def cut(self, x: Var, axis: int, start: int, end: int, stride: int = 1) -> Var:
+    def sizes(self, values: Sequence[Dim]) -> Var | list[int]:
+        """An int32 vector of numbers that may depend on dynamic dimensions."""
+        if all(isinstance(value, int) for value in values):
+            return list(dims.numbers(values))
+        if (key := tuple(values)) not in self._sizes:
+            if len(key) > 1:
+                self._sizes[key] = self.op("concat", values=[self.sizes([value]) for value in key], axis=0)
+            elif key[0] in self._axes:
+                source, axis = self._axes[key[0]]
+                self._sizes[key] = self.cut(self.op("shape", x=source), 0, axis, axis + 1)
+            else:
+                self._sizes[key] = dims.fold(key[0], lambda n: _Size(self, [n]), self._size_named).vector
+        return self._sizes[key]
+
+    def cut(self, x: Var, axis: int, start: int, end: int | None, stride: int = 1) -> Var:
+        """As a slice in Python."""
         axis %= x.rank
-        if (start, end, stride) == (0, x.shape[axis], 1):
+        if (start, stride) == (0, 1) and end in (None, x.shape[axis]):
             return x
-        begins, ends, strides = [0] * x.rank, list(x.shape), [1] * x.rank
-        begins[axis], ends[axis], strides[axis] = start, end, min(stride, end - start)
-        return self.op("slice_by_index", x=x, begin=begins, end=ends, stride=strides)
+        begins, ends, strides = [0] * x.rank, [0] * x.rank, [1] * x.rank
+        begins[axis], ends[axis], strides[axis] = start, end or 0, min(stride, 2**30)
+        to_end = [index != axis or end is None for index in range(x.rank)]
+        return self.op("slice_by_index", x=x, begin=begins, end=ends, stride=strides, end_mask=to_end)
+
+    def _size_named(self, name: str) -> "_Size":
+        if dims.named(name) not in self._axes:
+            raise dims.NeedsNumber(f"no input of rank 5 or less has the dimension {name!r}")
+        return _Size(self, self.sizes([dims.named(name)]))
 
     def _held(self, constant: Value) -> Constant:
         return self._constants[constant] if constant.weight is None else constant.weight.array()
@@ -142,7 +196,37 @@ class Emitter:
         # Bytes go to the weight file as they are. int32 cannot go there, and a float would be four times the size.
         if array.itemsize == 1 and array.size > 1 and data_type != "bool":
             return self.cast(self.op("const", val=array), data_type)
-        return self.op("const", val=_converted(array, data_type))
+        return self.op("const", val=self._converted_once(array, data_type))
+
+    def _converted_once(self, array: Array, data_type: str) -> Array:
+        key = array.ctypes.data, array.shape, array.strides, array.dtype, data_type
+        if key not in self._conversions:  # The source is kept too, so that no other gets its address.
+            self._conversions[key] = array, _converted(array, data_type)
+        return self._conversions[key][1]
+
+
+class _Size:
+    """A one-element vector, whose arithmetic becomes operators."""
+
+    def __init__(self, e: Emitter, vector: Var) -> None:
+        self._e, self.vector = e, vector
+
+    def __add__(self, other: "_Size") -> "_Size":
+        return self._with("add", other)
+
+    def __mul__(self, other: "_Size") -> "_Size":
+        return self._with("mul", other)
+
+    def __floordiv__(self, other: "_Size") -> "_Size":
+        return self._with("floor_div", other)
+
+    def _with(self, op: str, other: "_Size") -> "_Size":
+        return _Size(self._e, self._e.op(op, x=self.vector, y=other.vector))
+
+
+def _with_gaps(shape: Sequence[Any]) -> list[int]:
+    """-1 for each dynamic dimension, be it ours or MIL's."""
+    return [int(size) if isinstance(size, int | np.integer) else -1 for size in shape]
 
 
 def _converted(array: Array, data_type: str) -> Array:

@@ -1,12 +1,13 @@
 """A graph's inputs and outputs as Core ML can take and give them."""
 
 import itertools
-import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ...ir import dims
 from ...ir.data_types import FLOATS
+from ...ir.dims import Shape
 from ...ir.graph import Graph, Value
 
 MAX_RANK = 5
@@ -21,7 +22,7 @@ _RESERVED = frozenset(
 
 class Feature(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     data_type: str
 
 
@@ -34,9 +35,9 @@ class Features(NamedTuple):
     prefix: str  # No feature's name starts with it, so inner names do.
 
 
-def held_shape(value: Value) -> tuple[int, ...]:
+def held_shape(value: Value) -> Shape:
     """A value of a rank that Core ML lacks, 0 or over 5, is held flat."""
-    return value.sizes if 1 <= value.rank <= MAX_RANK else (math.prod(value.sizes),)
+    return value.shape if 1 <= value.rank <= MAX_RANK else (dims.product(value.shape),)
 
 
 def held_type(data_type: str) -> str:
@@ -78,7 +79,11 @@ def changes(declared: Graph, features: Features) -> dict[str, object]:
         found[f"{side}_types"] = {
             name: v.data_type for name, v in values.items() if v.data_type != held[name].data_type
         }
-        found[f"{side}_shapes"] = {name: v.sizes for name, v in values.items() if v.sizes != held[name].shape}
+        found[f"{side}_shapes"] = {
+            name: [size if isinstance(size, int) else str(size) for size in v.shape]
+            for name, v in values.items()
+            if v.shape != held[name].shape
+        }
     return {key: changed for key, changed in found.items() if changed}
 
 

@@ -4,14 +4,15 @@ A lowering takes the emitter and then the arguments of the operator's method. Th
 Its result needs only the right elements in the right order: the emitter gives it the shape.
 """
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...ir import windows
+from ...ir import dims, windows
 from ...ir.data_types import BYTES, FLOATS, INTEGER_RANGE
+from ...ir.dims import Dim
 from ...ir.graph import Value
 from .compressed import Compressed, unpacked
 from .convolutions import conv2d, conv_transpose2d
@@ -100,40 +101,60 @@ def _clamp(e: Emitter, input: Value, min_value: float, max_value: float) -> Var:
     return e.op("minimum", x=e.op("maximum", x=input, y=lowest), y=highest)  # `clip` refuses equal bounds.
 
 
-def _slice(e: Emitter, input: Value, starts: Sizes, sizes: Sizes, strides: Sizes) -> Var:
+def _slice(e: Emitter, input: Value, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sizes) -> Var:
+    def position(place: Dim, length: Dim) -> Dim:
+        """Counted from the end where that makes it a constant."""
+        back = place - length
+        return back if not isinstance(place, int) and isinstance(back, int) and back < 0 else place
+
     ends = [start + size for start, size in zip(starts, sizes)]
+    to_end = [end == length for end, length in zip(ends, input.shape)]
+    last = [0 if whole else position(end, length) for whole, end, length in zip(to_end, ends, input.shape)]
     # A stride beyond the size takes one element as well, and may not fit int32.
-    return e.op("slice_by_index", x=input, begin=starts, end=ends, stride=list(map(min, strides, sizes)))
+    steps = [min(stride, size if isinstance(size, int) else 2**30) for stride, size in zip(strides, sizes)]
+    first = e.sizes(list(map(position, starts, input.shape)))
+    masks = {"begin_mask": [start == 0 for start in starts], "end_mask": to_end}
+    return e.op("slice_by_index", x=input, begin=first, end=e.sizes(last), stride=steps, **masks)
+
+
+def _update_slice(e: Emitter, input: Value, update: Value, start: Value, axis: int) -> Var:
+    begin = e.op("mul", x=start, y=[int(index == axis) for index in range(input.rank)])
+    return e.op("slice_update", x=input, update=update, begin=begin, end=e.op("add", x=begin, y=e.sizes(update.shape)))
 
 
 def _cumulative_sum(e: Emitter, input: Value, axis: int, exclusive: bool, reversed: bool) -> Var:
     """coremltools cannot evaluate an exclusive `cumsum`, which it tries on constants, so the totals are shifted."""
-    totals, size = e.op("cumsum", x=input, axis=axis, reverse=reversed), input.sizes[axis]
+    totals = e.op("cumsum", x=input, axis=axis, reverse=reversed)
     if not exclusive:
         return totals
-    zeros = e.op("fill", shape=[*input.sizes[:axis], 1, *input.sizes[axis + 1 :]], value=e.number(0, input))
+    zeros = e.op("fill", shape=e.sizes([*input.shape[:axis], 1, *input.shape[axis + 1 :]]), value=e.number(0, input))
     joined = e.op("concat", values=[totals, zeros] if reversed else [zeros, totals], axis=axis)
-    return e.cut(joined, axis, int(reversed), size + int(reversed))
+    return e.cut(joined, axis, 1, None) if reversed else e.cut(joined, axis, 0, -1)
 
 
-def _expand(e: Emitter, input: Value, new_shape: Sizes) -> Var:
-    x, shape = e.plain(input), [1] * (len(new_shape) - input.rank) + list(input.sizes)
+def _expand(e: Emitter, input: Value, new_shape: Sequence[Dim]) -> Var:
+    x, shape = e.plain(input), [1] * (len(new_shape) - input.rank) + list(input.shape)
     repeats = [new // old for new, old in zip(new_shape, shape)]
-    if len(shape) <= MAX_RANK and math.prod(repeats) > 1:
-        return e.op("tile", x=e.reshape(x, shape), reps=repeats)
+    if len(shape) <= MAX_RANK and dims.product(repeats) != 1:
+        return e.op("tile", x=e.reshape(x, shape), reps=e.sizes(repeats))
     for axis, count in enumerate(repeats):
-        if count > 1:
-            rows = e.reshape(x, [math.prod(new_shape[:axis]), math.prod(shape[axis:])])
-            x = e.op("tile", x=rows, reps=[1, count])
+        if count != 1:
+            rows = e.reshape(x, [dims.product(new_shape[:axis]), dims.product(shape[axis:])], always=True)
+            x = e.op("tile", x=rows, reps=e.sizes([1, count]))
     return x
 
 
 def _where(e: Emitter, condition: Value, true_value: Value, false_value: Value) -> Var:
     """`select` takes its shape from the two choices alone."""
-    shape = np.broadcast_shapes(condition.sizes, true_value.sizes, false_value.sizes)
-    whole = shape == np.broadcast_shapes(true_value.sizes, false_value.sizes)
+    shape = _broadcast(true_value, false_value, condition)
+    whole = shape == _broadcast(true_value, false_value)
     chosen = true_value if whole else e.reshape(_expand(e, true_value, shape), shape)
     return e.op("select", cond=e.held_as(condition, "bool"), a=chosen, b=false_value)
+
+
+def _broadcast(*values: Value) -> list[Dim]:
+    axes = itertools.zip_longest(*(value.shape[::-1] for value in values), fillvalue=1)
+    return [next((size for size in sizes if size != 1), 1) for sizes in axes][::-1]
 
 
 def _gather(e: Emitter, input: Value, indices: Value, axis: int) -> Var:
@@ -141,15 +162,15 @@ def _gather(e: Emitter, input: Value, indices: Value, axis: int) -> Var:
     x = e.held_as(input, input.data_type) if input.data_type in BYTES and e.is_constant(input) else e.plain(input)
     if input.rank + max(indices.rank, 1) - 1 <= MAX_RANK:
         return e.op("gather", x=x, indices=indices, axis=axis)
-    shape = input.sizes
-    grouped = e.reshape(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
-    return e.op("gather", x=grouped, indices=e.reshape(indices, [math.prod(indices.sizes)]), axis=1)
+    shape = input.shape
+    grouped = e.reshape(x, [dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])])
+    return e.op("gather", x=grouped, indices=e.reshape(indices, [dims.product(indices.shape)]), axis=1)
 
 
 def _scatter_nd(e: Emitter, input: Value, indices: Value, updates: Value) -> Var:
-    *count, depth = indices.sizes
-    listed = e.reshape(indices, [math.prod(count), depth])
-    slices = e.reshape(updates, [math.prod(count), *input.sizes[depth:]])
+    *count, depth = indices.shape
+    listed = e.reshape(indices, [dims.product(count), depth])
+    slices = e.reshape(updates, [dims.product(count), *input.shape[dims.number(depth) :]])
     return e.op("scatter_nd", data=input, indices=listed, updates=slices, mode="update")
 
 
@@ -168,7 +189,8 @@ def _transpose(e: Emitter, input: Value, permutation: Sizes) -> Var | Constant:
 
 def _times_transpose(e: Emitter, x: Var, weight: Value, bias: Value | None = None) -> Var:
     """`matmul` is never given `transpose_y`, with which the GPU's compiler has aborted the process."""
-    return e.op("linear", x=e.reshape(x, [math.prod(x.shape[:-1]), x.shape[-1]]), weight=weight, bias=bias)
+    rows = x if x.rank <= 3 else e.op("reshape", x=x, shape=[-1, weight.sizes[1]])
+    return e.op("linear", x=rows, weight=weight, bias=bias)
 
 
 def _matmul(e: Emitter, a: Value, b: Value) -> Var:
@@ -200,16 +222,20 @@ def _gemm(
     return scaled(product, alpha) if c is None else e.op("add", x=scaled(product, alpha), y=scaled(c, beta))
 
 
-def _matmul_packed(
-    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
-) -> Var:
+def packed_weight(e: Emitter, b: Value, scales: Value, bits: int, zero_points: Value | None) -> Compressed:
+    """That of a `_matmul_packed`, as `[outputs, inputs]`."""
     columns, blocks = scales.sizes
     middle = np.full(scales.sizes, 2 ** (bits - 1), np.uint8)
     zeros = middle if zero_points is None else unpacked(e.elements(zero_points), bits)[:, :blocks]
     integers = unpacked(e.elements(b), bits).reshape(columns, -1)
-    weight = Value(integers.shape, a.data_type)
-    e.bind(weight, Compressed(integers, e.elements(scales), zeros, "uint8" if bits == 8 else "uint4"))
-    return _times_transpose(e, e.plain(a), weight)
+    return Compressed(integers, e.elements(scales), zeros, "uint8" if bits == 8 else "uint4")
+
+
+def _matmul_packed(
+    e: Emitter, a: Value, b: Value, scales: Value, bits: int, accuracy_level: int, zero_points: Value | None = None
+) -> Var:
+    weight = packed_weight(e, b, scales, bits, zero_points)
+    return _times_transpose(e, e.plain(a), e.value(weight, weight.integers.shape, a.data_type))
 
 
 def _matmul_integer(e: Emitter, a: Value, b: Value, **zero_points: Value) -> Var:
@@ -219,8 +245,8 @@ def _matmul_integer(e: Emitter, a: Value, b: Value, **zero_points: Value) -> Var
 
 def _pool(op: str, **fixed: bool) -> Lowering:
     def lower(e: Emitter, input: Value, layout: str, padding: Sizes, output_sizes: Sizes, **window: Sizes) -> Var:
-        pad = windows.whole_window_padding(input.sizes[2:], padding, output_sizes, **window)
-        if window["window_dimensions"] == input.sizes[2:] and not any(pad):  # The Neural Engine has no large windows.
+        pad = windows.whole_window_padding(input.shape[2:], padding, output_sizes, **window)
+        if window["window_dimensions"] == input.shape[2:] and not any(pad):  # The Neural Engine has no large windows.
             return e.op("reduce_mean" if op == "avg_pool" else "reduce_max", x=input, axes=[2, 3], keep_dims=True)
         sizes, strides = window["window_dimensions"], window["strides"]
         return e.op(op, x=input, kernel_sizes=sizes, strides=strides, pad_type="custom", pad=pad, **fixed)
@@ -229,7 +255,7 @@ def _pool(op: str, **fixed: bool) -> Lowering:
 
 
 def _resample2d(e: Emitter, input: Value, mode: str, axes: Sizes, sizes: Sizes) -> Var:
-    height, width = (dict(zip(axes, sizes))[axis] // input.sizes[axis] for axis in (2, 3))
+    height, width = (dict(zip(axes, sizes))[axis] // input.shape[axis] for axis in (2, 3))
     op, fixed = (
         ("upsample_bilinear", {"align_corners": False}) if mode == "linear" else ("upsample_nearest_neighbor", {})
     )
@@ -288,9 +314,12 @@ LOWERINGS: dict[str, Lowering] = {
     **{op: _binary(mil_op) for op, mil_op in _BINARY.items()},
     **{op: _logic(op) for op in ("logical_and", "logical_not", "logical_or", "logical_xor")},
     **{op: _reduce(mil_op) for op, mil_op in _REDUCTIONS.items()},
+    "_arange": lambda e, count: e.op("range_1d", start=0, end=e.op("squeeze", x=e.sizes([count])), step=1),
+    "_dimensions": lambda e, values: e.op("identity", x=e.sizes(values)),
     "_matmul_integer": _matmul_integer,
     "_matmul_packed": _matmul_packed,
     "_top_k": lambda e, input, k, axis, largest: e.op("topk", x=input, k=k, axis=axis, ascending=not largest),
+    "_update_slice": _update_slice,
     "arg_max": _find("reduce_argmax"),
     "arg_min": _find("reduce_argmin"),
     "average_pool2d": _pool("avg_pool", exclude_padding_from_average=True),

@@ -7,17 +7,18 @@ are not used: the first two add an epsilon, and the last multiplies by a mask, w
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
+from ...ir import dims, windows
 from ...ir.data_types import BYTES, FLOATS, NIBBLES
 from ...ir.graph import Node
 from ...ops.call import MAX_RANK as ANY_RANK
 from ...passes.analysis.quantization import quantization_of
-from ...passes.legalize import guards
+from ...passes.legalize import guards, state
 from ...passes.legalize.decompositions.elementwise import simple_exponent
-from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, pads_within_windows
-from ...passes.target import Target
+from ...passes.target import BASIC_FUSIONS, Target
 from .features import MAX_RANK
 
 _kernel = functools.partial(Support, max_rank=MAX_RANK)
@@ -30,13 +31,6 @@ _WORDS = ("float32", "int32")
 # Narrower integers are held as int32, so they need no cast to be moved or compared.
 _HELD = (*_NUMERIC, *BYTES)
 _CAST = (*_HELD, *NIBBLES)
-
-
-def _indices_from_zero(b: Rewriter, node: Node) -> Results:
-    """An index that is negative or out of range has an undefined result."""
-    arguments, shape = b.arguments(node), node.input("input").sizes
-    sizes = shape[arguments["axis"] :][:1] if "axis" in arguments else shape[: node.input("indices").sizes[-1]]
-    return b.call(node.op, **arguments | {"indices": guards.indices_from_zero(b, arguments["indices"], sizes)})
 
 
 def _has_constant_parameters(node: Node) -> bool:
@@ -60,19 +54,41 @@ def _plain_transpose(node: Node) -> bool:
 
 
 def _pools_plainly(node: Node) -> bool:
-    return having(layout="nchw", dilations=(1, 1))(node) and pads_within_windows(node)
+    """Only a window that is the whole image may be dynamic, and no padding."""
+    if not having(layout="nchw", dilations=(1, 1))(node) or not pads_within_windows(node):
+        return False
+    options, image = (
+        {name: option for name, option in node.options.items() if name != "layout"},
+        node.inputs[0].shape[2:],
+    )
+    pads = dims.numbers(windows.whole_window_padding(image, **options))
+    return (options["window_dimensions"] == image and not any(pads)) or _are_numbers(options["window_dimensions"])
+
+
+def _are_numbers(sizes: Iterable[dims.Dim]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
 
 
 def _pads_natively(node: Node) -> bool:
     """Only a constant can be put on other axes than the last two, and an edge is repeated at most `size` times."""
     widths = list(map(max, node.options["beginning_padding"], node.options["ending_padding"]))
-    on_image = node.rank >= 2 and not any(widths[:-2]) and all(w <= s for w, s in zip(widths, node.inputs[0].sizes))
-    return node.options["mode"] == "constant" or on_image
+    mode, shape = node.options["mode"], node.inputs[0].shape
+    if not _are_numbers(widths) or mode == "constant":
+        return _are_numbers(widths)
+    # A reflection that is too wide is not valid in the first place.
+    return (
+        node.rank >= 2
+        and not any(widths[:-2])
+        and all(w <= 1 or mode != "edge" or w <= s for w, s in zip(widths, shape))
+    )
 
 
 def _magnifies_whole(node: Node) -> bool:
     sizes = dict(zip(node.options["axes"], node.options["sizes"]))
-    return sorted(sizes) == [2, 3] and all(size % node.inputs[0].sizes[axis] == 0 for axis, size in sizes.items())
+    shape = node.inputs[0].shape
+    return sorted(sizes) == [2, 3] and all(
+        n % shape[a] == 0 and isinstance(n // shape[a], int) for a, n in sizes.items()
+    )
 
 
 def _quantizes(node: Node) -> bool:
@@ -118,7 +134,8 @@ def _has_both_bounds(node: Node) -> bool:
     return math.isfinite(node.options["min_value"]) and math.isfinite(node.options["max_value"])
 
 
-_INDEXING = _kernel(_HELD, guard=_indices_from_zero)
+# An index that is negative or out of range has an undefined result.
+_INDEXING = _kernel(_HELD, guard=guards.indexing_from_zero)
 
 TABLE: Table = {
     **each("ceil cos erf exp floor leaky_relu log relu round_even sigmoid sin sqrt tan tanh", _kernel(FLOATS)),
@@ -127,7 +144,8 @@ TABLE: Table = {
     **each("abs add mul sign sub", _kernel(_NUMERIC)),
     **each("equal not_equal greater greater_or_equal lesser lesser_or_equal max min where", _kernel(_HELD)),
     **each("logical_and logical_not logical_or logical_xor", _kernel(("uint8",))),
-    **each("arg_max arg_min concat slice split tile transpose _top_k", _kernel(_HELD, min_rank=1)),
+    **each("arg_max arg_min concat slice transpose", _kernel(_HELD, min_rank=1)),
+    **each("_arange _dimensions", Support(("int32",))),
     **each("expand identity reshape", Support(_HELD)),
     **each("gather_elements scatter_elements scatter_nd", _INDEXING),
     **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
@@ -135,6 +153,7 @@ TABLE: Table = {
     **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
     **each("average_pool2d max_pool2d", Support(FLOATS, when=_pools_plainly)),
     "_matmul_integer": _kernel(("int8",), when=_without_zero_points),
+    "_top_k": _kernel(_HELD, min_rank=1, when=lambda node: isinstance(node.options["k"], int)),
     "batch_normalization": Support(
         _FLOAT, 3, 4, when=lambda node: node.options["axis"] == 1 and _has_constant_parameters(node)
     ),
@@ -156,15 +175,42 @@ TABLE: Table = {
     "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),
     "quantize_linear": _kernel(_FLOAT, when=_quantizes),
     "resample2d": Support(FLOATS, when=_magnifies_whole),
+    "split": _kernel(_HELD, min_rank=1, when=lambda node: _are_numbers(node.options["splits"])),
+    "tile": _kernel(_HELD, min_rank=1, when=lambda node: _are_numbers(node.options["repetitions"])),
 }
 # macOS 15 and iOS 18 add compressed weights with a scale for each block, which is what 4 bits need.
-TABLE_WITH_BLOCKS: Table = {
-    **TABLE,
+_BLOCKS: Table = {
     "_matmul_packed": _kernel(FLOATS, when=_fills_constant_blocks),
     "dequantize_linear": replace(
         TABLE["dequantize_linear"], when=lambda node: _dequantizes(node) or has_weights_in_blocks(node)
     ),
 }
+# They add states too, which are float16. Rotary tables would be copied in at each token, so a decoder keeps those out.
+_STATES: Table = {
+    "_cached_attention": Support(
+        FLOATS,
+        when=lambda node: state.fills_one_cache(node) and "cos" not in node.roles,
+        guard=state.written_into_the_past,
+    ),
+    "_update_slice": _kernel(FLOATS),
+}
 
-CORE_ML_TARGET = Target(TABLE, compresses_weights=True, largest_exact_integer=2**24)
-CORE_ML_TARGET_WITH_BLOCKS = replace(CORE_ML_TARGET, kernels=TABLE_WITH_BLOCKS)
+
+def _attends_by_head(node: Node) -> bool:
+    heads = [value.shape[1] for value in node.inputs if value.rank == 4]
+    widths = [value.shape[-1] for value in node.inputs[:3]]
+    return having(causal=False, softcap=0)(node) and _are_numbers([*heads, *widths])
+
+
+@functools.cache
+def core_ml_target(*, blocks: bool = False, states: bool = False, neural_engine: bool = False) -> Target:
+    """For the `neural_engine`, attention is kept whole, so that `neural_engine.py` can write it in Apple's form."""
+    kernels = {**TABLE, **(_BLOCKS if blocks else {}), **(_STATES if states else {})}
+    kernels |= {"_attention": Support(FLOATS, when=_attends_by_head)} if neural_engine else {}
+    fusions = BASIC_FUSIONS | {"attention"} if neural_engine else BASIC_FUSIONS
+    return Target(
+        kernels, fusions=fusions, cancels_movement=neural_engine, compresses_weights=True, largest_exact_integer=2**24
+    )
+
+
+CORE_ML_TARGET = core_ml_target()

@@ -16,6 +16,7 @@ from ...ir.weights import Weight
 from ..inlining import goes_inline
 from ..options import PLAIN, FileOptions
 from .emitter import SIGNATURE, Operator, Tensor
+from .sizes import with_own_sizes
 from .subgraph import Subgraph, emit, with_halved_weights
 from .versions import version_of
 
@@ -28,14 +29,17 @@ _OPTIONS_TABLES = {
     "DIV": "Div", "FULLY_CONNECTED": "FullyConnected", "GATHER": "Gather", "GELU": "Gelu", "LEAKY_RELU": "LeakyRelu",
     "MAX_POOL_2D": "Pool2D", "MEAN": "Reducer", "MIRROR_PAD": "MirrorPad", "MUL": "Mul", "REDUCE_MAX": "Reducer",
     "REDUCE_MIN": "Reducer", "REDUCE_PROD": "Reducer", "RESIZE_BILINEAR": "ResizeBilinear",
-    "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor", "SOFTMAX": "Softmax", "SPLIT": "Split", "SPLIT_V": "SplitV",
-    "STRIDED_SLICE": "StridedSlice", "SUB": "Sub", "SUM": "Reducer", "TRANSPOSE_CONV": "TransposeConv",
+    "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor", "SHAPE": "Shape", "SOFTMAX": "Softmax", "SPLIT": "Split",
+    "SPLIT_V": "SplitV", "STRIDED_SLICE": "StridedSlice", "SUB": "Sub", "SUM": "Reducer",
+    "TRANSPOSE_CONV": "TransposeConv",
 }  # fmt: skip
 
 
-def write(graph: Graph, path: Path, options: FileOptions = PLAIN) -> None:
-    subgraph = emit(graph)
-    write_subgraph(with_halved_weights(subgraph) if options.in_float16 else subgraph, path, metadata=options.metadata)
+def write(graph: Graph, path: Path, options: FileOptions = PLAIN, sizes: Mapping[str, int] | None = None) -> None:
+    """A file that needs nothing of ours. It has `sizes` for its dynamic dimensions until its inputs are resized."""
+    subgraph = with_own_sizes(emit(graph))
+    subgraph = with_halved_weights(subgraph) if options.in_float16 else subgraph
+    write_subgraph(subgraph, path, metadata=options.metadata, sizes=sizes)
 
 
 def write_subgraph(
@@ -182,6 +186,8 @@ class _Model:
                 type=_type(tensor.type),
                 hasRank=True,
             )
+            if not all(isinstance(size, int) for size in tensor.shape):
+                made.shapeSignature = [size if isinstance(size, int) else -1 for size in tensor.shape]
             if tensor.weight is not None:
                 made.buffer = self._buffer(tensor.weight, tensor.shapes_depend_on_it)
             if (found := tensor.quantization) is not None:

@@ -195,7 +195,7 @@ CPU_TABLE: Table = {
     "dequantize_linear": Support((*BYTES, "int32"), max_rank=6, when=_dequantizes),
     "div": Support(_TO_INT32, max_rank=5, guard=guards.safe_divisor),
     "expand": Support(_MOVED, min_rank=1),
-    "gather": Support((*_MOVED, "float16"), guard=guards.gather_from_zero),
+    "gather": Support((*_MOVED, "float16"), guard=guards.indexing_from_zero),
     "gemm": Support(_FLOAT, when=_fully_connected),
     "hard_swish": Support(_FLOAT, max_rank=6),
     "log": Support(_FLOAT, max_rank=6, guard=accuracy.log_in_two_factors),

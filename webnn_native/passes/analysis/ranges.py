@@ -62,7 +62,7 @@ def follows_operands(node: Node) -> bool:
     return node.op in _EXACT or (node.op in _INTEGER and node.data_type not in FLOATS)
 
 
-def of_results(node: Node, of_operand: Callable[[Value], Range]) -> list[Range]:
+def of_results(node: Node, of_operand: Callable[[Value], Range], largest_size: int = LARGEST_SIZE) -> list[Range]:
     """A result that may leave its type would wrap, so it may then be anything of that type."""
     whole = [of_type(value.data_type) for value in node.outputs]
     if node.op in vars(LogicalOps) and node.op != "where":
@@ -71,9 +71,9 @@ def of_results(node: Node, of_operand: Callable[[Value], Range]) -> list[Range]:
         positions = Range(0, _count(node, [node.options["axis"]]) - 1)
         return [of_operand(node.inputs[0]), positions] if node.op == "_top_k" else [positions]
     if node.op == "_arange":
-        return [Range(0, LARGEST_SIZE)]
+        return [Range(0, largest_size)]
     if node.op == "_dimensions":
-        return [_union(node, *map(_of_size, node.options["values"]))]
+        return [_union(node, *(_of_size(size, largest_size) for size in node.options["values"]))]
     if not follows_operands(node):
         return whole
     found = (_EXACT.get(node.op) or _INTEGER[node.op])(node, *map(of_operand, data_of(node)))
@@ -96,10 +96,10 @@ def _union(node: Node, *ranges: Range) -> Range:
     return _span(*itertools.chain(*ranges))
 
 
-def _of_size(size: dims.Dim) -> Range:
+def _of_size(size: dims.Dim, largest: int) -> Range:
     if isinstance(size, int):
         return Range(size, size)
-    return Range(0 if dims.never_negative(size) else -LARGEST_SIZE, LARGEST_SIZE)
+    return Range(0 if dims.never_negative(size) else -largest, largest)
 
 
 def _count(node: Node, axes: Sequence[int]) -> int:

@@ -91,8 +91,9 @@ def size_operand(b: Builder, sizes: Sequence[Dim], data_type: str) -> MLOperand:
     return b.reshape(b.cast(b._dimensions(sizes), data_type), shape)
 
 
-def gather_from_zero(b: Rewriter, node: Node) -> Results:
-    """For a gather whose kernel refuses negative indices too."""
-    x, indices = map(b.operand, node.inputs)
-    axis = node.options["axis"]
-    return b.gather(x, indices_from_zero(b, indices, [x.shape[axis]]), axis=axis)
+def indexing_from_zero(b: Rewriter, node: Node) -> Results:
+    """For any gather or scatter whose kernel takes only int32 indices that are in range and not negative."""
+    arguments, shape = b.arguments(node), node.input("input").shape
+    indices = arguments["indices"]
+    sizes = shape[arguments["axis"] :][:1] if "axis" in arguments else shape[: dims.number(indices.shape[-1])]
+    return b.call(node.op, **arguments | {"indices": indices_from_zero(b, indices, sizes)})

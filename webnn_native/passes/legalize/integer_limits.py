@@ -18,6 +18,9 @@ from ..target import Target
 # Under this an input could hold little but a mask. It lets `cumulative_sum(mask) * mask` reach 2**18 tokens.
 _LEAST_LIMIT = 8
 
+# A dynamic size that becomes data is taken to be no larger, so that sums of sizes stay exact. The runner checks it.
+LARGEST_COUNT = 2**20
+
 _SELECTING = MOVING | {"max", "min", "reduce_max", "reduce_min"}
 # For these, rounding the operands gives the same answer as rounding the result.
 _COMMUTING_WITH_ROUNDING = _SELECTING | {"abs", "clamp", "neg", "relu", "sign"}
@@ -96,7 +99,7 @@ class _Analysis:
         held_by_floats: set[Value] = set()  # However large they are.
         for node in self._nodes:
             if any(value in self._bounded or _is_wide(value) for value in node.outputs):
-                found.update(zip(node.outputs, ranges.of_results(node, range_of)))
+                found.update(zip(node.outputs, ranges.of_results(node, range_of, LARGEST_COUNT)))
             selects = node.op in _SELECTING and all(map(cannot_round, ranges.data_of(node)))
             if selects or (node.op == "cast" and node.data_type in FLOATS):
                 held_by_floats.update(node.outputs)

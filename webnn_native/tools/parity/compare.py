@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...backends.registry import available_backends
+from ...backends.registry import tried_unasked
 from ...context import create_context
 from ...errors import FallbackWarning, NotSupportedError
 from ...ops.call import Call
@@ -89,7 +89,7 @@ def parity(
 
 def _candidates(options: Mapping[str, Any]) -> list[str]:
     """The reference is one only where it differs from itself, or where there is nothing else."""
-    others = [found.name for found in available_backends() if found.available and found.name != "reference"]
+    others = [found.name for found in tried_unasked() if found.available and found.name != "reference"]
     if options.get("backend_options"):
         others = [name for name in others if _takes(name, options)] or ["auto"]
     elif options.get("precision") not in (None, "exact") or not others:

@@ -14,6 +14,8 @@ from ...target import Target
 _HALF = np.finfo(np.float16)
 # From here on a constant stands for infinity. A smaller one may be data, for an operator that stays in float32.
 _LEAST_MASK = 1e9
+# Apple's value for a mask. The Neural Engine's softmax mishandles an infinity, and this leaves room for a score.
+HIDDEN_IN_FLOAT16 = -40000.0
 _BEYOND_FLOAT16 = (accuracy.away_from_overflow, accuracy.below_ten_thousand)
 
 

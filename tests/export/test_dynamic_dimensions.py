@@ -1,0 +1,103 @@
+"""One exported file for many sizes."""
+
+import numpy as np
+import pytest
+
+import webnn_native as webnn
+
+from ..backends.coreml.evaluator import Package, allowed_shapes
+from ..helpers import noise
+from .baselines import SUFFIXES, baseline, require_format
+
+REFERENCE = webnn.create_context(backend="reference")
+
+
+def encoder(context=REFERENCE, positions=40):
+    """Two heads, a mask and a table of positions, as BERT has."""
+    b = webnn.MLGraphBuilder(context)
+    ids, mask = b.input("ids", ["batch", "length"], "int64"), b.input("mask", ["batch", "length"])
+    batch, length = ids.shape
+    x = b.gather(b.constant(noise(50, 16)), ids) + b.slice(b.constant(noise(positions, 16)), [0, 0], [length, 16])
+
+    def dense(x, seed):
+        return x @ (noise(16, 16, seed=seed) / 4) + noise(16, seed=seed)
+
+    def heads(seed, order):
+        return b.transpose(b.reshape(dense(x, seed), [batch, length, 2, 8]), permutation=order)
+
+    hidden = b.reshape((1 - mask) * -1e9, [batch, 1, 1, length])
+    weights = b.softmax(heads(1, [0, 2, 1, 3]) @ heads(2, [0, 2, 3, 1]) * 0.25 + hidden, 3)
+    mixed = b.reshape(b.transpose(weights @ heads(3, [0, 2, 1, 3]), permutation=[0, 2, 1, 3]), [batch, length, 16])
+    x = b.layer_normalization(x + dense(mixed, 4), axes=[2], scale=b.constant(noise(16)), bias=b.constant(noise(16)))
+    return b.build({"y": dense(b.gelu(dense(x, 5)), 6) + x})
+
+
+def tokens(batch, length):
+    mask = np.ones((batch, length), np.float32)
+    mask[-1, length // 2 + 1 :] = 0
+    return {"ids": np.arange(batch * length).reshape(batch, length) % 50, "mask": mask}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_one_file_serves_each_size(tmp_path, suffix):
+    require_format(suffix)
+    graph = encoder()
+    graph.export(path := tmp_path / f"m{suffix}")
+    for feeds in (tokens(1, 1), tokens(3, 7), tokens(2, 40)):
+        np.testing.assert_allclose(baseline(path, feeds)["y"], REFERENCE.compute(graph, feeds)["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_sizes_that_are_quotients(tmp_path, suffix):
+    require_format(suffix)
+    b = webnn.MLGraphBuilder(REFERENCE)
+    x = b.max_pool2d(
+        b.conv2d(b.input("x", ["n", 2, "h", "w"]), b.constant(noise(4, 2, 5, 5)), strides=[2, 2]),
+        window_dimensions=[2, 2],
+    )
+    graph = b.build({"y": b.reshape(x, [x.shape[0], 4, x.shape[2] * x.shape[3]])})
+    graph.export(path := tmp_path / f"m{suffix}")
+    for feeds in ({"x": noise(1, 2, 7, 7)}, {"x": noise(2, 2, 12, 15)}):
+        np.testing.assert_allclose(baseline(path, feeds)["y"], REFERENCE.compute(graph, feeds)["y"], atol=1e-4)
+
+
+def test_tflite_marks_its_dynamic_dimensions(tmp_path):
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
+    encoder().export(tmp_path / "m.tflite", dims={"batch": 2, "length": range(8, 41)})
+    found = interpreter(str(tmp_path / "m.tflite")).get_input_details()
+    assert [(each["shape"].tolist(), each["shape_signature"].tolist()) for each in found] == [([2, 8], [2, -1])] * 2
+
+
+@pytest.mark.parametrize(
+    ("dims", "allowed", "version"),
+    [
+        ({}, (range(1, 4097), range(1, 41)), 8),
+        ({"batch": 1, "length": range(4, 33)}, (range(1, 2), range(4, 33)), 8),
+        ({"batch": 1, "length": [16, 8]}, [(1, 16), (1, 8)], 9),
+        ({"batch": [1, 2], "length": range(8, 17, 8)}, [(1, 8), (1, 16), (2, 8), (2, 16)], 9),
+    ],
+)
+def test_core_ml_gets_ranges_or_lists(tmp_path, dims, allowed, version):
+    require_format(".mlpackage")
+    graph = encoder()
+    graph.export(tmp_path / "m.mlpackage", dims=dims)
+    package, feeds = Package.open(tmp_path / "m.mlpackage"), tokens(1, 8)
+    assert [*map(allowed_shapes, package.description.input)] == [allowed] * 2
+    assert package.spec.specificationVersion == version
+    np.testing.assert_allclose(package.evaluate(feeds)["y"], REFERENCE.compute(graph, feeds)["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dims", "error", "message"),
+    [
+        ({"lenght": 3}, TypeError, "keys from"),
+        ({"length": 0}, TypeError, "from 1 up"),
+        ({"length": (1, 8)}, TypeError, "a range or a list"),
+        ({"length": range(1, 42)}, TypeError, "allows .*41.* needs"),
+        ({"length": [8, 16]}, webnn.NotSupportedError, r"cannot mix.*\['batch'\]"),
+        ({"length": [*range(1, 41)], "batch": [1, 2, 3, 4]}, webnn.NotSupportedError, "128 shapes at most"),
+    ],
+)
+def test_bad_sizes(tmp_path, dims, error, message):
+    with pytest.raises(error, match=message):
+        encoder().export(tmp_path / "m.mlpackage", dims=dims)

@@ -1,0 +1,1 @@
+"""From a legal graph to a Core AI asset, an `.aimodel` folder."""
