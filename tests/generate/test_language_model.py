@@ -103,6 +103,13 @@ def test_a_shared_prefix_is_not_computed_again(chat, steps):
     assert steps == [[54], [2], [1]]
 
 
+def test_the_rows_of_a_batch_compute_a_shared_prefix_once(chat, steps):
+    prompts = ["x" * 90 + ending for ending in ("ab", "cde", "ab", "")]
+    texts = chat.generate_batch(prompts, max_new_tokens=9)
+    assert steps[:3] == [[93], [3], [1, 1, 1, 1]]
+    assert texts == [chat.generate(prompt, max_new_tokens=9) for prompt in prompts]
+
+
 def test_streams_that_take_turns_compute_their_prompts_twice_at_most(chat, steps):
     streams = [chat.stream(letter * 40, max_new_tokens=20, speculate=False) for letter in "ab"]
     assert len(list(zip(*streams))) > 5
@@ -113,7 +120,7 @@ def test_a_finished_sequence_gives_its_place_to_the_next(chat, steps):
     prompts = [f"{number} " + "x" * (models.LENGTH - 8 - 9 * (number % 2)) for number in range(10, 34)]
     texts = chat.generate_batch(prompts, speculate=False)
     assert max(map(len, steps)) == 16
-    assert any(min(step) == 1 < max(step) for step in steps)
+    assert [len(step) for step in steps].count(16) == 6  # Twice the steps that a short answer has after its first.
     assert texts == [chat.generate(prompt) for prompt in prompts]
 
 
@@ -184,7 +191,7 @@ def test_threads(chat):
 def test_batches_and_speculation_on_other_backends(tmp_path, name):
     pytest.importorskip({"tflite": "ai_edge_litert"}.get(name, name))
     folder = models.save_checkpoint(tmp_path, attention=0.001)
-    chat, prompts = webnn.LanguageModel(folder, webnn.create_context(backend=name, threads=1)), ["abc", "the the", "é"]
+    chat, prompts = webnn.LanguageModel(folder, webnn.create_context(backend=name, threads=1)), ["abc", "abc the", "é"]
     wanted = [chat.generate(prompt, max_new_tokens=70, speculate=False) for prompt in prompts]
     assert chat.generate_batch(prompts, max_new_tokens=70) == wanted
     assert [chat.generate(prompt, max_new_tokens=70) for prompt in prompts] == wanted

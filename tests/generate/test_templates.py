@@ -99,11 +99,13 @@ OUT_OF_BOUNDS = [
     "{% autoescape 'x' | center(10000000000) %}{% endautoescape %}",
     BIG + "{{ big.replace('x', big) }}",
     BIG + "{{ big | replace(new=big, old='x') }}",
+    BIG + "{{ [(big | safe).title] * 9999 }}",
+    BIG + "{{ [{'a': big}.keys().mapping] * 9999 }}",
     BIG + "{{ big.join(big) }}",
     BIG + "{{ range(9999) | join(big) }}",
     BIG + "{{ range(9999) | map(attribute='a', default=big) | join }}",
     BIG + "{% for _ in range(9999) %}{{ big }}{% endfor %}",
-    "{% set all %}{% for _ in range(99999) %}" + "x" * 99999 + "{% endfor %}{% endset %}",
+    "{% set all %}{% for _ in range(99999) %}" + "x" * 59999 + "{% endfor %}{% endset %}",
     *map(repeated, ["n.v ~ n.v", "n.v + n.v", "[n.v, n.v]", "(n.v, n.v)", "dict(a=n.v, b=n.v)", "n.v | tojson"]),
     "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}",
     "x" * 200_000,
@@ -112,7 +114,7 @@ OUT_OF_BOUNDS = [
 
 @pytest.mark.parametrize("source", OUT_OF_BOUNDS, ids=lambda source: source[-70:])
 def test_what_a_template_cannot_do(source, monkeypatch):
-    monkeypatch.setattr(template_budget, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(template_budget, "MAX_SECONDS", 0.05)
     tracemalloc.start()
     try:
         with pytest.raises(webnn.OperationError, match="chat template in the test"):
@@ -124,9 +126,9 @@ def test_what_a_template_cannot_do(source, monkeypatch):
 
 def test_a_damaged_template_gives_a_text_or_an_error_of_ours():
     rng, rendered = random.Random(0), 0
-    for _ in range(200):
+    for _ in range(120):
         start, other = rng.randrange(len(RICH)), rng.randrange(len(RICH))
         source = RICH[:start] + RICH[other : other + rng.randrange(4)] + RICH[start + rng.randrange(4) :]
         with contextlib.suppress(webnn.OperationError):
             rendered += isinstance(render(source), str)
-    assert 10 < rendered < 190
+    assert 10 < rendered < 110

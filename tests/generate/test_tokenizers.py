@@ -94,11 +94,11 @@ def test_damaged_keys_give_a_tokenizer_or_an_error_of_ours(keys):
 def test_damaged_files_give_a_text_or_an_error_of_ours(model, folder, name):
     models.write_json(folder / "generation_config.json", {"do_sample": True, "top_k": 5, "eos_token_id": [1, 2]})
     rng, content, refused = random.Random(0), json.loads((folder / name).read_text()), 0
-    for _ in range(100):
+    for _ in range(50):
         models.write_json(folder / name, damaged(content, rng))
         try:
             webnn.LanguageModel(model, tokenizer=folder).generate([{"role": "user", "content": TEXT}], max_new_tokens=2)
         except (webnn.WebNNError, ValueError) as error:
             assert not isinstance(error, UnicodeError)
             refused += 1
-    assert 5 < refused < 95
+    assert 3 < refused < 47

@@ -26,9 +26,7 @@ def run(args: argparse.Namespace) -> int:
         opening = generation.opening(args)
         history: list[dict[str, str]] = []
 
-        def fits(messages: list[dict[str, str]]) -> bool:
-            """With room for an answer, though that never takes more than a quarter from the earlier turns."""
-            room = min(args.max_new_tokens, model._max_length // 4)
+        def fits(messages: list[dict[str, str]], room: int) -> bool:
             try:
                 return len(model._encode([*opening, *messages], "the chat")) + room <= model._max_length
             except PromptTooLong:
@@ -36,9 +34,10 @@ def run(args: argparse.Namespace) -> int:
 
         for line in _lines(is_interactive):
             messages = [*history, {"role": "user", "content": line}]
-            while len(messages) > 1 and not fits(messages):
-                del messages[:2]
-            if len(messages) <= len(history):
+            if history and not fits(messages, min(args.max_new_tokens, model._max_length // 4)):
+                # What is left has to be computed again, so this makes room for more than one turn.
+                while len(messages) > 1 and not fits(messages, model._max_length // 2):
+                    del messages[:2]
                 _note("the chat has outgrown --max-length, so its oldest turns are left out")
             try:
                 text = generation.answer(model, [*opening, *messages], chosen)

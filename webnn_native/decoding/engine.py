@@ -38,6 +38,10 @@ class Engine(ABC):
     def feed(self, chunks: Mapping[int, Chunk], every: bool) -> dict[int, Array]:
         """For each sequence, the logits after its last token or after `every` one. The next call may overwrite them."""
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Make one sequence's cache the first `length` tokens of another's. Only an engine of several is asked."""
+        raise NotImplementedError
+
     def scores_at_once(self, chunk: Chunk) -> bool:
         """Whether `feed` can give the logits after every token of it."""
         return False

@@ -87,6 +87,10 @@ class FixedCache(Engine):
             mask.check(length, self._max_length)
         return cached if before is None or table.agrees_with(before) else 0
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._cache.copy(source, target, length)
+        self._cached_under[target] = self._cached_under[source]
+
     def scores_at_once(self, chunk: Chunk) -> bool:
         table = self._positions.table
         return self.rewinds_cheaply and table(chunk.past + 1).agrees_with(table(chunk.end))

@@ -68,6 +68,12 @@ class KvCache:
         """`rows` is `[members, heads, tokens, width]`."""
         self._by_sequence(group)[:, sequence, :, past : past + rows.shape[2]] = rows
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        for memory in map(self._by_sequence, self._groups):
+            for member in memory:  # NumPy would make a temporary copy of views whose extents overlap.
+                member[target, :, :length] = member[source, :, :length]
+        self.lengths[target] = max(self.lengths[target], length)  # The next step cuts it back.
+
     def _by_sequence(self, group: str) -> Array:
         memory = self._groups[group].on_host()
         return memory.reshape(-1, self._count, *memory.shape[1:])

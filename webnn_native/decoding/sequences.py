@@ -111,6 +111,13 @@ class Sequences:
         self._cached[slot] = min(self._cached[slot], length)
         del self._tokens[slot][length:]
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Make a slot the first `length` tokens of another. Where slots share no cache, it stays as it is."""
+        if self._engines and self._engines[0].count > 1 and length <= self._cached[source]:
+            self.truncate(target, 0)
+            self._engines[0].copy(source, target, length)
+            self._tokens[target], self._cached[target] = self._tokens[source][:length], length
+
     def _take_back(self, lengths: Mapping[int, int]) -> None:
         for slot, length in lengths.items():
             self.truncate(slot, length)

@@ -21,15 +21,23 @@ class Batch:
         while waiting or active:
             while waiting and len(active) < self.size:
                 completion = waiting.popleft()
-                active[self.admit(completion, (slot for slot in range(self.size) if slot not in active))] = completion
-            self.step(active)
-            active = {slot: completion for slot, completion in active.items() if not completion.is_done}
+                slot = self.admit(completion, (slot for slot in range(self.size) if slot not in active))
+                if len(completion.ids) - len(self.sequences.tokens(slot)) > 1:
+                    self.step({slot: completion})  # A prompt runs alone anyway, and now the next can copy from it.
+                if not completion.is_done:
+                    active[slot] = completion
+            if active:
+                self.step(active)
+                active = {slot: completion for slot, completion in active.items() if not completion.is_done}
 
     def admit(self, completion: Completion, free: Iterable[int] = (0,)) -> int:
-        """Cut back the free slot that has the most of its tokens. The last one has to run, for its logits."""
-        shared = {slot: _shared_length(self.sequences.tokens(slot), completion.ids) for slot in free}
-        slot = max(shared, key=shared.__getitem__)
-        self.sequences.truncate(slot, min(shared[slot], len(completion.ids) - 1))
+        """A free slot, with as many of its tokens as any slot has. The last one has to run, for its logits."""
+        wanted = completion.ids[:-1]
+        shared = [_shared_length(self.sequences.tokens(slot), wanted) for slot in range(self.size)]
+        slot, source = max(free, key=shared.__getitem__), shared.index(max(shared))
+        self.sequences.truncate(slot, shared[slot])
+        if shared[source] > shared[slot]:
+            self.sequences.copy(source, slot, shared[source])
         return slot
 
     def step(self, active: Mapping[int, Completion]) -> None:

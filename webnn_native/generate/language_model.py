@@ -127,7 +127,7 @@ class LanguageModel:
         elif not isinstance(prompt, list | tuple) or not all(isinstance(message, Mapping) for message in prompt):
             raise ValidationError(f"{name} must be a string, or a list of messages; got {prompt!r:.200}")
         elif self._template is None:
-            raise ValueError(f"{self._model._name} has no chat template, so it can only continue a string")
+            raise ValueError("the model has no chat template, so it can only continue a string")
         else:
             text = self._template.render(prompt)
         limit = f"max_length is {self._max_length} tokens, with the answer"
@@ -140,7 +140,7 @@ class LanguageModel:
         if not ids:
             raise ValueError(f"{name} is empty")
         if (count := self._single.sequences.vocabulary) is not None and max(ids) >= count:
-            known = f"{self._model._name} knows {count} tokens"
+            known = f"the model knows {count} tokens"
             raise ValueError(f"{name} has the token {max(ids)}, but {known}; this may be another model's tokenizer")
         return ids
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 MOST_GUESSES = 15  # With the last token they fill a step of 16, a width that the decoder has anyway.
 _FEWEST_GUESSES = 3
 _NGRAM = 3
+_FIRST_MATCH, _MATCH_PER_LOSS = 8, 3  # Shorter matches are common in ordinary answers, and seldom go on.
 _PLACES_TRIED, _LONGEST_COMPARED = 8, 32
 
 # The unit of these is the time of a step of one token.
@@ -41,7 +42,7 @@ class Drafter:
         self._balance = min(self._balance + right - _COST, _MOST_SAVINGS)
 
     def _match_needed(self) -> float:
-        return _NGRAM if self._balance >= 2 * _COST else 7 - 3 * min(self._balance, 0)
+        return _NGRAM if self._balance >= 2 * _COST else _FIRST_MATCH - _MATCH_PER_LOSS * min(self._balance, 0)
 
     def _follow(self) -> None:
         ids, end = self._ids, len(self._ids)

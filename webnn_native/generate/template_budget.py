@@ -7,7 +7,7 @@ if its result or its work could be too large. That leaves the number of operatio
 import re
 import sys
 import time
-from collections.abc import ItemsView, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from string import Formatter
 from typing import Any
 
@@ -20,7 +20,7 @@ MAX_INTEGER_BITS = 64
 _MAX_WORK = 16 * MAX_SIZE
 _ITEM_SIZE = 8
 _LONGEST_FLOAT = 400
-_CONTAINERS = (list, tuple, dict, range, set, KeysView, ValuesView, ItemsView)
+_CONTAINERS = (list, tuple, Mapping, range, set, KeysView, ValuesView, ItemsView)
 # The filters and methods whose work is the sum of their operands' sizes. For the others it may be the product.
 _LINEAR = frozenset({
     "count", "endswith", "find", "get", "index", "partition", "reject", "rejectattr", "removeprefix", "removesuffix",
@@ -108,8 +108,10 @@ class Budget:
             return len(value), 0
         if isinstance(value, int):
             _check_bits(value.bit_length())
-        if isinstance(value, int | float) or not isinstance(value, _CONTAINERS):
+        if isinstance(value, int | float | Iterator):
             return _ITEM_SIZE, 0
+        if not isinstance(value, _CONTAINERS):
+            return len(repr(value)), 0  # That of a macro has its name, and that of a method may have its object.
         if id(value) not in self._measured and depth_left:
             size = depth = 0
             _limit(len(value) * _ITEM_SIZE, MAX_SIZE)
