@@ -49,6 +49,16 @@ def test_with_sentencepiece(model, tmp_path):
         assert_fits(chat.generate("abc", json_schema=SCHEMA, temperature=1, seed=seed))
 
 
+def test_with_a_vocabulary_that_has_no_space(model, tmp_path):
+    letters = {"type": "BPE", "vocab": {letter: token for token, letter in enumerate('a1{}":')}, "merges": []}
+    content = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": letters}
+    models.write_json(tmp_path / "tokenizer.json", content)
+    chat = webnn.LanguageModel(model, tokenizer=tmp_path)
+    assert chat.generate("a", json_schema={"const": {"a": 1}}) == '{"a":1}'
+    with pytest.raises(webnn.OperationError, match="json_schema"):
+        chat.generate("a", json_schema={"type": "null"})
+
+
 def test_a_number_ends_at_an_end_token(chat):
     schema = {"type": "integer", "minimum": 1, "maximum": 999}
     lengths = {len(str(json.loads(chat.generate("a", json_schema=schema, temperature=9, seed=n)))) for n in range(40)}

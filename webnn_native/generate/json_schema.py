@@ -18,8 +18,6 @@ from .tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 
-# With free white space a model can go on adding it for ever.
-_FORM: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STACK_BYTES = 128 << 20  # Each of a schema's parts takes up to 4 KiB. Pages that are not reached cost nothing.
 _STACK_SIZE_LOCK = threading.Lock()
 _SPECIAL = b"\xff"  # Begins the bytes of a token that is no text.
@@ -30,12 +28,15 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
         self._ends = sorted(ends)
-        self._native = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(_Pieces(tokenizer, ends)), slices=llguidance.LLTokenizer.json_slices()
-        )
+        pieces = _Pieces(tokenizer, ends)
+        slices = llguidance.LLTokenizer.json_slices()
+        self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(pieces), slices=slices)
+        # With free white space a model can go on adding it for ever.
+        space = " " * (b" " in pieces.tokens)
+        self._form: Any = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
 
     def constraint(self, schema: object) -> JsonConstraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema_text(schema), overrides=_FORM)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema_text(schema), overrides=self._form)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = _on_a_deep_stack(lambda: llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits))
         if matcher.is_error():

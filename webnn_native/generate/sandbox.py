@@ -23,7 +23,7 @@ from jinja2.visitor import NodeTransformer
 from ..errors import OperationError
 from .template_budget import MAX_SIZE, Budget, OverBudget
 
-MAX_CHARACTERS = 1 << 16  # Compiling is outside the budget, so this is what limits its time.
+MAX_CHARACTERS = 1 << 17  # Compiling is outside the budget, so this is what limits its time.
 _LONGEST_DATE_FORMAT = 256
 # These are for web pages, and some take quadratic time.
 _LEFT_OUT = ("groupby", "pprint", "striptags", "sum", "urlize", "wordwrap", "xmlattr", "encode", "unescape", "to_bytes")
