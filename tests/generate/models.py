@@ -4,7 +4,7 @@ import codecs
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import webnn_native as webnn
 from webnn_native.generate.tokenizer import _BYTE_OF, find_tokenizer
@@ -76,16 +76,22 @@ def save_checkpoint(folder, attention=0.3, length=LENGTH):
     return folder
 
 
-def save_gguf(path, keys):
-    """A file with keys and no tensors."""
+def save_gguf(path, keys, checkpoint=None):
+    """Without a `checkpoint` it has no tensors."""
     import gguf
 
     writer = gguf.GGUFWriter(path, keys["general.architecture"])
     for key, value in keys.items():
         if key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    for name, weight in load_file(checkpoint / "model.safetensors").items() if checkpoint else ():
+        if "q_proj" in name or "k_proj" in name:  # GGUF rotates neighbouring channels.
+            weight = weight.reshape(2, 2, 8, 32).swapaxes(1, 2).reshape(32, 32)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
     writer.close()
     return path
 

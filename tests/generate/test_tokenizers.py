@@ -40,6 +40,17 @@ def test_a_gguf_file_has_the_tokenizer_template_and_end_token(chat, model, tmp_p
     assert other._ends == {models.TOKENS.index(models.END)}
 
 
+def test_a_gguf_file_needs_nothing_beside_it(chat, folder, tmp_path):
+    sizes = {"context_length": 50, "embedding_length": 32, "feed_forward_length": 32, "block_count": 1}
+    sizes |= {"attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-6}
+    keys = models.GGUF_KEYS | {f"llama.{key}": value for key, value in sizes.items()} | {"general.sampling.temp": 0.5}
+    alone = webnn.LanguageModel(models.save_gguf(tmp_path / "model.gguf", keys, folder))
+    options = {"prompt": [{"role": "user", "content": "the end"}], "max_new_tokens": 9, "seed": 0}
+    assert alone.generate(**options) == chat.generate(**options, temperature=0.5) != chat.generate(**options)
+    with pytest.raises(ValueError, match="max_length is 50"):
+        alone.generate("x" * 50)
+
+
 def test_sentencepiece_merges_by_score():
     assert spelled(SENTENCEPIECE, "abc abé") == "<s> ▁a bc ▁ab <0xC3> <0xA9>"
     bare = {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.add_bos_token": False}
