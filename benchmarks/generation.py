@@ -21,14 +21,17 @@ from typing import Any
 
 import numpy as np
 import psutil
+import safetensors.numpy
 from tabulate import tabulate
 from timing import interleave, speed
 
 import webnn_native as webnn
+from webnn_native.generate.tokenizer import read_tokenizer
 from webnn_native.loading import local_path
 
 THREADS, TOKENS, PROMPTS, SEQUENCES, JUDGED_TOKENS = 2, 64, (128, 1024), 16, 768
 MAX_LENGTH = 2048
+SPAWN = multiprocessing.get_context("spawn")
 ENGLISH = " ".join(" ".join(topics.values()).split())[:20_000]
 
 Generate = Callable[[list[int]], Iterator[int]]
@@ -106,9 +109,9 @@ def one_sequence(args: argparse.Namespace, tokenizer: Any) -> None:
         "Q4_0 with float activations, over llama.cpp": ((q4, "exact"), (llama_bench, q4)),
         "onnxruntime-genai's int4, over it": ((int4, "exact"), (measure, genai, int4)),
     }
-    spawn, text, rows = multiprocessing.get_context("spawn"), tokenizer.encode(ENGLISH), []
+    text, rows = tokenizer.encode(ENGLISH), []
     for name, (options, (measure_peer, *peer)) in pairs.items():
-        with ProcessPoolExecutor(1, spawn) as own, ProcessPoolExecutor(1, spawn) as other:
+        with ProcessPoolExecutor(1, SPAWN) as own, ProcessPoolExecutor(1, SPAWN) as other:
             for length in PROMPTS:
                 turns = []
                 for _ in range(args.rounds + 1):
@@ -127,7 +130,8 @@ def one_sequence(args: argparse.Namespace, tokenizer: Any) -> None:
 def batch(args: argparse.Namespace, tokenizer: Any) -> None:
     """After the first call the prompts are in the cache, so later ones time the new tokens alone, as the peer does."""
     model, text = webnn.LanguageModel(load(args.model, "int8", args.backend)), tokenizer.encode(ENGLISH)
-    prompts = [tokenizer.decode(text[start : start + 128]) for start in range(0, 128 * SEQUENCES, 128)]
+    pieces = [tokenizer.bytes_of(token, None).decode(errors="ignore") for token in text]
+    prompts = ["".join(pieces[start : start + 128]) for start in range(0, 128 * SEQUENCES, 128)]
     options = "-c", 4096, "-npp", 128, "-ntg", TOKENS, "-npl", SEQUENCES, "-t", THREADS, "--output-format", "jsonl"
     turns = []
     for _ in range(args.rounds + 1):
@@ -185,19 +189,45 @@ def quality(args: argparse.Namespace, tokenizer: Any) -> None:
     print(tabulate(rows, ["", "KL divergence", "same top token"], floatfmt=".3f"))
 
 
-class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        import tokenizers
+def write_random_llama(folder: Path, scale: int, layers: int) -> int:
+    """SmolLM2's shape, `scale` times as wide. It gives the number of parameters."""
+    width, inner, keys, vocabulary = 576 * scale, 1536 * scale, 192 * scale, 49152
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, inner]}
+    layer |= {f"mlp.{name}_proj": [inner, width] for name in ("gate", "up")}
+    layer |= {f"self_attn.{name}_proj": [width if name in "qo" else keys, width] for name in "qkvo"}
+    shapes = {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": [vocabulary, width], "norm": [width]}
+    noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float16)
+    weights = {f"model.{name}.weight": np.resize(np.roll(noise, n), s) for n, (name, s) in enumerate(shapes.items())}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    config = {
+        "model_type": "llama", "vocab_size": vocabulary, "hidden_size": width, "intermediate_size": inner,
+        "num_hidden_layers": layers, "num_attention_heads": 9 * scale, "num_key_value_heads": 3 * scale,
+        "tie_word_embeddings": True,
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    return sum(weight.size for weight in weights.values())
 
-        self._own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-        self.decode = self._own.decode
 
-    def encode(self, text: str) -> list[int]:
-        return list(map(int, self._own.encode(text).ids))
+def cold_start(*options: Any) -> list[float]:
+    start = time.perf_counter()
+    started(ours, *options)
+    seconds, (_, rate, megabytes) = time.perf_counter() - start, measure(list(range(128)), ours, *options)
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return [seconds, 1000 / rate, megabytes or 0, int(status["VmHWM"].split()[0]) / 1024]
+
+
+def scaling(args: argparse.Namespace, tokenizer: Any) -> None:
+    rows = []
+    for size in ((1, 30), (3, 40)):
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, SPAWN) as pool:
+            count = write_random_llama(Path(folder), *size)
+            rows.append([count / 1e6, *pool.submit(cold_start, Path(folder), "int8", args.backend).result()])
+    print(tabulate(rows, ["million parameters", "cold start, s", "ms a token", "MB", "peak MB"], floatfmt=".1f"))
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (one_sequence, batch, speculation, warm_start, quality)}
+    parts = {part.__name__: part for part in (one_sequence, batch, speculation, warm_start, quality, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
     parser.add_argument("--model", type=local_path, default="hf://HuggingFaceTB/SmolLM2-135M-Instruct/config.json")
@@ -206,7 +236,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     for name in args.only or parts:
-        parts[name](args, Tokenizer(args.model))
+        parts[name](args, read_tokenizer(args.model / "tokenizer.json"))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from .context import MLContext, create_context
 from .errors import InvalidStateError, NotSupportedError
 from .file_changes import check_unchanged
 from .graph import MLGraph
+from .importers.hub import name_of
 from .importers.optimization_record import KEY as RECORD_KEY
 from .importers.optimization_record import recorded_backend
 from .importers.source import Source
@@ -50,7 +51,7 @@ class Model:
         compiled = CompiledModel(source, _with_hint(context._candidates, source.metadata))
         self._context = context
         self._parts: tuple[Source, CompiledModel] | None = source, compiled
-        self._name = source.path.name
+        self._name = name_of(source.path)
         self._inputs = {name: MLOperandDescriptor(d.shape or (), d.type) for name, d in source.inputs.items()}
         self._outputs, self._metadata = (
             compiled.outputs,

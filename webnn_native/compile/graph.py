@@ -18,6 +18,7 @@ from ..backends.base import Backend
 from ..cache.folders import building_for
 from ..errors import FallbackWarning, NotSupportedError, OperationError
 from ..file_changes import check_mappings
+from ..importers.hub import name_of
 from ..importers.index_checks import IndexChecks
 from ..ir import dims
 from ..ir.graph import Graph, Origin, SourceGraph
@@ -31,6 +32,8 @@ from .empty import for_sizes, never_empty
 from .lowered import describe_refusals
 from .program import compile_graph
 from .shape_cache import ShapeCache
+
+_MODELS = (".gguf", ".onnx", ".safetensors", ".tflite")
 
 
 class CompiledGraph(Executable):
@@ -53,7 +56,8 @@ class CompiledGraph(Executable):
         self._warn, self._warn_of_fallback = warn, functools.partial(warn, FallbackWarning)
         self._why_one_shape, self._index_checks = why_one_shape, index_checks
         self._why_not_general = f"{candidates.first.name} needs numbers for dimensions"
-        self._model = next((file.name for file in source.files if file.suffix in (".onnx", ".tflite")), None)
+        names = (name_of(f.parent if f.suffix == ".safetensors" else f) for f in source.files if f.suffix in _MODELS)
+        self._model = next(names, None)
         self._general: Program | None = None  # Serves every shape, or the only one.
         self._never_empty: set[dims.Dim] = set()  # The sizes that it cannot take to be 0.
         self._takeover: Takeover | None = None

@@ -13,6 +13,7 @@ from .. import kernels
 from ..ir import dims
 from ..ir.data_types import Array
 from ..ir.graph import Graph, Node, Value
+from ..ir.weights import Decoded
 from ..passes.specialize import with_sizes
 from .roles import NEW, PAST, Roles
 
@@ -23,7 +24,14 @@ class HostGraph:
     def __init__(self, graph: Graph, roles: Roles) -> None:
         self.graph, self._roles = graph, roles
         self._nodes: list[Node] = []
-        self._known = _weights([*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()])
+        self._readers = {
+            node: table.row_reader()
+            for node in graph.nodes
+            if node.op == "gather" and node.options["axis"] == 0 and node.inputs[1].weight is None
+            if isinstance(table := node.inputs[0].weight, Decoded) and len(table.shape) == 2
+        }
+        read = (value for node in graph.nodes for value in node.inputs[node in self._readers :])
+        self._known = _weights([*read, *graph.outputs.values()])
         self._lookups: dict[Node, str] = {}  # The gathers from tables, each with the input that it follows from.
         follows = {value: name for name, value in graph.inputs.items()}
         for node in graph.nodes:
@@ -51,10 +59,13 @@ class HostGraph:
         for name, value in self.graph.inputs.items():
             arrays[value] = self._roles.make(name, ids, past).astype(value.data_type, copy=False)
         for node, sized in zip(self._nodes, self._sized_nodes(sizes)):
-            operands = [arrays[value] for value in node.inputs]
             if node in self._lookups:
-                _check_rows(self._lookups[node], operands[1], operands[0].shape[node.options["axis"]])
-            arrays.update(zip(node.outputs, kernels.evaluate(sized, operands)))
+                indices, count = arrays[node.inputs[1]], dims.number(node.inputs[0].shape[node.options["axis"]])
+                _check_rows(self._lookups[node], indices, count)
+            if node in self._readers:
+                arrays[node.outputs[0]] = self._readers[node](np.maximum(indices, -count))
+            else:
+                arrays.update(zip(node.outputs, kernels.evaluate(sized, [arrays[value] for value in node.inputs])))
         return {name: arrays[value] for name, value in self.graph.outputs.items()}
 
     def at(self, past: int, count: int, sizes: Mapping[str, int]) -> dict[str, Array]:

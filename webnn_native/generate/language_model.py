@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ..context import MLContext
@@ -62,13 +63,15 @@ class LanguageModel:
             raise ValidationError("a Model runs on the context that it was loaded on; give this one to load")
         self._model = source if isinstance(source, Model) else load(source, context)
         sources = find_files(self._model, tokenizer)
-        self._tokenizer = tokenizer_in(sources[0])
-        self._template = find_template(sources)
+        with ThreadPoolExecutor(1) as pool:  # Reading a tokenizer takes a third of a warm start, and frees the GIL.
+            reading = pool.submit(tokenizer_in, sources[0])
+            self._template = find_template(sources)
+            self._sampling = default_sampling(sources)
+            self._max_length = max_length or context_length(self._model, sources)
+            self._single = self._last_run = Batch(self._model, self._max_length, 1)
+        self._tokenizer = reading.result()
         self._ends = end_tokens(sources, self._tokenizer)
-        self._sampling = default_sampling(sources)
-        self._max_length = max_length or context_length(self._model, sources)
         self._lock = threading.Lock()
-        self._single = self._last_run = Batch(self._model, self._max_length, 1)
         self._holder: object = None  # Stands for the stream whose tokens `_single` has.
         self._several: Batch | None = None
 

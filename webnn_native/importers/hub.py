@@ -73,6 +73,11 @@ def download_model(name: HubName) -> Path:
     return path
 
 
+def name_of(path: Path) -> str:
+    """A model's name for people. In the hub's cache, a checkpoint's folder is named after its commit."""
+    return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+
+
 class _Snapshot(NamedTuple):
     """A repository at one commit, which all of a model's files must be from."""
 

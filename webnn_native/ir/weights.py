@@ -115,6 +115,20 @@ class Derived(Weight):
         return self  # The address of its bytes would not do: the next one may be computed in the same memory.
 
 
+class Decoded(Derived):
+    """A matrix of which each row follows from its own share of the stored bytes, so that a lookup decodes no other."""
+
+    __slots__ = ("_decode",)
+
+    def __init__(self, decode: Callable[[Array], Array], how: str, stored: Weight, shape: tuple[int, ...]) -> None:
+        super().__init__(decode, how, [stored], shape, "float32")
+        self._decode = decode
+
+    def row_reader(self) -> Callable[[Array], Array]:
+        rows = self.sources[0].array().reshape(self.shape[0], -1)
+        return lambda indices: self._decode(rows[indices].reshape(-1)).reshape(*indices.shape, *self.shape[1:])
+
+
 def content_key(weight: Weight) -> str:
     """Equal for weights that hold the same values, and found without computing a derived one."""
     if weight.known_key is None:

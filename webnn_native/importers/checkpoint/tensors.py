@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import NotSupportedError, OperationError
 from ...ir.data_types import Array
-from ...ir.weights import Derived, Weight, content_key
+from ...ir.weights import Decoded, Derived, Weight, content_key
 from ...passes.analysis.constants import transpose_of
 from . import encodings
 from .mapped_file import MappedFile
@@ -70,9 +70,9 @@ class Tensor:
         start, count = self.columns or (0, shape[-1])
 
         def decoded(raw: Array) -> Array:
-            return encodings.decode(encoding, raw).reshape(shape)[..., start : start + count]
+            return encodings.decode(encoding, raw).reshape(-1, shape[-1])[:, start : start + count]
 
-        weight = Derived(decoded, f"{encoding} from column {start}", [self._raw], (*shape[:-1], count), "float32")
+        weight = Decoded(decoded, f"{encoding} from column {start}", self._raw, (*shape[:-1], count))
         return transpose_of(weight) if self.is_transposed else weight
 
     @cached_property
