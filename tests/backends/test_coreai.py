@@ -44,6 +44,13 @@ def test_steps_are_not_merged(context, data_type):
     assert_same(run(context, write, x), run(REFERENCE, write, x))
 
 
+def test_indices_of_any_rank_are_scattered(context):
+    found = run(
+        context, lambda b, *given: b.scatter_nd(*given), np.zeros(3, np.int32), [[[2]], [[0]]], np.int32([[5], [7]])
+    )
+    assert_same(found, [7, 0, 5])
+
+
 def test_int64_is_exact(context):
     assert_same(run(context, lambda b, x: x * x + 1, np.array([2**31 + 1])), [(2**31 + 1) ** 2 + 1])
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from ..formats.mil.flexible import counted_sizes
 from ..formats.mil.table import core_ml_target
 from ..formats.onnx.table import ONNX_TARGET
 from ..formats.options import FileOptions
-from ..formats.tflite.table import TFLITE_TARGET
+from ..formats.tflite.table import COUNTING, TFLITE_TARGET
 from ..ir.dims import NeedsNumber, evaluate
 from ..ir.graph import Graph, SourceGraph, collector_paused_for
 from ..passes.legalize.integer_limits import LARGEST_COUNT
@@ -100,7 +101,9 @@ def _tflite(request: _Request) -> None:
         raise NotSupportedError(f"writing .tflite needs LiteRT: {reason}")
     from ..formats.tflite import flatbuffer
 
-    graph = _lowered(request, request.graph(), TFLITE_TARGET).graph
+    graph = _lowered(
+        request, request.graph(), replace(TFLITE_TARGET, kernels={**TFLITE_TARGET.kernels, **COUNTING})
+    ).graph
     with staged(request.path) as target:
         flatbuffer.write(graph, target, request.options, request.sizes.default())
 

@@ -88,6 +88,11 @@ def upsample_bilinear(x, scale_factor_height, scale_factor_width, align_corners,
     return x
 
 
+def gather_nd(x, indices, batch_dims, validate_indices):
+    assert batch_dims == 0
+    return x[tuple(np.moveaxis(indices, -1, 0))]
+
+
 def scatter_nd(data, indices, updates, mode, validate_indices):
     assert mode == "update"
     assert updates.shape == indices.shape[:-1] + data.shape[indices.shape[-1] :]
@@ -109,6 +114,6 @@ KERNELS = {
     kernel.__name__: kernel
     for kernel in (
         *(conv, conv_transpose, avg_pool, max_pool, batch_norm, instance_norm, upsample_nearest_neighbor),
-        *(upsample_bilinear, scatter_nd, dequantize, constexpr_affine_dequantize),
+        *(upsample_bilinear, gather_nd, scatter_nd, dequantize, constexpr_affine_dequantize),
     )
 }

@@ -125,3 +125,13 @@ def test_static_int8_surrounds_each_convolution(mac):
     )
     (conv,) = (op for op in mac.last.operations if op.op_type == "conv")
     assert (conv.weight.op.op_type, numpy_type(conv.x)) == ("constexpr_affine_dequantize", np.float16)
+
+
+def test_a_mask_is_gathered_at_any_size(mac):
+    context = on_core_ml()
+    b = webnn.MLGraphBuilder(context)
+    graph = b.build({"y": b.gather_nd(b.input("mask", ["batch", "length"]), b.input("at", ["count", 2], "int64"))})
+    for mask in (noise(2, 5), noise(3, 4)):
+        found = context.compute(graph, {"mask": mask, "at": [[1, -1], [0, 2]]})["y"]
+        assert found.tolist() == [mask[1, -1], mask[0, 2]]
+    assert mac.compilations == 1

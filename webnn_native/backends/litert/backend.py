@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Self
 from ...cache.folders import from_cache_or_temporary, in_temporary_folder
 from ...errors import OperationError, WebNNError
 from ...formats.tflite.subgraph import Subgraph, emit
-from ...formats.tflite.table import TFLITE_TARGET
+from ...formats.tflite.table import COUNTING, TFLITE_TARGET
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...machine import has_float16_arithmetic
 from ...passes.optimize.precision.half_range import within_float16
-from ...passes.support import Support, each
+from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
@@ -35,8 +35,8 @@ CPU_TARGET = replace(
     TFLITE_TARGET,
     kernels={
         **TFLITE_TARGET.kernels,
+        **COUNTING,
         "_gelu_tanh": Support(("float32",), max_rank=6),
-        **each("_arange _dimensions", Support(("int64",))),
     },
     fusions=TRANSFORMER_FUSIONS,
     cancels_movement=True,

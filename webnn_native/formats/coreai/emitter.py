@@ -84,7 +84,7 @@ class Emitter:
 
     def boolean(self, value: Value) -> Tensor:
         if value not in self._booleans:
-            self._booleans[value] = ai.cast(self[value], ai.bool_)
+            self._booleans[value] = ai.broadcasting_not_equal(self[value], self.constant(0, value.data_type))
         return self._booleans[value]
 
     def value(self, tensor: Tensor, shape: Sequence[Dim], data_type: str) -> Value:

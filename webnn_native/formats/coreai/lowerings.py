@@ -126,6 +126,13 @@ def _gather(e: Emitter, input: Value, indices: Value, axis: int) -> Tensor:
     return e.reshape(found, [*before, *indices.shape, *after])
 
 
+def _scatter_nd(e: Emitter, input: Value, indices: Value, updates: Value) -> Tensor:
+    """Indices that are not a matrix stop the process."""
+    count, depth = dims.product(indices.shape[:-1]), dims.number(indices.shape[-1])
+    slices = e.reshape(e[updates], [count, *input.shape[depth:]])
+    return ai.scatter_nd(e[input], e.reshape(e[indices], [count, depth]), slices)
+
+
 def _arange(e: Emitter, count: Dim) -> Tensor:
     return ai.cast(ai.range_(0, e.reshape(e.sizes([count]), []), 1), ai.int64)
 
@@ -139,7 +146,6 @@ _DIRECT = {
     "max": "broadcasting_maximum",
     "min": "broadcasting_minimum",
     "round_even": "round_",
-    "scatter_nd": "scatter_nd",
 }
 
 LOWERINGS: dict[str, Lowering] = {
@@ -177,6 +183,7 @@ LOWERINGS: dict[str, Lowering] = {
     "scatter_elements": lambda e, input, indices, updates, axis: ai.scatter_along_axis(
         type_of(input), e[input], e[indices], e[updates], axis
     ),
+    "scatter_nd": _scatter_nd,
     "slice": _slice,
     "softmax": lambda e, input, axis: ai.softmax(e[input], axis),
     "split": _split,

@@ -111,8 +111,11 @@ TABLE: Table = {
 
 CORE_AI_TARGET = Target(TABLE, fusions=TRANSFORMER_FUSIONS - {"swish"}, cancels_movement=True, compresses_weights=True)
 
-# The CPU runtime adds up float16 in float16, which loses digits and overflows, so there these are widened too.
-_ADDING_UP = "conv2d conv_transpose2d gemm matmul softmax _attention _matmul_packed"
+# The CPU runtime rounds each step of these to float16, which loses digits and overflows, so there they are widened too.
+_IN_STEPS = (
+    "batch_normalization conv2d conv_transpose2d gelu gemm instance_normalization layer_normalization matmul "
+    "resample2d softmax _attention _gelu_tanh _matmul_packed _rms_norm _rotary"
+)
 CORE_AI_CPU_TARGET = replace(
-    CORE_AI_TARGET, kernels={**TABLE, **{op: replace(TABLE[op], types=_FLOAT) for op in _ADDING_UP.split()}}
+    CORE_AI_TARGET, kernels={**TABLE, **{op: replace(TABLE[op], types=_FLOAT) for op in _IN_STEPS.split()}}
 )

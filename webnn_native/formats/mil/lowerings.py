@@ -167,6 +167,11 @@ def _gather(e: Emitter, input: Value, indices: Value, axis: int) -> Var:
     return e.op("gather", x=grouped, indices=e.reshape(indices, [dims.product(indices.shape)]), axis=1)
 
 
+def _gather_nd(e: Emitter, input: Value, indices: Value) -> Var:
+    listed = e.reshape(indices, [dims.product(indices.shape[:-1]), indices.shape[-1]])
+    return e.op("gather_nd", x=input, indices=listed)
+
+
 def _scatter_nd(e: Emitter, input: Value, indices: Value, updates: Value) -> Var:
     *count, depth = indices.shape
     listed = e.reshape(indices, [dims.product(count), depth])
@@ -335,6 +340,7 @@ LOWERINGS: dict[str, Lowering] = {
     "expand": _expand,
     "gather": _gather,
     "gather_elements": lambda e, input, indices, axis: e.op("gather_along_axis", x=input, indices=indices, axis=axis),
+    "gather_nd": _gather_nd,
     "gelu": _unary("gelu", mode="EXACT"),
     "gemm": _gemm,
     "hard_sigmoid": _unary("sigmoid_hard"),

@@ -147,7 +147,7 @@ TABLE: Table = {
     **each("arg_max arg_min concat slice transpose", _kernel(_HELD, min_rank=1)),
     **each("_arange _dimensions", Support(("int32",))),
     **each("expand identity reshape", Support(_HELD)),
-    **each("gather_elements scatter_elements scatter_nd", _INDEXING),
+    **each("gather_elements scatter_nd", _INDEXING),
     **each("reduce_max reduce_min reverse", _kernel(_HELD, when=has_axes)),
     **each("reduce_l1 reduce_l2 reduce_mean reduce_sum_square", _summing(_FLOAT, when=has_axes)),
     **each("reduce_product reduce_sum", _summing(_WORDS, when=has_axes)),
@@ -165,6 +165,8 @@ TABLE: Table = {
     "dequantize_linear": _kernel((*BYTES, *NIBBLES, "int32"), when=_dequantizes),
     "div": _kernel(_NUMERIC, guard=guards.safe_divisor),
     "gather": replace(_INDEXING, max_rank=ANY_RANK),
+    # Otherwise it becomes a gather of rows, whose numbers are products of sizes that may be too large to stay exact.
+    "gather_nd": replace(_INDEXING, when=lambda node: not _are_numbers(node.inputs[0].shape)),
     "gemm": Support(FLOATS, when=_plain_matmul),
     "instance_normalization": Support(
         _FLOAT, when=lambda node: node.options["layout"] == "nchw" and _has_constant_parameters(node)
@@ -175,6 +177,8 @@ TABLE: Table = {
     "pow": _kernel(FLOATS, when=lambda node: simple_exponent(*node.inputs) is None),
     "quantize_linear": _kernel(_FLOAT, when=_quantizes),
     "resample2d": Support(FLOATS, when=_magnifies_whole),
+    # coremltools wants the same symbol on each other axis.
+    "scatter_elements": replace(_INDEXING, when=lambda node: _are_numbers(node.inputs[0].shape) or node.rank == 1),
     "split": _kernel(_HELD, min_rank=1, when=lambda node: _are_numbers(node.options["splits"])),
     "tile": _kernel(_HELD, min_rank=1, when=lambda node: _are_numbers(node.options["repetitions"])),
 }

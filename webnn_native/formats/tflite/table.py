@@ -220,4 +220,6 @@ CPU_TABLE: Table = {
     "transpose": Support(_MOVED, min_rank=2, max_rank=6),
     "where": Support(_SIGNED, max_rank=5),
 }
+# For a model that has dynamic dimensions, which a GPU and an NPU never get.
+COUNTING: Table = each("_arange _dimensions", Support(("int64",)))
 TFLITE_TARGET = Target(CPU_TABLE, "nhwc", defers_weights=True, compresses_weights=True, late_passes=(fold_when_read,))
