@@ -28,10 +28,10 @@ UNSAFE = {
 }
 
 
-def encoder(folder, masking="large", pooling=FIRST):
+def encoder(folder, masking="large", pooling=FIRST, vocabulary=50):
     numbers = {"one": np.float32(1), "large": np.float32(1e9), "second": [1], "zero": 0}
     text = ENCODER.format(masking=masking, pooling=pooling)
-    return save(folder, text, table=floats(50, 32) / 2, w=floats(32, 32) / 4, **numbers)
+    return save(folder, text, table=floats(vocabulary, 32) / 2, w=floats(32, 32) / 4, **numbers)
 
 
 def batch(lengths=(40, 3, 5, 4, 39, 12), seed=0):

@@ -23,7 +23,7 @@ from .file_changes import check_unchanged
 from .graph import MLGraph
 from .importers.hub import name_of
 from .importers.optimization_record import KEY as RECORD_KEY
-from .importers.optimization_record import recorded_backend
+from .importers.optimization_record import recorded_backend, recorded_report
 from .importers.source import Source
 from .importers.state import State, has_state
 from .ir.data_types import Array
@@ -57,6 +57,7 @@ class Model:
             compiled.outputs,
             {key: text for key, text in source.metadata.items() if key != RECORD_KEY},
         )
+        self._report, self._files = recorded_report(source.metadata), source.files
         self._state = State(self._source) if has_state(source) else None
         for name, variable in self._state.variables.items() if self._state else ():
             del self._inputs[name]
@@ -88,7 +89,11 @@ class Model:
 
     @property
     def optimization(self) -> Any:
-        """What `optimize` tried and found. None on other models."""
+        """What `optimize` tried and found, also once the model has been saved and loaded. None on other models."""
+        if self._optimization is None and self._report is not None:
+            from .optimizer.report import Optimization
+
+            self._optimization = Optimization._from_record(self._report, self._files)
         return self._optimization
 
     @property

@@ -1,6 +1,7 @@
 """Runs the rows of a padded batch trimmed and grouped by length, once a trial has shown that the model allows it."""
 
 import itertools
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class PaddingSkipper:
         self._is_allowed = MASK in inputs and all(_is_dynamic(inputs[MASK], axis) for axis in (0, 1))
         # A model may change its ways with the length, so each power of two has its own trial.
         self._tried: set[int] = set()
+        self._trying = threading.Lock()
 
     def run(self, inputs: Any) -> dict[str, Array]:
         if not self._is_allowed or (padding := padding_of(inputs, self._model.outputs)) is None:
@@ -66,8 +68,10 @@ class PaddingSkipper:
         groups = _groups(lengths) if self._model.candidates.first.takes_dynamic_dimensions else _buckets(lengths, width)
         if lengths.min() < width and not (len(groups) == 1 and groups[0][1] == width):
             if width.bit_length() not in self._tried:
-                self._is_allowed = self._passes_trial(feeds, padding, lengths)
-                self._tried.add(width.bit_length())
+                with self._trying:  # A trial that passes must not undo one that has just failed.
+                    if self._is_allowed and width.bit_length() not in self._tried:
+                        self._is_allowed = self._passes_trial(feeds, padding, lengths)
+                        self._tried.add(width.bit_length())
             if not self._is_allowed:
                 return self._model.run(feeds)
             if (results := self._in_groups(feeds, padding, groups, count)) is not None:

@@ -15,6 +15,7 @@ from webnn_native.importers import optimization_record
 from webnn_native.importers.optimization_record import recorded_backend, recorded_precisions
 from webnn_native.optimizer import kernels, search, trials
 from webnn_native.passes.optimize.precision.integers import largest_pairs
+from webnn_native.quantize import equalization
 from webnn_native.tools.inputs import made_up_inputs
 
 from ..decoding import models as decoders
@@ -141,8 +142,9 @@ def test_loading_or_unpickling_gives_the_same_model(model, tmp_path, monkeypatch
     loaded, unpickled = webnn.load(path, webnn.create_context(device="cpu")), pickle.loads(pickle.dumps(fast))
     for again in (loaded, unpickled):
         np.testing.assert_array_equal(again.run(example)["y"], fast.run(example)["y"])
-        assert types_of(again) == types_of(fast) and again.metadata["license"] == "MIT"
-    assert str(unpickled.optimization) == str(fast.optimization)
+        assert types_of(again).items() >= types_of(fast).items() and again.metadata["license"] == "MIT"
+        assert str(again.optimization) == str(fast.optimization)
+        assert again.optimization.speedup_interval == fast.optimization.speedup_interval
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert recorded_backend(metadata) == "tflite"
     monkeypatch.setattr(optimization_record, "processor_identity", lambda: "another")
@@ -165,7 +167,8 @@ def test_static_int8_exports_with_no_float_operator_inside(make, tmp_path):
     kinds = {tensor["index"]: tensor["dtype"] for tensor in baseline.get_tensor_details()}
     made = [(op["op_name"], kinds[op["outputs"][0]]) for op in baseline._get_ops_details()]
     inside = made[made.index(("QUANTIZE", np.int8)) : -1]
-    assert {kind for _, kind in inside} == {np.int8} and len(inside) >= len(made) - 2
+    assert {kind for _, kind in inside} == {np.int8}
+    assert {name for name, _ in made[: -len(inside) - 1]} <= {"RESHAPE", "TRANSPOSE"}
     (example,) = noise_for(model, 1, 1)
     got, exact = baseline.get_signature_runner()(**example)["y"], model.run(example)["y"]
     assert np.linalg.norm(got - exact) < 0.05 * np.linalg.norm(exact)
@@ -245,6 +248,46 @@ def test_evaluate_limits_the_share_of_a_score_that_is_lost(model, monkeypatch):
     fast = in_int8(model, sentences(0), evaluate=score, max_error=0.03)
     assert 0 < fast.optimization.error == pytest.approx(1 - score(fast) / 80, abs=1e-5) and score(fast) >= 0.97 * 80
     assert types_of(fast)["fragile"] == "float32"
+
+
+@pytest.mark.parametrize("judge", ["metric", "evaluate"])
+def test_what_the_user_measures_decides_which_operator_is_spared(judge):
+    s = Sketch()
+    for name in "ab":
+        s("MatMul", "x", s.weights(32, 32), name=name)
+    model = webnn.load(s.model({"x": [8, 32]}, {"a": [8, 32], "b": [8, 32]}), needs("tflite"))
+    examples = noise_for(model, 0)
+    for name, other in ("ab", "ba"):
+
+        def metric(got, exact, name=name):
+            return np.abs(got[name] - exact[name]).max()
+
+        given = metric if judge == "metric" else lambda m: 1 - metric(m.run(examples[0]), model.run(examples[0]))
+        fast = in_int8(model, examples, max_error=1e-4, **{judge: given})
+        assert fast.optimization._precisions == {other: "int8"}
+
+
+def test_channels_of_unlike_sizes_share_a_fixed_scale():
+    s, sizes = Sketch(), np.geomspace(0.03, 30, 16)[:, None, None, None]
+    x = s("Relu", s("Conv", "x", s.weights(16, 8, 1, 1) * sizes))
+    s("Conv", x, s.weights(8, 16, 1, 1) / np.sqrt(sizes).swapaxes(0, 1), name="y")
+    model = webnn.load(s.model({"x": [1, 8, 8, 8]}, {"y": [1, 8, 8, 8]}), needs("tflite"))
+
+    def error():
+        fast = webnn.optimize(model, noise_for(model, 0), precisions=["int8-static"], backends=["tflite"], max_error=9)
+        return error_on(noise_for(model, 1), fast, model)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(equalization, "_STRENGTH", 0)
+        plain = error()
+    assert error() < 0.7 * plain
+
+
+@pytest.mark.parametrize("report", [3, {}, {"error": "none"}])
+def test_a_damaged_report_is_left_out(report):
+    written = sound_encoder()
+    onnx.helper.set_model_props(written, optimization_record.write_record({}, None, report))
+    assert webnn.load(written, needs("reference")).optimization is None
 
 
 @pytest.mark.parametrize("copies", [1, 5])

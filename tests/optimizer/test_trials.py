@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import webnn_native as webnn
+from webnn_native.optimizer.examples import Examples
 from webnn_native.optimizer.trials import Trials
 
 from ..helpers import needs
@@ -15,7 +16,7 @@ def taking(seconds):
 
 
 def test_a_speedup_is_the_rivals_time_over_the_models():
-    trials = Trials(webnn.load(encoder(), needs("reference")), [{}], None, None, 600, lambda _: None)
+    trials = Trials(webnn.load(encoder(), needs("reference")), Examples([{}]), None, None, 600, lambda _: None)
     quick, slow = taking(0.001), taking(0.05)
     faster, slower = trials.speed(quick, slow), trials.speed(slow, quick)
     assert faster.high > faster.ratio > max(faster.low, 1) and min(slower.high, 1) > slower.ratio > slower.low

@@ -4,13 +4,16 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 import xxhash
 
 import webnn_native as webnn
 from webnn_native.cli import main
 
-from ..helpers import save_small_model
+from ..helpers import needs, save_small_model
+from ..importers.onnx.models import save
 
 HERE = Path(__file__).parent
 
@@ -40,6 +43,17 @@ def test_a_released_cache_is_listed_and_cleared(tmp_path, capsys):
     (entry / "manifest.json").write_text(json.dumps({"format_version": 1, "files": files}))
     assert main(["cache", "--cache-dir", str(tmp_path)]) == 0 and "tflite" in capsys.readouterr().out
     assert main(["cache", "clear", "--cache-dir", str(tmp_path)]) == 0 and not entry.exists()
+
+
+def test_a_model_that_was_saved_without_its_report_keeps_its_kernels(tmp_path):
+    steps = np.arange(32 * 32).reshape(32, 32).astype(np.int8) // 2
+    text = "g (float[4, 32] x) => (float[4, 32] y) { w = DequantizeLinear(steps, scales, zeros) y = MatMul(x, w) }"
+    written = onnx.load(save(tmp_path, text, steps=steps, scales=np.ones(32, "f"), zeros=np.zeros(32, np.int8)))
+    record = {"format_version": 1, "precisions": {"y": "int8"}, "backend": "tflite", "processor": "another"}
+    onnx.helper.set_model_props(written, {"webnn_native.optimization": json.dumps(record)})
+    model = webnn.load(written, needs("tflite"))
+    np.testing.assert_allclose(model.run({"x": np.eye(4, 32)})["y"], steps[:4], atol=1e-3)
+    assert model.placement[-1].data_type == "int8" and model.optimization is None
 
 
 def test_a_released_pickle_opens(tmp_path):

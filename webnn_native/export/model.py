@@ -14,7 +14,7 @@ from ..compile.pipeline import finish, lower
 from ..errors import NotSupportedError
 from ..formats.onnx.model import write_model
 from ..formats.onnx.table import ONNX_TARGET
-from ..importers.onnx.editable import EditableModel, EditedSource
+from ..importers.onnx.editable import EditableModel
 from ..importers.onnx.source import OnnxSource
 from ..importers.onnx.tensors import type_name
 from ..importers.source import Source
@@ -31,12 +31,12 @@ def save(source: Source, outputs: Mapping[str, MLOperandDescriptor], path: str |
 def as_onnx(source: Source, outputs: Mapping[str, MLOperandDescriptor]) -> EditableModel:
     """An ONNX model keeps its own nodes, so host steps and all else stay as they were."""
     source = source.parsed() if isinstance(source, RememberedSource) else source
-    if isinstance(source, EditedSource):
-        return source.model
-    return EditableModel.of(source, outputs) if isinstance(source, OnnxSource) else _converted(source, outputs)
+    if isinstance(edited := getattr(source, "model", None), EditableModel):  # It has no file of its own.
+        return edited
+    return EditableModel.of(source, outputs) if isinstance(source, OnnxSource) else converted(source)
 
 
-def _converted(source: Source, outputs: Mapping[str, MLOperandDescriptor]) -> EditableModel:
+def converted(source: Source) -> EditableModel:
     translation, obstacle = source.try_in_general()
     if translation is None:
         raise NotSupportedError(f"{source.path} cannot be written as one ONNX model: {obstacle}. Load it with dims")
@@ -57,7 +57,7 @@ def _converted(source: Source, outputs: Mapping[str, MLOperandDescriptor]) -> Ed
         for tensor in graph.initializer
     }
     booleans = [{name for name, found in source.inputs.items() if found.type == "bool"}]
-    booleans.append({name for name, found in outputs.items() if found.data_type == "bool"})
+    booleans.append({name for name, type in translation.output_types.items() if type == "bool"})
     nodes = _with_booleans(graph, *booleans)
     graph.ClearField("node")
     graph.ClearField("initializer")

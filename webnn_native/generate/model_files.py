@@ -55,7 +55,7 @@ class ModelFiles(NamedTuple):
 def find_files(model: Model, tokenizer: TokenizerName = None) -> list[ModelFiles]:
     """Those that `tokenizer` names, if it does, and then the model's own. The first has a tokenizer."""
     source = model._interface
-    own = ModelFiles() if source.content is not None else _of_model(source.path)
+    own = ModelFiles() if source.home is None else _of_model(source.home)
     if tokenizer is not None:
         return [_named(tokenizer), own]
     if own.tokenizer is None:

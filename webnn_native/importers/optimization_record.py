@@ -17,15 +17,22 @@ _FORMAT_VERSION = 1
 _PRECISIONS = ("exact", "bfloat16", "int8", "int4")
 
 
-def write_record(precisions: Mapping[str, str], backend: str | None) -> dict[str, str]:
+def write_record(
+    precisions: Mapping[str, str], backend: str | None, report: Mapping[str, Any] | None = None
+) -> dict[str, str]:
     """`precisions` goes by the names of nodes."""
     record = {"format_version": _FORMAT_VERSION, "precisions": precisions, "backend": backend, "processor": _here()}
-    return {KEY: json.dumps(record)}
+    return {KEY: json.dumps(record | {"report": report})}
 
 
 def recorded_precisions(metadata: Mapping[str, str]) -> dict[str, str]:
     found = _read(metadata).get("precisions")
     return {label: name for label, name in found.items() if name in _PRECISIONS} if isinstance(found, dict) else {}
+
+
+def recorded_report(metadata: Mapping[str, str]) -> Any:
+    """None in a file of an earlier release."""
+    return _read(metadata).get("report")
 
 
 def recorded_backend(metadata: Mapping[str, str]) -> str | None:

@@ -88,6 +88,7 @@ class Source(ABC):
     ) -> None:
         self.path = path  # Only a name for messages, if there is `content`.
         self.content = content  # The bytes of a model that has no file of its own.
+        self.home = path if content is None else None  # Where the files that go with it lie, such as its tokenizer.
         self.files = files  # All that it was read from.
         self.stamps = stamps_of(files)  # To check before any of them is read again.
         self.metadata = metadata

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from numpy.typing import ArrayLike
 
@@ -19,7 +19,6 @@ from ..model import Model
 from ..ops.call import Call
 from ..padding import padding_of
 from ..quantize.accuracy import NAMED_METRICS
-from .examples import read_examples
 
 if TYPE_CHECKING:
     from .trials import Trials
@@ -29,7 +28,7 @@ SEARCHED_PRECISIONS = (*PRECISIONS, "int8-static")
 
 def optimize(
     model: Model,
-    examples: Iterable[Mapping[str, ArrayLike]],
+    examples: Iterable[Mapping[str, ArrayLike]] | Iterable[str],
     *,
     max_error: float = 0.05,
     metric: Literal["kl", "top1", "cosine"] | Callable[[dict[str, Array], dict[str, Array]], float] | None = None,
@@ -37,6 +36,7 @@ def optimize(
     backends: Sequence[str] | None = None,
     precisions: Sequence[str] | None = None,
     seconds: float = 300,
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
     """The fastest form of `model`, with its context's threads and device, whose error is at most `max_error`.
 
@@ -45,6 +45,7 @@ def optimize(
     Args:
         model: From `load`. It is left as it is.
         examples: Real inputs, each as `Model.run` takes them. Half calibrate and half judge; 16 is a good number.
+            For a model of text they may be strings.
         max_error: Of the worst output: each channel's error over its own spread, or for integers the share that
             differ. For logits, 0.05 allows a KL divergence of 0.02.
         metric: What is limited instead: the KL divergence, the share of changed top classes, one less the cosine, or
@@ -54,11 +55,13 @@ def optimize(
         precisions: Those to try, of the context's values and `"int8-static"`, which has fixed scales for activations.
             With only one, no other is mixed in, and it is used even if it is slower here.
         seconds: The time limit. When it is reached, the result is the best so far.
+        tokenizer: For texts: a file, a folder or a repository. By default, the one that came with the model.
     """
     # These import onnx, which is slow to.
     from tqdm import tqdm
 
-    from ..export.model import as_onnx
+    from ..quantize.source import QuantizedSource
+    from .examples import read_examples
     from .report import Optimization
     from .search import Search
     from .trials import Trials
@@ -75,7 +78,7 @@ def optimize(
         call.fail("evaluate must be a function of a model, and takes the place of metric")
     allowed = _choices(call, "precisions", precisions, SEARCHED_PRECISIONS) or SEARCHED_PRECISIONS
     named = _choices(call, "backends", backends, [info.name for info in available_backends()])
-    given = read_examples(model, examples)
+    given = read_examples(model, examples, tokenizer)
 
     layout = "{percentage:3.0f}%|{bar:20}| {elapsed}, {desc}"  # Of the time limit.
     with (
@@ -89,18 +92,16 @@ def optimize(
 
         trials = Trials(model, given, metric, evaluate, seconds - (time.monotonic() - start), show)
         names = _backends_to_try(trials, named, allowed)
-        overridden = frozenset(name for example in given for name in example if name in model._source.defaults)
-        written = replace(as_onnx(model._source, model.outputs), overridden=overridden)
-        search = Search(written, trials, float(max_error), names, allowed)
+        search = Search(trials, float(max_error), names, allowed)
         result = search.run()
     best = search.best
-    result._optimization = Optimization(
+    result._optimization = report = Optimization(
         best.error or 0.0,
         best.speedup.ratio,
         result._context._candidates.first.name,
         float(max_error),
-        len(given),
-        {operator.label: precision for operator, precision in best.recipe.precisions.items()},
+        len(given.inputs),
+        {operator.label: precision for operator, precision in best.choice.precisions.items()},
         tuple(search.kept()),
         tuple(search.log),
         time.monotonic() - start,
@@ -109,8 +110,9 @@ def optimize(
         best.speedup[1:],
         len(trials.held_out),
         best.figures,
-        0.0 if model._skipper else _share_of_padding(model, given),
+        0.0 if model._skipper else _share_of_padding(model, given.inputs),
     )
+    cast(QuantizedSource, result._source).report = report._as_record()
     return result
 
 

@@ -4,13 +4,15 @@ import copy
 import pickle
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..errors import ValidationError
+from ..generate.model_files import TokenizerName
 from ..model import Model
+from .texts import Texts
 
 MAX_EXAMPLES = 100_000
 MAX_CALIBRATING = 64
@@ -25,14 +27,27 @@ class BadExample(ValidationError):
         return f"optimize: example {self.index} {self.problem}"
 
 
-def read_examples(model: Model, examples: Any) -> list[Mapping[str, Any]]:
+class Examples(NamedTuple):
+    inputs: Sequence[Mapping[str, Any]]
+    texts: Texts | None = None  # If they were given as strings.
+
+
+def read_examples(model: Model, examples: Any, tokenizer: TokenizerName) -> Examples:
     if isinstance(examples, Mapping | str | bytes) or not isinstance(examples, Iterable):
-        advice = "; for one example, give [example]" if isinstance(examples, Mapping) else ""
-        raise TypeError(f"optimize: examples must be an iterable of input dicts; got {type(examples).__name__}{advice}")
+        advice = "; for one example, give [example]" if isinstance(examples, Mapping | str) else ""
+        raise TypeError(
+            f"optimize: examples must be an iterable of input dicts or texts; got {type(examples).__name__}{advice}"
+        )
     found: list[Mapping[str, Any]] = []
+    strings: list[str] = []
     for index, example in enumerate(examples):
         if index == MAX_EXAMPLES:
             raise TypeError(f"optimize: there may be {MAX_EXAMPLES} examples at most; a few dozen are usually enough")
+        if isinstance(example, str) and not found:
+            strings.append(example)
+            continue
+        if strings or isinstance(example, str):
+            raise BadExample(index, "is of another kind than those before it; give either texts or input dicts")
         try:
             inputs = model._read_inputs(example)
         except (TypeError, OverflowError, IndexError) as error:
@@ -41,9 +56,14 @@ def read_examples(model: Model, examples: Any) -> list[Mapping[str, Any]]:
             if isinstance(array, np.ndarray) and array.dtype.kind == "f" and np.isnan(array).any():
                 raise BadExample(index, f"has NaN in its input {name!r}")
         found.append(copy.deepcopy(inputs))  # A generator may fill the same arrays again.
+    if strings:
+        texts = Texts(model, tokenizer)
+        return Examples(texts.examples(strings), texts)
+    if found and tokenizer is not None:
+        raise TypeError("optimize: tokenizer is for examples that are texts")
     if not found:
         raise TypeError("optimize: there are no examples; give at least one dict of real inputs")
-    return found
+    return Examples(found)
 
 
 def split(examples: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[int]]:

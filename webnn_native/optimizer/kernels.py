@@ -7,8 +7,9 @@ from ..backends.onnxruntime import saturation
 from ..backends.onnxruntime.backend import OnnxRuntimeBackend
 from ..backends.openvino import precision as openvino_precision
 from ..backends.openvino.backend import OpenVinoBackend
-from .analysis import STATIC, family
-from .operators import Kind, Operator
+from ..passes.optimize.precision.weighted import Kind
+from ..quantize.operators import Operator
+from ..quantize.recipe import STATIC, family
 
 _KERNELS = {
     "bfloat16": "_round_bfloat16",

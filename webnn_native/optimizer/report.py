@@ -4,9 +4,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..text import printable, table
 from ..tools.reports import save_figure, save_json
@@ -56,9 +56,30 @@ class Optimization:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it all as JSON."""
+        save_json(path, "optimize", self._content(), self._read)
+
+    def _content(self) -> dict[str, Any]:
         content = {name.lstrip("_"): value for name, value in vars(self).items() if name != "_read"}
-        content |= {"kept": [k._asdict() for k in self._kept], "trials": [t._asdict() for t in self._trials]}
-        save_json(path, "optimize", content, self._read)
+        return content | {"kept": [k._asdict() for k in self._kept], "trials": [t._asdict() for t in self._trials]}
+
+    def _as_record(self) -> dict[str, Any]:
+        """A model is passed on, and a runtime's message may name a user's folders."""
+        trials = tuple(trial._replace(outcome=trial.outcome.partition(":")[0]) for trial in self._trials)
+        return replace(self, _trials=trials)._content()
+
+    @classmethod
+    def _from_record(cls, record: Any, read: Collection[Path]) -> Self | None:
+        """None if it is damaged, since the model is right without it."""
+        try:
+            given = {field.name: record[field.name.lstrip("_")] for field in fields(cls) if field.name != "_read"}
+            given["_kept"] = tuple(Kept(**kept) for kept in given["_kept"])
+            given["_trials"] = tuple(Trial(**trial) for trial in given["_trials"])
+            given["speedup_interval"] = tuple(given["speedup_interval"])
+            report = cls(**given, _read=read)
+            repr(report)  # Which reads every part of it.
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            return None
+        return report
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw speed against error for each trial, in the format that the path's suffix names. It needs Matplotlib."""

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..context import MLContext
-from .analysis import Analysis
-from .operators import Kind, Operator
-from .rewriting import Recipe, with_gates
-from .trials import Trials
+from ..errors import WebNNError
+from ..ir.data_types import Array
+from ..passes.optimize.precision.weighted import Kind
+from ..quantize.analysis import Analysis
+from ..quantize.operators import Operator
+from ..quantize.treatments import Choice, gated_recipe
+from .trials import GatedModel, Trials
 
 _SHARE_OF_TIME, _MAX_SECONDS, _MAX_EXAMPLES = 0.3, 30, 8
 # Shares of the allowed error. Aiming below it leaves room for the guess to miss, and for other examples.
@@ -22,36 +25,59 @@ _TIE_BREAKING = 0.02
 
 
 def measure_sensitivity(
-    analysis: Analysis, trials: Trials, safe: Recipe, bold: Recipe, operators: Sequence[Operator], context: MLContext
+    analysis: Analysis, trials: Trials, choice: Choice, operators: Sequence[Operator], context: MLContext
 ) -> dict[Operator, float]:
-    """The error that each operator causes when it alone goes from `safe` to `bold`.
+    """The error that each operator causes when it alone has its precision in `choice`.
 
-    The user's metric may be too coarse to notice one operator, so the default measure breaks its ties. If time is
-    short, the last operators are left out.
+    The user's metric or score may be too coarse to notice one operator, so the default measure breaks its ties. If time
+    is short, the last operators are left out.
     """
-    operators = [operator for operator in operators if operator.kind is not Kind.NESTED]
+    operators = [operator for operator in operators if operator.kind is not Kind.UNSEEN]
     if not operators:
         return {}
-    written, name = with_gates(analysis, safe, bold, operators)
-    closed = np.zeros(len(operators), np.float32)
-    harms: list[list[tuple[float, float]]] = [[] for _ in operators]
-    with trials.build(lambda: written, context, {name: closed}) as model:
-        start = time.monotonic()
-        allowed = min(_SHARE_OF_TIME * trials.seconds_left, _MAX_SECONDS)
-        latest = start + trials.seconds_left / 2
-        for done, example in enumerate(trials.examples[:_MAX_EXAMPLES], 1):
-            base = trials.judged(trials.run(model, {**example, name: closed}), example)
-            for index in itertools.takewhile(lambda _: time.monotonic() < latest, range(len(operators))):
-                gates = closed.copy()
-                gates[index] = 1
-                got = trials.judged(trials.run(model, {**example, name: gates}), example)
-                harms[index].append(trials.judge.harm(got, base))
-            if (time.monotonic() - start) * (done + 1) / done > allowed:
-                break
-    means = {o: np.nan_to_num(np.mean(own, 0), nan=math.inf).clip(0, 1e12) for o, own in zip(operators, harms) if own}
-    by_metric, by_default = sum(means.values(), np.zeros(2))
+    with trials.build(gated_recipe(analysis, choice, operators), context) as model:
+        assert isinstance(model, GatedModel)
+        harms = _harms(trials, model, len(operators))
+        if (lost := _lost_scores(trials, model, harms[:, 1])) is not None:
+            harms[:, 0] = lost**2
+    by_metric, by_default = harms.sum(0)
     weight = _TIE_BREAKING * by_metric / by_default if by_metric and by_default else 1.0
-    return {operator: math.sqrt(own + weight * default) for operator, (own, default) in means.items()}
+    return {operator: math.sqrt(own + weight * default) for operator, (own, default) in zip(operators, harms)}
+
+
+def _harms(trials: Trials, model: GatedModel, count: int) -> Array:
+    """A row for each operator that there was time for, as `Judge.harm` gives it."""
+    harms: list[list[tuple[float, float]]] = [[] for _ in range(count)]
+    start = time.monotonic()
+    allowed, latest = min(_SHARE_OF_TIME * trials.seconds_left, _MAX_SECONDS), start + trials.seconds_left / 2
+    for done, whole in enumerate(trials.examples[:_MAX_EXAMPLES], 1):
+        example, model.open = trials.texts.shortened(whole) if trials.texts else whole, ()
+        base = trials.judged(trials.run(model, example), example)
+        for index in itertools.takewhile(lambda _: time.monotonic() < latest, range(count)):
+            model.open = [index]
+            harms[index].append(trials.judge.harm(trials.judged(trials.run(model, example), example), base))
+        if (time.monotonic() - start) * (done + 1) / done > allowed:
+            break
+    means = np.reshape([np.mean(own, 0) for own in harms if own], (-1, 2))
+    return np.asarray(np.nan_to_num(means, nan=math.inf).clip(0, 1e12))
+
+
+def _lost_scores(trials: Trials, model: GatedModel, harms: Array) -> Array | None:
+    """By `evaluate`. If that is slow, neighbours are tried together, and share their loss as they do their `harms`."""
+    groups = int(min(len(harms), _SHARE_OF_TIME * trials.seconds_left / max(trials.evaluating_seconds, 1e-9)))
+    if groups < 2:
+        return None
+    found = np.zeros(len(harms))
+    for group in np.array_split(range(len(harms)), groups):
+        model.open = group.tolist()
+        try:
+            lost = trials.lost_score(model)
+        except (TypeError, WebNNError):  # It does more than run the model, such as to make a Decoder of it.
+            return None
+        if lost is None:
+            return None
+        found[group] = min(lost, 1e6) * np.sqrt((harms[group] + 1e-30) / (harms[group] + 1e-30).sum())
+    return found
 
 
 class Ladder:

@@ -4,17 +4,22 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from ..autotune.timing import rank
 from ..backends.base import Backend
 from ..context import MLContext, create_context
 from ..errors import OperationError, ValidationError
-from ..importers.onnx.editable import EditableModel, EditedSource
 from ..model import Model
-from ..padding import padding_of
+from ..padding import Padding, padding_of
 from ..quantize.accuracy import Judge, Metric, Results, Verdict, as_number
-from .examples import BadExample, split
+from ..quantize.recipe import GATES, Recipe
+from ..quantize.source import QuantizedSource, prepared
+from ..signature import MLOperandDescriptor
+from .examples import BadExample, Examples, split
 
 _TIMED_SHAPES = 3
 
@@ -34,26 +39,45 @@ class Speedup(NamedTuple):
         return Speedup(self.ratio * other.ratio, self.low * other.low, self.high * other.high)
 
 
+class GatedModel(Model):
+    """It is run as any other. `open` has the places of the gated operators that are in their lower precision."""
+
+    open: Sequence[int] = ()
+
+    @property
+    def inputs(self) -> dict[str, MLOperandDescriptor]:
+        return {name: found for name, found in self._inputs.items() if name != GATES}
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> Results:
+        gates = np.zeros(cast(tuple[int], self._inputs[GATES].shape), np.float32)
+        gates[list(self.open)] = 1
+        return super().run({**inputs, GATES: gates})
+
+
 class Trials:
     def __init__(
         self,
         original: Model,
-        examples: Sequence[Mapping[str, Any]],
+        given: Examples,
         metric: Metric | str | None,
         evaluate: Callable[[Model], float] | None,
         seconds: float,
         show: Callable[[str], None],
     ) -> None:
         """`show` is told what is going on, at least once for each run."""
-        self.examples = examples
+        self.examples = examples = given.inputs
+        self.texts = given.texts
+        self.source = prepared(original._source, original.outputs, {name for example in examples for name in example})
         self.exact: list[Results] = []
         self.doing = ""
         self.calibrating, self.held_out = split(examples)
-        self.judge, self._has_own_metric = Judge(original.outputs, metric), callable(metric)
+        self._has_own_metric = callable(metric)
+        judged = self.texts.judged_outputs if self.texts and not self._has_own_metric else original.outputs
+        self.judge = Judge(judged, metric)
         self._original, self._evaluate, self._exact_score, self._show = original, evaluate, math.nan, show
         self._deadline = time.monotonic() + seconds
         # A runtime cannot be stopped in a build or a run, so none is begun that is likely to end too late.
-        self.slowest_build = self._last_run = 0.0
+        self.slowest_build = self._last_run = self.evaluating_seconds = 0.0
         by_shape = {tuple(getattr(x, "shape", ()) for x in example.values()): example for example in examples}
         self._timed = list(by_shape.values())[:_TIMED_SHAPES]
 
@@ -78,24 +102,22 @@ class Trials:
     def own_backend(self) -> Backend:
         return self._original._context._candidates.first
 
-    def load(self, model: EditableModel, context: MLContext) -> Model:
-        return Model(EditedSource(model, self._original._name), context)
+    def load(self, recipe: Recipe, context: MLContext) -> Model:
+        # The reference only simulates, so it is nobody's first choice.
+        first = context._candidates.first
+        hint = None if first.name == "reference" else first.name
+        source = QuantizedSource(self.source, recipe, hint, self._original._interface.home)
+        model = (GatedModel if recipe.gated else Model)(source, context)
+        if recipe.watched:
+            model._skipper = None
+        return model
 
-    def build(
-        self,
-        write: Callable[[], EditableModel],
-        context: MLContext,
-        more: Mapping[str, Any] | None = None,
-        whole: bool = False,
-    ) -> Model:
-        """It has run once. `more` has the inputs that the examples lack. If `whole`, it skips no padding."""
-        self._require(self.slowest_build)
-        written = write()
+    def build(self, recipe: Recipe, context: MLContext) -> Model:
+        """It has run once."""
         self._require(self.slowest_build)
         start = time.monotonic()
-        model = self.load(written, context)
-        model._skipper = None if whole else model._skipper
-        self._run(model, {**self.examples[0], **more} if more else self.examples[0])
+        model = self.load(recipe, context)
+        self._run(model, self.examples[0])
         self.slowest_build, self._last_run = max(self.slowest_build, time.monotonic() - start), 0.0
         return model
 
@@ -108,20 +130,36 @@ class Trials:
 
     def judged(self, results: Results, inputs: Mapping[str, Any]) -> Results:
         """Without the positions that nobody reads, but for a metric of the user's, which gets zeros there."""
-        original = self._original
-        if original._skipper is None or (padding := padding_of(inputs, original.outputs)) is None:
+        if self.texts is not None and not self._has_own_metric:
+            return self.texts.judged(results)
+        if (padding := self.skipped_padding(inputs)) is None:
             return results
         if self._has_own_metric:
             return padding.hide(results)
         return {n: value[padding.visible][None] if padding.spans(n, value) else value for n, value in results.items()}
+
+    def skipped_padding(self, inputs: Mapping[str, Any]) -> Padding | None:
+        return None if self._original._skipper is None else padding_of(inputs, self._original.outputs)
+
+    def lost_score(self, model: Model) -> float | None:
+        """The share of the user's own score. None if there is no `evaluate`."""
+        if self._evaluate is None:
+            return None
+        self._require(self.evaluating_seconds)
+        lost = (self._exact_score - as_number(self._evaluate(model), "evaluate")) / abs(self._exact_score)
+        return math.inf if math.isnan(lost) else max(lost, 0.0)
 
     def learn_exact(self, model: Model) -> Verdict:
         """Keeps the results that all others are held against. A metric need not give 0 for these."""
         for example in self.examples:
             self.exact.append(self.judged(self.run(model, example), example))
             self.judge.observe(self.exact[-1])
+        if self.texts is not None:
+            self._timed = [self.texts.timed(model, self.examples)]
         if self._evaluate is not None:
+            start = time.monotonic()
             self._exact_score = as_number(self._evaluate(model), "evaluate")
+            self.evaluating_seconds = time.monotonic() - start
             if not 0 < abs(self._exact_score) < math.inf:
                 raise TypeError(
                     f"optimize: evaluate gives the exact model {self._exact_score}, which has no share to lose"
@@ -138,9 +176,8 @@ class Trials:
             )
 
         verdict = on(self.held_out, is_bound=True)
-        if self._evaluate is not None:
-            lost = (self._exact_score - as_number(self._evaluate(model), "evaluate")) / abs(self._exact_score)
-            return verdict._replace(error=math.inf if math.isnan(lost) else max(lost, 0.0))
+        if (lost := self.lost_score(model)) is not None:
+            return verdict._replace(error=lost)
         if verdict.error <= max_error < math.inf and self.calibrating:
             seen = on(self.calibrating, is_bound=False)
             return seen if seen.error > max_error else verdict

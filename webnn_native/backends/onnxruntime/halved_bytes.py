@@ -9,8 +9,9 @@ from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Derived, Weight
 from ...ops import MLOperand
+from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
 from ...passes.rewriter import Rewriter
-from .token_steps import INT8_ACTIVATIONS, is_token_step
+from .token_steps import is_token_step
 
 
 def with_bytes_halved(graph: Graph) -> Graph:

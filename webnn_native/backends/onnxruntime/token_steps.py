@@ -10,10 +10,10 @@ import numpy as np
 from ...ir.graph import Graph, Node, Value
 from ...ir.weights import Derived
 from ...ops import MLOperand
+from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
 from ...passes.rewriter import Rewriter
 
 _LEAST_BLOCK, _LARGEST_BLOCK = 32, 128
-INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
 
 
 def is_token_step(graph: Graph) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ops.ir_builder import IRBuilder
+from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
 from . import library
 from .emitter import MATMULS
 from .model import write_model
 
 _SAFE_WEIGHT = 64  # Twice 255 times this still fits int16.
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
 _NAMES = {"bf16": "bfloat16", "f16": "float16"}
 
 
@@ -43,7 +43,7 @@ def wants_bfloat16(graph: Graph) -> bool:
 def may_quantize_rows(graph: Graph) -> bool:
     """Whether every matmul with integer weights allows its other operand to be quantised as it runs."""
     allowed = [
-        node.op == "_matmul_dynamic" or node.options.get("accuracy_level") == _INT8_ACTIVATIONS
+        node.op == "_matmul_dynamic" or node.options.get("accuracy_level") == INT8_ACTIVATIONS
         for node in graph.nodes
         if node.op in ("_matmul_dynamic", "_matmul_packed") or _widens_weights(node)
     ]

@@ -114,6 +114,11 @@ class EditableModel:
                 place(tensor, weight)
         return model.SerializeToString()
 
+    def by_value(self) -> bytes:
+        if not self.fits_in_one_file:
+            raise NotSupportedError("a model of over 2 GB cannot be pickled by value; save it, and load its path")
+        return self.serialized()
+
     def save(self, path: Path) -> None:
         """As one file if protobuf allows, and else with the weights in a `.data` file beside it."""
         protect_inputs([path], self.files)
@@ -156,9 +161,7 @@ class EditedSource(OnnxSource):
 
     @property
     def content(self) -> bytes:
-        if not self.model.fits_in_one_file:
-            raise NotSupportedError("a model of over 2 GB cannot be pickled by value; save it, and load its path")
-        return self.model.serialized()
+        return self.model.by_value()
 
     @content.setter
     def content(self, without_weights: bytes | None) -> None:

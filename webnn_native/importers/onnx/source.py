@@ -67,7 +67,7 @@ class OnnxSource(Source):
     def _walk(self, recorder: Recorder, inputs: Mapping[str, Value], host: Host | None) -> dict[str, Tensor]:
         """The model's outputs. Without a host, they need none of the recorder's steps."""
         b, translator = recorder.b, Translator(self.file, recorder, host, bool(names_of(inputs.values())))
-        b.precisions = recorded_precisions(self.metadata)
+        b.precisions = b.precisions or recorded_precisions(self.metadata)
         tensors = translator.run({name: self._tensor(b, name, value) for name, value in inputs.items()})
         b.label = ""
         outputs = {name: tensor for name in self.file.outputs if (tensor := tensors[name]) is not None}

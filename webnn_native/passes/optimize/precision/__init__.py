@@ -13,7 +13,7 @@ from ...target import Target
 from ..dead_code import without_dead_nodes
 from .defaults import Choice, default_choices
 from .graph_writer import GraphWriter
-from .integers import IntegerWeights, to_integers
+from .integers import INT8_ACTIVATIONS, IntegerWeights, to_integers
 from .weighted import Kind, Weighted, weighted
 
 LOW_PRECISIONS = ("bfloat16", "int8", "int4")
@@ -40,6 +40,7 @@ class _Reducer(GraphWriter):
         self.lowered: dict[Origin, str] = {}
         self._target, self._precision = target, precision
         self._dequantized = {node.outputs[0]: node for node in graph.nodes if node.op == "dequantize_linear"}
+        self._transposed = {n.outputs[0]: n.inputs[0] for n in graph.nodes if n.options.get("permutation") == (1, 0)}
         self._rounded: dict[tuple[Weight, str, bool, int], IntegerWeights | None] = {}
         constants = Constants(graph)
         # An input that is dequantised belongs to a statically quantised operator, which has a better kernel.
@@ -48,7 +49,7 @@ class _Reducer(GraphWriter):
         }
         self._weighted = {node.outputs[0]: own for node, own in found.items()}
         self._rounds_whole_rows = not target.rounds_in_blocks(graph)
-        floats = {node: own for node, own in found.items() if node.inputs[1] not in self._dequantized}
+        floats = {node: own for node, own in found.items() if self._source_of(node.inputs[1]) is None}
         self._choices = default_choices(graph, floats, precision, target)
         # A table that is a head too is stored once, as the head needs it.
         self._rotations = {self._weighted[result].rows: choice.rotation for result, choice in self._choices.items()}
@@ -61,7 +62,7 @@ class _Reducer(GraphWriter):
             return self._in_bfloat16(node)
         if node.op == "_matmul_packed":
             self.lowered[node.origin] = "int8" if node.options["bits"] == 8 else "int4"
-            return b.call(node.op, **b.arguments(node) | {"accuracy_level": 4})[0]
+            return b.call(node.op, **b.arguments(node) | {"accuracy_level": INT8_ACTIVATIONS})[0]
         choice, found = self._choices.get(node.outputs[0], Choice(wanted)), self._weighted.get(node.outputs[0])
         if found is None or (data_type := found.integer_type(choice.precision)) is None:
             return None
@@ -83,7 +84,9 @@ class _Reducer(GraphWriter):
 
     def _matmul(self, node: Node, rows: Weight, data_type: str, rotation: int) -> MLOperand | None:
         b, (first, second, *addend) = self.b, node.inputs
-        self._keep_own_integers(rows, second, 0 if node.options.get("b_transpose") else 1)
+        has_own = self._keep_own_integers(rows, second, bool(node.options.get("b_transpose"))) and data_type == "int8"
+        if has_own and self._target.compresses_weights and "_matmul_dynamic" not in self._target.kernels:
+            return b.operand(b.keep(node)[0])
 
         def x() -> MLOperand:
             return self.once(("rotated", first, rotation), lambda: self.rotate(self._as_float32(first), rotation))
@@ -141,16 +144,21 @@ class _Reducer(GraphWriter):
         found = self._integers((table, "int8", False, rotation))
         return found and self.rotate(self.look_up(found, self.b.operand(node.inputs[1])), rotation)
 
-    def _keep_own_integers(self, rows: Weight, matrix: Value, output_axis: int) -> None:
+    def _keep_own_integers(self, rows: Weight, matrix: Value, has_rows_first: bool) -> bool:
         """Rounding them again takes time, and would lose what was gained by rounding them with care."""
-        source = self._dequantized.get(matrix)
+        source, output_axis = self._source_of(matrix), int(has_rows_first == (matrix in self._transposed))
         found = quantization_of(source) if source and source.data_type == "int8" else None
         if source is None or found is None or (integers := source.inputs[0].weight) is None or found.zero_points.any():
-            return
-        if (found.axis, found.scales.size) == (output_axis, rows.shape[0]):
-            scales = Weight.copying(found.scales[:, None], "float32")
-            own = IntegerWeights(transpose_of(integers) if output_axis else integers, scales)
-            self._rounded |= {(rows, "int8", limits_pairs, 1): own for limits_pairs in (False, True)}
+            return False
+        if (found.axis, found.scales.size) != (output_axis, rows.shape[0]):
+            return False
+        scales = Weight.copying(found.scales[:, None], "float32")
+        own = IntegerWeights(transpose_of(integers) if output_axis else integers, scales)
+        self._rounded |= {(rows, "int8", limits_pairs, 1): own for limits_pairs in (False, True)}
+        return True
+
+    def _source_of(self, matrix: Value) -> Node | None:
+        return self._dequantized.get(self._transposed.get(matrix, matrix))
 
     def _integers(self, form: tuple[Weight, str, bool, int]) -> IntegerWeights | None:
         if form not in self._rounded:

@@ -37,7 +37,7 @@ class GraphWriter:
         return b.reshape(b.gemm(b.reshape(x, (count, block)), matrix, b_transpose=True), x.shape)
 
     def dequantized(self, integers: Weight, scales: Weight) -> MLOperand:
-        zero_points = self.b.constant(np.zeros(scales.shape, np.int8), integers.data_type)
+        zero_points = self.b.constant(np.full(scales.shape, 128 * (integers.data_type == "uint8")), integers.data_type)
         return self.b.dequantize_linear(self.constant(integers), self.constant(scales), zero_points)
 
     def look_up(self, table: IntegerWeights, indices: MLOperand) -> MLOperand:

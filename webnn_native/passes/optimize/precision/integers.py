@@ -11,6 +11,7 @@ from ....ir.weights import Derived, Weight
 from .rotation import rotated
 
 INT4_BLOCK = 32
+INT8_ACTIVATIONS = 4  # The `accuracy_level` at which a packed matmul rounds its other operand, as in MatMulNBits.
 # Without VNNI, x86 multiplies bytes fastest with VPMADDUBSW, which adds each two neighbouring products in 16 bits and
 # saturates. That cannot happen if the two weights add up to no more than this. Large weights are seldom neighbours, so
 # this loses far less than keeping each to 7 bits.

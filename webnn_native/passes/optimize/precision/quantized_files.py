@@ -17,12 +17,11 @@ from ...analysis.constants import transpose_of
 from ...rewriter import Rewriter
 from ...target import Target
 from ..dead_code import without_dead_nodes
+from .integers import INT8_ACTIVATIONS
 
 # Packed weights that have to meet float activations are unpacked once, up to this size in all. Past it they stay
 # packed, and are unpacked at each run, which is several times slower.
 MAX_UNPACKED_BYTES = 2 << 30
-
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level.
 
 
 def use_dynamic_kernels(graph: Graph, target: Target) -> Graph:
@@ -50,7 +49,7 @@ def _on_blocks(b: Rewriter, node: Node, target: Target) -> MLOperand | None:
     x, (packed, scales, *zero_points) = b.operand(node.inputs[0]), (v.weight for v in node.inputs[1:] if v.weight)
     columns, blocks, block_bytes = packed.shape
     is_whole = node.data_type == "float32" and x.shape[-1] == 2 * blocks * block_bytes
-    if (node.options["bits"], node.options["accuracy_level"]) != (4, _INT8_ACTIVATIONS) or not is_whole:
+    if (node.options["bits"], node.options["accuracy_level"]) != (4, INT8_ACTIVATIONS) or not is_whole:
         return None
 
     def nibbles(array: Array) -> Array:

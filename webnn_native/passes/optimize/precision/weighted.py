@@ -21,6 +21,10 @@ class Kind(Enum):
     MATMUL = auto()
     CONVOLUTION = auto()
     TABLE = auto()
+    # Only `optimize` tells these apart.
+    OTHER_MATMUL = auto()  # Only a narrower float can speed it up, as in attention.
+    UNSEEN = auto()  # A matmul that no example can watch, as in a loop, so that the backend rounds it plainly.
+    BETWEEN = auto()  # It stays in int8 between two operators that have fixed scales.
 
 
 class Weighted(NamedTuple):

@@ -22,22 +22,24 @@ class Extent:
 
     def __init__(self, with_histogram: bool) -> None:
         self.is_finite_float = True
-        self.is_float32 = True
-        self.rank = 0
-        self.elements = 0  # In all the examples together.
+        self._elements = self._examples = 0
         self.low = self.high = 0.0
         self._counts = np.zeros(_BINS, np.int64) if with_histogram else None
 
+    @property
+    def size(self) -> float:
+        """In an example, on average."""
+        return self._elements / max(self._examples, 1)
+
     def add(self, array: Array) -> None:
-        self.rank, self.elements = array.ndim, self.elements + array.size
-        self.is_float32 &= array.dtype == np.float32
+        self._elements, self._examples = self._elements + array.size, self._examples + 1
         if array.dtype.kind != "f":
             self.is_finite_float = False
             return
         low, high = float(array.min(initial=0)), float(array.max(initial=0))
         self.is_finite_float &= math.isfinite(high - low)
         self.low, self.high = min(self.low, low), max(self.high, high)
-        if self._counts is not None and self.is_float32:
+        if self._counts is not None and array.dtype == np.float32:
             self._counts += np.bincount(array.ravel().view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
 
     def best_range(self) -> tuple[float, float]:
@@ -57,9 +59,9 @@ class Extent:
 class Channels:
     """Statistics of each channel of a matmul's or a convolution's input, and a sample of its rows."""
 
-    def __init__(self, axis: int, examples: int) -> None:
+    def __init__(self, axis: int, examples: int, keeps_sample: bool) -> None:
         self._axis, self._examples = axis, examples
-        self._rows_each = math.ceil(_SAMPLED_ROWS / examples) if axis == -1 else 0
+        self._rows_each = math.ceil(_SAMPLED_ROWS / examples) if keeps_sample else 0
         self._random = np.random.default_rng(0)
         self._means: list[Array] = []
         self._samples: list[Array] = []

@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from ..ir.data_types import Array
+from ..ir.graph import Node
 from .calibration import Channels
 from .operators import Operator, Structure
 
 _LARGEST_OUTPUTS, _OTHER_OUTPUTS = 32, 128
 _STRENGTHS = (0.25, 0.5, 0.75)
 _LEAST_FREE_GAIN = 1.05
-_NORMALIZATIONS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
 class Smoothing(NamedTuple):
     scales: Array
+    factors: Array  # Their reciprocals.
     shift: Array | None
     gain: float  # How many times smaller the squared error gets.
 
@@ -30,8 +30,9 @@ class Smoothing(NamedTuple):
 class Slot(NamedTuple):
     """A constant input of a node."""
 
-    node: onnx.NodeProto
+    node: Node
     position: int
+    values: Array
 
 
 class SharedInput:
@@ -53,7 +54,7 @@ class SharedInput:
             ]
             error, scales = min(tried, key=lambda found: found[0])
             if 0 < error < plain < math.inf:
-                self._options.append(Smoothing(scales, shift, plain / error))
+                self._options.append(Smoothing(scales, 1 / scales, shift, plain / error))
 
     def smoothing(self, least_gain: float) -> Smoothing | None:
         """The best one, where each operator that it adds to the model has to bring `least_gain`."""
@@ -69,7 +70,7 @@ class SharedInput:
 
 def _sampled(matmul: Operator) -> Array:
     """The output channels with the largest weights, and some of the others, scaled to weigh as much as all of them."""
-    rows = matmul.rows()
+    rows = matmul.rows.array()
     largest, others = np.split(np.argsort(-np.maximum(rows.max(1), -rows.min(1))), [_LARGEST_OUTPUTS])
     step = len(others) // _OTHER_OUTPUTS + 1
     return np.concatenate([rows[largest], rows[others[step // 2 :: step]] * np.float32(math.sqrt(step))])
@@ -98,22 +99,27 @@ def _squared_error(rows: Array, mean: Array, weights: Array, scales: Array) -> f
 
 
 def _affine_before(structure: Structure, matmuls: Sequence[Operator]) -> tuple[Slot | None, Slot | None]:
-    name, depth = matmuls[0].operands[0], matmuls[0].stored.shape[1 - matmuls[0].output_axis]
-    maker = structure.makers.get(name)
+    x, depth = matmuls[0].operands[0], matmuls[0].rows.shape[1]
+    maker = structure.makers.get(x)
 
-    def slot(node: onnx.NodeProto, *positions: int) -> Slot | None:
-        given = [(index, structure.constants.get(node.input[index])) for index in positions if index < len(node.input)]
-        return next((Slot(node, index) for index, weight in given if weight and weight.shape == (depth,)), None)
+    def slot(node: Node, *positions: int) -> Slot | None:
+        for position in positions if structure.is_treatable(node) else ():
+            if (
+                node.inputs[position].rank == 1
+                and (values := structure.vector(node.inputs[position], depth)) is not None
+            ):
+                return Slot(node, position, values)
+        return None
 
-    others = [node for node in structure.readers(name) if node is None or node.op_type != "Shape"]
-    if maker is None or maker.output[0] != name or len(others) != len(matmuls):
+    if maker is None or len(structure.readers[x]) != len(matmuls):
         return None, None
-    if maker.op_type in _NORMALIZATIONS:
-        scale, bias = slot(maker, 1), slot(maker, 2)
-        return (scale, bias) if scale and (bias or not any(maker.input[2:])) else (None, None)
-    if maker.op_type == "Add" and (bias := slot(maker, 0, 1)):
-        scaled = maker.input[1 - bias.position]
+    if maker.op in ("layer_normalization", "_rms_norm"):
+        slots = {role: slot(maker, position) for position, role in enumerate(maker.roles) if position}
+        is_plain = all(slots.values()) and maker.options.get("axes", (x.rank - 1,)) == (x.rank - 1,)
+        return (slots["scale"], slots.get("bias")) if is_plain and "scale" in slots else (None, None)
+    if maker.op == "add" and (bias := slot(maker, 0, 1)):
+        scaled = maker.inputs[1 - bias.position]
         before = structure.makers.get(scaled)
-        is_own = before is not None and before.op_type == "Mul" and len(structure.readers(scaled)) == 1
+        is_own = before is not None and before.op == "mul" and len(structure.readers[scaled]) == 1
         return (scale, bias) if before and is_own and (scale := slot(before, 0, 1)) else (None, None)
-    return slot(maker, 0, 1) if maker.op_type == "Mul" else None, None
+    return slot(maker, 0, 1) if maker.op == "mul" else None, None

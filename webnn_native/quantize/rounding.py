@@ -11,9 +11,10 @@ import numpy as np
 
 from ..ir.data_types import Array
 from ..ir.weights import Weight
-from ..passes.optimize.precision.integers import INT4_BLOCK, PAIR_LIMIT, scales_for, scales_for_pairs
+from ..passes.optimize.precision.integers import INT4_BLOCK, PAIR_LIMIT, IntegerWeights, scales_for, scales_for_pairs
+from ..passes.optimize.precision.weighted import Kind
 from .calibration import Channels
-from .operators import Kind, Operator, attribute
+from .operators import Operator
 from .smoothing import Smoothing
 
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -24,15 +25,13 @@ _STEPS = {4: (-8, 7), 7: (-64, 64), 8: (-127, 127)}
 
 
 class Rounded(NamedTuple):
-    """int8 is laid out as the original was, with a scale for each output channel. int4 is as MatMulNBits takes it."""
-
-    integers: Weight
-    scales: Weight
+    weights: IntegerWeights
     bias: Array | None
 
 
 def round_weights(
     operator: Operator,
+    bias: Array | None,
     bits: int,
     inputs: Channels | None,
     smoothing: Smoothing | None,
@@ -40,18 +39,18 @@ def round_weights(
     limits_pairs: bool,
 ) -> Rounded:
     """`inputs` describes the operator's input before smoothing."""
-    weights = operator.rows()
+    weights = operator.rows.array()
     count, depth = weights.shape[:2]
     factors, shift = (smoothing.scales, smoothing.shift) if smoothing else (np.float32(1), None)
     # Only a shift is worth an addition that the model did not have.
-    mean = inputs.mean() if inputs and (operator.bias is not None or shift is not None) else None
-    moments = inputs.second_moments(mean) if inputs and attribute(operator.node, "group", 1) == 1 else []
+    mean = inputs.mean() if inputs and (bias is not None or shift is not None) else None
+    moments = inputs.second_moments(mean) if inputs and operator.groups == 1 else []
     feedback = _feedback(moments, np.broadcast_to(factors, depth))
     integers, scales, lost = np.empty(weights.shape, np.int8), [], np.zeros(count, np.float32)
     step = max(1, _ELEMENTS_AT_ONCE // weights[0].size)
     for start in range(0, count, step):
         part = slice(start, start + step)
-        rows = np.ascontiguousarray(weights[part])
+        rows = np.ascontiguousarray(weights[part], np.float32)
         blocks = (rows * factors).reshape(len(rows), -1, INT4_BLOCK if bits == 4 else rows[0].size)
         found = _best_scales(blocks, bits)
         found = np.maximum(found, scales_for_pairs(blocks[:, 0])) if limits_pairs else found
@@ -64,15 +63,14 @@ def round_weights(
         if mean is not None:
             after = _response(operator, steps * units / factors, mean if shift is None else mean - shift, start)
             lost[part] = _response(operator, rows, mean, start) - after
-    bias = None if mean is None else lost
-    if operator.bias is not None:
-        bias = operator.bias.array().reshape(-1).astype(np.float32) + lost
-    if bits != 4:
-        laid_out = Weight.copying(np.moveaxis(integers, 0, operator.output_axis), "int8")
-        return Rounded(laid_out, Weight.copying(np.concatenate(scales)[:, 0], "float32"), bias)
-    nibbles = (integers + np.int8(8)).view(np.uint8).reshape(count, -1, INT4_BLOCK)
-    packed = Weight.copying(nibbles[..., 0::2] | nibbles[..., 1::2] << 4, "uint8")
-    return Rounded(packed, Weight.copying(np.concatenate(scales), "float32"), bias)
+    if mean is not None:
+        bias = lost if bias is None else bias + lost
+    stored: Array = integers
+    if bits == 4:
+        nibbles = (integers + np.int8(8)).view(np.uint8).reshape(count, -1, INT4_BLOCK)
+        stored = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    found_scales = Weight.copying(np.concatenate(scales), "float32")
+    return Rounded(IntegerWeights(Weight.copying(stored, stored.dtype.name), found_scales), bias)
 
 
 def _best_scales(blocks: Array, bits: int) -> Array:
@@ -127,6 +125,6 @@ def _response(operator: Operator, rows: Array, x: Array, first: int) -> Array:
     """What the output channels from `first` on give for an input that is `x` everywhere."""
     if operator.kind is Kind.MATMUL:
         return np.asarray(np.einsum("ij,j->i", rows, x))
-    groups = attribute(operator.node, "group", 1)
-    own = (first + np.arange(len(rows))) // (operator.stored.shape[0] // groups)
+    groups = operator.groups
+    own = (first + np.arange(len(rows))) // (operator.rows.shape[0] // groups)
     return np.asarray(np.einsum("ijk,ij->i", rows.reshape(*rows.shape[:2], -1), x.reshape(groups, -1)[own]))
