@@ -54,3 +54,11 @@ def interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def quick_bench(monkeypatch):
+    """`bench` starts no process and takes few samples. A test that is about either overrides this."""
+    monkeypatch.setattr("webnn_native.tools.bench.starts.in_new_process", lambda function, *given: function(*given))
+    monkeypatch.setattr("webnn_native.tools.bench.costs._MOST_ROUNDS", 2)
+    monkeypatch.setattr("webnn_native.tools.bench.measure.PASSES", 2)

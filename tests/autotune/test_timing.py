@@ -17,7 +17,7 @@ class Machine:
         self._random, self._burst, self._period, self._jitter = random.Random(seed), burst, burst + quiet, jitter
         self._phase = self._random.uniform(0, self._period)
         monkeypatch.setattr(timing, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(timing, "_seconds_of_other_processes", lambda: round(self.others, 2))
+        monkeypatch.setattr(timing, "seconds_of_other_processes", lambda: round(self.others, 2))
         monkeypatch.setattr(timing.os, "cpu_count", lambda: 2)
 
     def contender(self, name, seconds, when_busy=2.0):

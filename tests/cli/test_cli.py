@@ -9,13 +9,14 @@ import pytest
 from onnx import helper
 
 from webnn_native.cli import info, main
+from webnn_native.tools.reports import FORMAT_VERSIONS
 
 from ..helpers import noise, save_model
 
 
 def saved(name):
     document = json.loads(Path(name).read_text())
-    assert document["format_version"] == 1 and document["machine"]["cores"]
+    assert document["format_version"] == FORMAT_VERSIONS[document["kind"]] and document["machine"]["cores"]
     return document
 
 

@@ -33,7 +33,7 @@ def test_saved_results_keep_their_keys(tmp_path, monkeypatch, command, released)
     save_small_model("m.onnx")
     assert main([*command.split(), "--json", "saved.json"]) == 0
     saved = json.loads(Path("saved.json").read_text())
-    assert saved["format_version"] == 1 and set(released.split()) <= keys(saved)
+    assert saved["format_version"] >= 1 and set(released.split()) <= keys(saved)
 
 
 def test_a_released_cache_is_listed_and_cleared(tmp_path, capsys):

@@ -27,7 +27,7 @@ def test_the_baseline_runtime_has_a_row_outside_the_results(model, tmp_path, run
     report.save(tmp_path / "bench.json")
     saved = json.loads((tmp_path / "bench.json").read_text())
     baseline, (ours,) = saved["stock"], saved["results"]
-    assert [result.backend for result in report.results] == ["reference"] and saved["format_version"] == 1
+    assert [result.backend for result in report.results] == ["reference"] and saved["format_version"] == 2
     assert (baseline["backend"], baseline["speed"], baseline["within_tolerance"]) == (name, 1, True) and baseline[
         "error"
     ] < 1e-5

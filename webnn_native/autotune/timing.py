@@ -67,20 +67,20 @@ class _LoadWatcher:
         cores = os.cpu_count() or 1
         used = min(threads or cores, cores)
         self._tolerated = cores - used + _TOLERATED_LOAD * used
-        self._start, self._others = perf_counter(), _seconds_of_other_processes()
+        self._start, self._others = perf_counter(), seconds_of_other_processes()
         self._taken: list[_Times] = []
 
     def add(self, times: _Times, seconds: float) -> None:
         times.all.append(seconds)
         self._taken.append(times)
         if (elapsed := perf_counter() - self._start) >= _WINDOW_SECONDS:
-            others = _seconds_of_other_processes()
+            others = seconds_of_other_processes()
             for each in self._taken if (others - self._others) / elapsed > self._tolerated else ():
                 each.disturbed += 1
             self._start, self._others, self._taken = perf_counter(), others, []
 
 
-def _seconds_of_other_processes() -> float:
+def seconds_of_other_processes() -> float:
     import psutil
 
     spent = psutil.cpu_times()

@@ -3,9 +3,10 @@
 import collections
 import io
 import json
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +16,14 @@ from ..errors import OperationError, ValidationError
 from ..files import staged
 from ..ir import arrays
 from ..ir.data_types import Array
+from ..signature import MLOperandDescriptor
 
 UNNAMED = "arr_0"  # NumPy's name for an array that `savez` was given without one.
 
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no such numbers, so they are written as the strings that `float` reads.
 # RuntimeError is for an archive that is encrypted.
 _UNREADABLE = (OSError, ValueError, ValidationError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_Describe = Callable[[str], MLOperandDescriptor | None]
 
 
 class ArrayFile(NamedTuple):
@@ -28,13 +31,16 @@ class ArrayFile(NamedTuple):
     has_types: bool  # JSON has none: there, 1.0 is as good an integer as 1.
 
 
-def read_array_file(path: Path) -> ArrayFile:
-    """The format goes by the content. An array that has no name gets `UNNAMED`."""
+def read_array_file(path: Path, describe: _Describe = lambda _: None) -> ArrayFile:
+    """The format goes by the content. An array that has no name gets `UNNAMED`.
+
+    `describe` gives the input or output that a name stands for, which tells what JSON does not.
+    """
     try:
         content = path.read_bytes()
         if content.startswith((b"PK", np.lib.format.MAGIC_PREFIX)):
             return ArrayFile(_from_numpy(content), has_types=True)
-        return ArrayFile(_from_json(content), has_types=False)
+        return ArrayFile(_from_json(content, describe), has_types=False)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise OperationError(f"{path} is not an .npz or .npy file, and not valid JSON: {error}") from error
     except RecursionError as error:
@@ -51,11 +57,38 @@ def _from_numpy(content: bytes) -> dict[str, Array]:
     return found
 
 
-def _from_json(content: bytes) -> dict[str, Array]:
+def _from_json(content: bytes, describe: _Describe) -> dict[str, Array]:
     document = json.loads(content, object_pairs_hook=_without_repeats)  # Given bytes, it finds their encoding.
     if isinstance(document, dict):
-        return {name: _json_array(value, repr(name)) for name, value in document.items()}
-    return {UNNAMED: _json_array(document, "it")}
+        return {name: _json_value(value, repr(name), describe(name)) for name, value in document.items()}
+    return {UNNAMED: _json_value(document, "it", describe(UNNAMED))}
+
+
+def _json_value(value: Any, what: str, described: MLOperandDescriptor | None) -> Any:
+    """The opposite of `_as_lists`."""
+    kind = described and described.data_type
+    if kind in ("map", "optional", "sequence"):
+        return (
+            [_json_part(item, what) for item in value]
+            if kind == "sequence" and isinstance(value, list)
+            else _json_part(value, what)
+        )
+    array = np.array(value, object) if kind == "string" else _json_array(value, what)
+    if described and not array.size:  # Lists end at the first axis that is empty.
+        return array.reshape((*array.shape, *(d if isinstance(d, int) else 0 for d in described.shape[array.ndim :])))
+    return array
+
+
+def _json_part(value: Any, what: str) -> Any:
+    """Of a sequence or a map, whose types the model does not tell. They are those that ONNX's operators give."""
+    if isinstance(value, dict):
+        has_numbers = all(re.fullmatch("-?[0-9]+", key) for key in value)
+        return {
+            int(key) if has_numbers else key: float(item) if item in _NOT_FINITE else item
+            for key, item in value.items()
+        }
+    array = None if value is None else _json_array(value, what)
+    return array.astype(np.float32) if array is not None and array.dtype.kind == "f" else array
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -66,6 +99,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _json_array(value: Any, what: str) -> Array:
     items = np.array(value, object)
+    if items.size and all(isinstance(item, str) for item in items.flat) and not set(items.flat) <= set(_NOT_FINITE):
+        return items
     numbers = [float(item) if item in _NOT_FINITE else item for item in items.ravel()]
     for position, item in enumerate(numbers):
         if not isinstance(item, int | float):

@@ -1,5 +1,6 @@
 """Which input each array of `--inputs` and `--feed` is for."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -27,13 +28,17 @@ def parse_feed(text: str, inputs: Collection[str]) -> Feed:
 def read_feeds(feeds: Iterable[Feed], inputs: Mapping[str, MLOperandDescriptor]) -> dict[str, Array]:
     given: dict[str, Array] = {}
     for feed in feeds:
-        file = read_array_file(feed.path)
+        file = read_array_file(feed.path, functools.partial(_described, feed, inputs))
         for name, array in _named(file.arrays, feed, inputs).items():
             if name in given:
                 raise OperationError(f"the input {name!r} is given twice, the second time in {feed.path}")
             takes_integers = name in inputs and inputs[name].data_type in (*INTEGER_RANGE, "bool")
             given[name] = whole_numbers(array) if takes_integers and not file.has_types else array
     return given
+
+
+def _described(feed: Feed, inputs: Mapping[str, MLOperandDescriptor], name: str) -> MLOperandDescriptor | None:
+    return inputs.get(feed.name or (next(iter(inputs)) if name == UNNAMED and len(inputs) == 1 else name))
 
 
 def _named(found: dict[str, Array], feed: Feed, inputs: Collection[str]) -> dict[str, Array]:

@@ -5,9 +5,10 @@ import contextlib
 import json
 import os
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
@@ -20,11 +21,15 @@ from ..importers.source import Source
 from ..ir.data_types import Array
 from ..loading import local_path
 from ..model import Model
+from ..signature import MLOperandDescriptor
 from ..sources import open_source
 from ..text import printable
 from ..tools.inputs import dimension_names, made_up_inputs
 from .array_files import read_array_file
 from .feeds import Feed, parse_feed, read_feeds
+
+if TYPE_CHECKING:
+    from ..tools.subjects import Subject
 
 _MAX_LISTED = 6
 
@@ -79,7 +84,9 @@ def add_cache_dir(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def add_context_options(parser: argparse.ArgumentParser, several_backends: bool = False) -> None:
+def add_context_options(
+    parser: argparse.ArgumentParser, several_backends: bool = False, several_precisions: bool = False
+) -> None:
     """With `several_backends`, `args.backend` is a list, or None for all."""
     group = parser.add_argument_group("where it runs")
     if several_backends:
@@ -99,7 +106,12 @@ def add_context_options(parser: argparse.ArgumentParser, several_backends: bool 
         help="an option that only this backend has; the value is JSON, or else text",
     )
     group.add_argument("--device", choices=DEVICES, help="the best one that there is, by default")
-    group.add_argument("--precision", choices=PRECISIONS, help="exact by default, but float16 on an NPU")
+    group.add_argument(
+        "--precision",
+        action="append" if several_precisions else "store",
+        choices=PRECISIONS,
+        help=f"{'repeatable; ' * several_precisions}exact by default, but float16 on an NPU",
+    )
     group.add_argument("--threads", type=int, metavar="N", help="on the CPU; the runtime chooses by default")
     group.add_argument(
         "--skip-padding", action="store_true", help="give zeros where the attention mask hides a position"
@@ -117,19 +129,19 @@ class HubModel(str):
         return str(self)
 
 
-def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_model(parser: argparse.ArgumentParser, required: bool = True, several: bool = False) -> None:
     parser.add_argument(
         "model",
         type=lambda text: HubModel(text) if text.startswith(hub.SCHEME) else Path(text),
-        nargs=None if required else "?",
+        nargs="*" if several else None if required else "?",
         metavar="MODEL",
         help="an .onnx or .tflite file, or hf://OWNER/REPO[@REVISION][/FILE]",
     )
 
 
-def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_model_options(parser: argparse.ArgumentParser, required: bool = True, several: bool = False) -> None:
     """The model, its inputs, its dimensions, and where it ends."""
-    add_model(parser, required)
+    add_model(parser, required, several)
     parser.add_argument("--inputs", type=Path, metavar="FILE", help="an array for each input, by name: .npz or .json")
     parser.add_argument(
         "--dim",
@@ -217,6 +229,38 @@ def load_inputs(args: argparse.Namespace, model: Model) -> dict[str, Array]:
     return inputs
 
 
+def load_subject(args: argparse.Namespace, model: Model) -> "Subject":
+    from ..tools.subjects import Subject
+
+    subject = Subject.of(model, load_inputs(args, model))
+    return subject._replace(name=args.model.name or model._name, made_up=not inputs_are_given(args))
+
+
+def load_subjects(args: argparse.Namespace) -> list["Subject"]:
+    """For a list of models. Each gets the inputs, and those of `--dim` that it has."""
+    each = [argparse.Namespace(**vars(args) | {"model": model, "dim": []}) for model in args.model]
+    sources = [load_source(own) for own in each]
+    has = [
+        {
+            called
+            for name, found in s.inputs.items()
+            for called in dimension_names(name, MLOperandDescriptor(found.shape or (), found.type))
+        }
+        for s in sources
+    ]
+    subjects, context = [], _reference()
+    for own, source, names in zip(each, sources, has):
+        own.dim = [(name, size) for name, size in args.dim if name in names or not any(name in of for of in has)]
+        subjects.append(load_subject(own, Model(source.with_dims(dict(own.dim)), context)))
+        args.advice = vars(own).get("advice")
+    # Such as v1/model.onnx and v2/model.onnx.
+    shared = {name for name, count in Counter(subject.name for subject in subjects).items() if count > 1}
+    return [
+        subject._replace(name=f"{source.path.parent.name}/{subject.name}") if subject.name in shared else subject
+        for subject, source in zip(subjects, sources)
+    ]
+
+
 def _advice_on_made_up(model: Model, inputs: dict[str, Array]) -> str:
     guesses = {
         called: size
@@ -234,9 +278,9 @@ def _feeds(args: argparse.Namespace, inputs: Collection[str]) -> list[Feed]:
     return [*whole, *(parse_feed(text, inputs) for text in vars(args).get("feed", ()))]
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
+def read_outputs(path: Path, model: Model) -> dict[str, Array]:
     with blaming_the_file():
-        return read_array_file(path).arrays
+        return read_array_file(path, model.outputs.get).arrays
 
 
 def _dimension(text: str) -> tuple[str, int]:

@@ -46,14 +46,16 @@ def _through_8_bits(x: Array, axes: tuple[int, ...]) -> Array:
     return (np.clip(np.rint(x / step) + zero_point, 0, 255) - zero_point) * step
 
 
-def _matmul_dynamic(input: Array, weights: Array, scales: Array, bias: Array | float = 0) -> Array:
+def _matmul_dynamic(input: Array, weights: Array, scales: Array, bias: Array | float = 0, rounds: bool = True) -> Array:
     steps = weights.reshape(*scales.shape, -1).astype(np.float64) - (128 if weights.dtype == np.uint8 else 0)
-    return _through_8_bits(input, (-1,)) @ (steps * scales[..., None]).reshape(weights.shape).T + bias
+    x = _through_8_bits(input, (-1,)) if rounds else input
+    return x @ (steps * scales[..., None]).reshape(weights.shape).T + bias
 
 
-def _conv2d_dynamic(input: Array, filter: Array, scales: Array, **options: Any) -> Array:
+def _conv2d_dynamic(input: Array, filter: Array, scales: Array, rounds: bool = True, **options: Any) -> Array:
     along_features = scales.reshape([-1 if axis == "o" else 1 for axis in options["filter_layout"]])
-    return images.KERNELS["conv2d"].function(_through_8_bits(input, (1, 2, 3)), filter * along_features, **options)
+    x = _through_8_bits(input, (1, 2, 3)) if rounds else input
+    return images.KERNELS["conv2d"].function(x, filter * along_features, **options)
 
 
 def _round_bfloat16(input: Array) -> Array:

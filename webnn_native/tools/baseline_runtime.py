@@ -1,5 +1,6 @@
 """The baseline runtime on a model's own file, which shares nothing with our importers."""
 
+import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,10 @@ class BaselineRuntime(ABC):
     @abstractmethod
     def census(self) -> tuple[list[str], list[tuple[str, int]]]:
         """Those operators and the ones in their subgraphs, and the type and element count of each constant."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Import the runtime, which `start` would otherwise do."""
 
     def start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
         """A call that gives any values of the model, by name.
@@ -79,6 +84,9 @@ def baseline_runtime_for(target: Target | Source) -> BaselineRuntime | None:
 
 class _OnnxRuntime(BaselineRuntime):
     name, format = "stock ONNX Runtime", "ONNX"
+
+    def load(self) -> None:
+        import_runtime()
 
     def nodes(self) -> list[FileNode]:
         file = self._file()
@@ -162,6 +170,9 @@ class _LiteRt(BaselineRuntime):
             if operator.outputs
         )
         self.precision = "int8" if is_hybrid else "exact"
+
+    def load(self) -> None:
+        importlib.import_module("ai_edge_litert.interpreter")
 
     def nodes(self) -> list[FileNode]:
         names = [[self._subgraph.tensors[index].name for index in operator.outputs] for operator in self._operators]

@@ -20,6 +20,7 @@ from ..ir.weights import Weight
 from ..padding import Padding, padding_of
 from ..runtime.executable import Executable, HostExecutable
 from .differences import Difference, Tolerance, incomparable
+from .float_meaning import FloatMeaning
 from .targets import Target, again_on, as_arrays
 from .tolerances import Tolerances, sums
 
@@ -49,6 +50,12 @@ class Recording(NamedTuple):
         """The piece that is all of the target, if there is one."""
         return self.pieces[0] if len(self.pieces) == 1 and not self.on_host else None
 
+    @property
+    def weight_bytes(self) -> int:
+        """About how much a run reads. Of a table it reads only some rows."""
+        nodes = (node for piece in self.pieces for node in piece.graph.nodes if node.op != "gather")
+        return sum(value.nbytes for value in {value for node in nodes for value in node.inputs} if value.weight)
+
     def tolerances(
         self, precision: str, rtol: float | None = None, atol: float | None = None, half: bool = False
     ) -> Tolerances:
@@ -73,10 +80,17 @@ class Recording(NamedTuple):
 
 
 def record(
-    target: Target, feeds: Mapping[str, Array], skip_padding: bool = False, disturbed: bool = False
+    target: Target,
+    feeds: Mapping[str, Array],
+    skip_padding: bool = False,
+    disturbed: bool = False,
+    unrounded: bool = False,
 ) -> Recording:
-    """If `disturbed`, each sum is rounded as another runtime might round it, which shows how much that matters."""
-    backend = _Recorder(disturbed)
+    """If `disturbed`, each sum is rounded as another runtime might round it, which shows how much that matters.
+
+    If `unrounded`, it is the float meaning of a quantised model that runs.
+    """
+    backend = _Recorder(disturbed, unrounded)
     with (
         create_context(backend="reference") as context,
         warnings.catch_warnings(action="ignore", category=FallbackWarning),
@@ -90,13 +104,14 @@ def record(
 
 
 class _Recorder(ReferenceBackend):
-    def __init__(self, disturbed: bool) -> None:
+    def __init__(self, disturbed: bool, unrounded: bool) -> None:
         super().__init__("cpu", Settings())
         self.pieces: list[RecordedPiece] = []
-        self._disturbed = disturbed
+        self._disturbed, self._unrounded = disturbed, unrounded
 
     def compile(self, graph: Graph) -> Executable:
-        return _Recorded(graph, super().compile(_with_noise(graph) if self._disturbed else graph), self.pieces)
+        run = _with_noise(graph) if self._disturbed else graph
+        return _Recorded(graph, FloatMeaning(run) if self._unrounded else super().compile(run), self.pieces)
 
 
 class _Recorded(HostExecutable):

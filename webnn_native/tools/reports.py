@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,15 +18,27 @@ from ..text import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+    from .results import ModelRecord
+
+FORMAT_VERSIONS = {"bench": 2, "parity": 2, "parity-suite": 2, "info": 1, "inspect": 1, "optimize": 1, "profile": 1}
 _MAX_SHOWN_TEXT = 70
 
 
 def save_json(path: str | os.PathLike[str], kind: str, content: Mapping[str, Any], read: Collection[Path] = ()) -> None:
     protect_inputs([Path(path)], read)
-    document = {"format_version": FORMAT_VERSION, "kind": kind, "machine": describe_machine(), **content}
+    document = {"format_version": FORMAT_VERSIONS[kind], "kind": kind, "machine": describe_machine(), **content}
     with staged(Path(path)) as target:
         target.write_text(json.dumps(_shareable(document, _personal_folders(read)), indent=2) + "\n", encoding="ascii")
+
+
+def describe_models(models: Sequence["ModelRecord"]) -> dict[str, Any]:
+    """Programs that read format version 1 find the first model under the keys that they know."""
+    records = [asdict(model) for model in models]
+    return {
+        "model": models[0].name,
+        **{key: records[0][key] for key in ("inputs", "inputs_made_up")},
+        "models": records,
+    }
 
 
 def _personal_folders(read: Collection[Path]) -> list[str]:

@@ -32,6 +32,7 @@ class Tolerances:
     ) -> None:
         """`half` is for a device that computes in float16 whatever it does not do at a lower `precision`."""
         self._precision, self._rtol, self._atol = precision, rtol, atol
+        self.adds_rounding = half or precision != "exact"  # To what the graphs do by themselves.
         self._fine: dict[Value | None, Grade] = {}
         self._coarse: dict[Value | None, Grade] = {}
         self._quantized: set[Value | None] = set()

@@ -237,7 +237,7 @@ def test_the_command_names_the_node_that_overflows(overflowing_model, tmp_path, 
     status, shown = command(capsys, *overflowing_model, "--backend", "reference", "--precision", "float16", *saving)
     assert status == 1 and "Mul" in shown.out and "from 300 to 300" in shown.out
     saved = json.loads((tmp_path / "run.json").read_text())
-    assert saved["format_version"] == 1 and saved["machine"] and saved["first_mismatch"]["op"] == "mul"
+    assert saved["format_version"] == 2 and saved["machine"] and saved["first_mismatch"]["op"] == "mul"
     assert (tmp_path / "fault.npz").exists()
     assert command(capsys, *overflowing_model)[0] == 0
 

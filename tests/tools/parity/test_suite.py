@@ -41,7 +41,7 @@ def test_it_prints_operators_by_backends(backend, tmp_path, capsys):
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line}
     assert rows["operator"] == [f"{backend},", "cpu"] and rows["conv2d"] == ["ok", "(2)"]
     saved = json.loads((tmp_path / "suite.json").read_text())
-    assert saved["ok"] and saved["format_version"] == 1 and saved["machine"]
+    assert saved["ok"] and saved["format_version"] == 2 and saved["machine"]
 
 
 def test_a_crash_costs_one_case(monkeypatch):

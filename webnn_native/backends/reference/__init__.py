@@ -4,7 +4,7 @@ import numpy as np
 
 from ... import kernels
 from ...ir.data_types import Array
-from ...ir.graph import Graph, Value
+from ...ir.graph import Graph, Node, Value
 from ...runtime.executable import Executable, HostExecutable
 from ..base import Backend, Settings
 
@@ -19,16 +19,19 @@ class ReferenceBackend(Backend):
         return None if device == "cpu" else "it runs only on the CPU"
 
     def compile(self, graph: Graph) -> Executable:
-        return _Interpreter(graph, rounds_to_half=self.in_float16)
+        return Interpreter(graph, rounds_to_half=self.in_float16)
 
 
-class _Interpreter(HostExecutable):
+class Interpreter(HostExecutable):
     def __init__(self, graph: Graph, rounds_to_half: bool) -> None:
         self._graph = graph
         self._rounds_to_half = rounds_to_half
         self._last_reader = {value: node for node in graph.nodes for value in node.inputs}
         for value in graph.outputs.values():
             self._last_reader.pop(value, None)
+
+    def evaluate(self, node: Node, inputs: list[Array]) -> list[Array]:
+        return kernels.evaluate(node, inputs)
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         arrays = {value: inputs[name] for name, value in self._graph.inputs.items()}
@@ -37,7 +40,7 @@ class _Interpreter(HostExecutable):
             return arrays[value] if value.weight is None else value.weight.array()
 
         for node in self._graph.nodes:
-            results = kernels.evaluate(node, [read(value) for value in node.inputs])
+            results = self.evaluate(node, [read(value) for value in node.inputs])
             arrays.update(zip(node.outputs, map(_through_half, results) if self._rounds_to_half else results))
             for value in node.inputs:
                 if self._last_reader.get(value) is node:

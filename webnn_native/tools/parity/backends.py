@@ -1,7 +1,7 @@
 """Checks one backend against the reference."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from ...ir.graph import Node
 from ..baseline_runtime import baseline_runtime_for
 from ..differences import Difference, incomparable, typical_size
 from ..recording import HOST
+from ..subjects import off_device
 from ..targets import again_on, as_arrays, files_of
 from ..tolerances import Tolerances
 from .baseline import Baseline
@@ -52,9 +53,10 @@ class BackendCheck:
         fell_back, total = [site for site in others if site.backend != HOST], len(own) + len(others)
         if fell_back and not own:
             return self._absent(backend.device, f"it ran nothing itself ({fell_back[0].reason})")
+        so_far = so_far._replace(off_device=off_device(placement, backend.device))
         for count, what in ((len(fell_back), "fell back"), (len(others) - len(fell_back), "ran on the host")):
             so_far = so_far.noting(f"{count} of {total} operators {what}") if count else so_far
-        return self._judge(so_far, results, tolerances)
+        return self.judge(so_far, results, tolerances)
 
     def _absent(self, device: str | None, why: str) -> Comparison:
         return (
@@ -63,11 +65,12 @@ class BackendCheck:
             else Comparison(self._name, device, "skipped", None, why)
         )
 
-    def _judge(self, so_far: Comparison, results: Mapping[str, Array], tolerances: Tolerances) -> Comparison:
+    def judge(self, so_far: Comparison, results: Mapping[str, Array], tolerances: Tolerances) -> Comparison:
         baseline = self._baseline
         differences = baseline.recording.differences(results, tolerances.of) | self._malformed(results)
         so_far = so_far._replace(largest_error=max((found.error for found in differences.values()), default=0))
-        wrong = {output: found for output, found in differences.items() if found.wrong}
+        so_far = so_far._replace(accuracy=baseline.accuracy(results).error)
+        wrong = {output: str(found) for output, found in differences.items() if found.wrong}
         faint = [name for name, array in baseline.outputs.items() if _is_faint(array, tolerances.of(None).grade.least)]
         if not wrong and not (faint and baseline.atol is None):
             return so_far
@@ -78,11 +81,12 @@ class BackendCheck:
             if finding is None:
                 # The first result to differ had inputs within tolerance, so if it is a choice, that was a near tie.
                 ties = [found.node for found in findings if decides(found.node)]
-                excuses = {name: self._excuse(name, results, tolerances, ties) for name in wrong}
+                faults = baseline.faults(results, tolerances)
+                excuses = {name: self._excuse(name, results, tolerances, ties, faults) for name in wrong}
                 if all(excuses.values()):
                     notes = dict.fromkeys(map(str, excuses.values())) or [f"{faint} are too near 0 to tell"]
                     return so_far.noting(f"{'; '.join(notes)}, and each operator is right by itself")
-                wrong = {name: found for name, found in wrong.items() if not excuses[name]}
+                wrong = {name: faults.get(name, found) for name, found in wrong.items() if not excuses[name]}
                 finding = self._blame(locators, findings, wrong)
         symptom = next(
             (f"output {name!r}: {found}" for name, found in wrong.items()), f"{faint} are too near 0 to show it"
@@ -107,13 +111,18 @@ class BackendCheck:
         return found
 
     def _excuse(
-        self, name: str, results: Mapping[str, Array], tolerances: Tolerances, ties: Sequence[Node]
+        self,
+        name: str,
+        results: Mapping[str, Array],
+        tolerances: Tolerances,
+        ties: Sequence[Node],
+        faults: Container[str],
     ) -> str | None:
         """Why an output may differ although no operator is wrong."""
         baseline = self._baseline
         if name in self._malformed(results):
             return None
-        if not baseline.recording.differences({name: results[name]}, tolerances.with_steps)[name].wrong:
+        if name not in faults:
             return "within the steps of its precision"
         if tie := baseline.tie_in(name, results[name], tolerances):
             return tie

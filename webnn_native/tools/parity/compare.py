@@ -14,7 +14,8 @@ from ...context import create_context
 from ...errors import FallbackWarning, NotSupportedError
 from ...ops.call import Call
 from ..baseline_runtime import baseline_runtime_for
-from ..targets import Target, describe_feeds, feeds_for, files_of
+from ..subjects import Subject
+from ..targets import Target, files_of
 from .backends import BackendCheck
 from .baseline import Baseline
 from .outside import check_baseline_runtime, check_expected
@@ -44,6 +45,17 @@ def parity(
         atol: None follows the type and the precision too, in proportion to the size of the tensor's values.
         context_options: For `create_context`.
     """
+    return check(Subject.of(target, inputs), backends, expected, rtol, atol, context_options)
+
+
+def check(
+    subject: Subject,
+    backends: Sequence[str] | None,
+    expected: Mapping[str, ArrayLike] | None,
+    rtol: float | None,
+    atol: float | None,
+    context_options: Mapping[str, Any],
+) -> ParityReport:
     call = Call(None, "parity", "")
     if "backend" in context_options:
         call.fail("name the backends in backends=[...]")
@@ -57,9 +69,8 @@ def parity(
         call.fail(f"expected must be a dict of arrays, such as numpy.load gives; got {type(expected).__name__}")
     rtol, atol = (None if bound is None else float(bound) for bound in (rtol, atol))
 
-    feeds = feeds_for(target, inputs)
-    settings = {
-        **describe_feeds(feeds, made_up=inputs is None),
+    target, feeds, model = subject.target, subject.feeds, subject.record()
+    settings: dict[str, Any] = {
         "precision": context_options.get("precision"),
         "rtol": rtol,
         "atol": atol,
@@ -68,7 +79,9 @@ def parity(
         baseline = Baseline(target, feeds, rtol, atol, bool(context_options.get("skip_padding")))
     except IndexError as error:
         rejected = Mismatch("reference", None, None, "outside", [f"the model rejects these inputs: {error}"])
-        return ParityReport([Comparison("reference", "cpu", "failed", None, "", rejected)], settings, files_of(target))
+        return ParityReport(
+            [Comparison("reference", "cpu", "failed", None, "", rejected)], settings, model, files_of(target)
+        )
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         outside = [] if expected is None else [check_expected(baseline, expected, settings["precision"] or "exact")]
         comparisons = [
@@ -84,7 +97,7 @@ def parity(
         outside.append(
             unavailable("reference", "cpu", "every output is NaN, so nothing was checked; give other inputs")
         )
-    return ParityReport([*comparisons, *outside], settings, files_of(target))
+    return ParityReport([*comparisons, *outside], settings, model, files_of(target))
 
 
 def _candidates(options: Mapping[str, Any]) -> list[str]:

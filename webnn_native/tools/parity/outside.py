@@ -46,6 +46,8 @@ def check_expected(baseline: Baseline, expected: Mapping[str, Any], precision: s
 def _as_output(value: Any, name: str, like: Array | None) -> Any:
     if like is None:  # A sequence or a map.
         return value
+    if not like.size and not np.size(value):  # JSON does not keep the shape of an empty array.
+        return like
     return arrays.as_array(value, f"expected {name!r}") if like.dtype.kind in "biuf" else np.asarray(value)
 
 
@@ -57,13 +59,8 @@ def check_baseline_runtime(baseline: Baseline, own_runtime: BaselineRuntime, thr
         return Comparison(own_runtime.name, None, "skipped", None, str(obstacle).partition("\n")[0][:_MAX_NOTE])
     except OperationError as error:
         return so_far.faulted(Mismatch(own_runtime.name, None, None, "outside", [str(error)]), "failed")
+    found, wrong = judge_baseline_runtime(baseline, own_runtime, given)
     tolerances = baseline.tolerances(own_runtime.precision)
-    found, wrong = _judged(so_far, baseline, given, tolerances)
-    unstable = [name for name in wrong if name in baseline.outputs and baseline.is_unstable(name)]
-    if unstable and (baseline.rtol, baseline.atol) == (None, None):
-        found = found.noting(f"{unstable} could not be compared: they are random, or follow from the last bits")
-        found = found._replace(status="skipped")
-        wrong = {name: problem for name, problem in wrong.items() if name not in unstable}
     if not wrong:
         return found
     name = next(iter(wrong))
@@ -77,19 +74,33 @@ def check_baseline_runtime(baseline: Baseline, own_runtime: BaselineRuntime, thr
     return found.faulted(Mismatch(own_runtime.name, node.op, node.label, "outside", [problem, *details]))
 
 
+def judge_baseline_runtime(
+    baseline: Baseline, own_runtime: BaselineRuntime, given: Mapping[str, Array]
+) -> tuple[Comparison, dict[str, str]]:
+    so_far = Comparison(own_runtime.name, "cpu", "ok")
+    found, wrong = _judged(so_far, baseline, given, baseline.tolerances(own_runtime.precision))
+    unstable = [name for name in wrong if name in baseline.outputs and baseline.is_unstable(name)]
+    if unstable and (baseline.rtol, baseline.atol) == (None, None):
+        found = found.noting(f"{unstable} could not be compared: they are random, or follow from the last bits")
+        found = found._replace(status="skipped")
+        wrong = {name: problem for name, problem in wrong.items() if name not in unstable}
+    return found, wrong
+
+
 def _judged(
     found: Comparison, baseline: Baseline, given: Mapping[str, Array], tolerances: Tolerances
 ) -> tuple[Comparison, dict[str, str]]:
     """With the outputs that are wrong, and what is wrong about each."""
     differences, wrong = baseline.recording.differences(given, tolerances.with_steps), {}
-    for name in (name for name, difference in differences.items() if difference.wrong):
+    for name, fault in baseline.faults(given, tolerances).items():
         if tie := baseline.tie_in(name, given[name], tolerances):
             found = found.noting(tie)
         elif baseline.rounding_explains(name, given[name]) and not baseline.is_unstable(name):
             found = found.noting(f"output {name!r} differs by no more than rounding moves it")
         else:
-            wrong[name] = str(differences[name])
-    return found._replace(largest_error=max(difference.error for difference in differences.values())), wrong
+            wrong[name] = fault
+    largest = max(difference.error for difference in differences.values())
+    return found._replace(largest_error=largest, accuracy=baseline.accuracy(given).error), wrong
 
 
 def _first_differing_node(

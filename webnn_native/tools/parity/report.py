@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from ...errors import InvalidStateError
 from ...ir.data_types import Array
 from ...ir.graph import Node
 from ...text import printable, table
-from ..reports import save_json
+from ..reports import describe_models, save_json
+from ..results import ModelRecord, OffDevice
 from .reproduction import check_destination, write_reproduction
 
 _CAUSES = {
@@ -58,6 +59,10 @@ class Mismatch:
         check_destination(Path(path), self._read)
         write_reproduction(Path(path), *self._operator, self._options)
 
+    def _summary(self) -> str:
+        where = f"; the first operator to go wrong is {self.op} [{self.label}]" if self.op else ""
+        return "".join(self._details[-1:]) + where
+
     def __str__(self) -> str:
         operator = f"{self.op} [{self.label}]" if self.label else self.op
         title = f"{self.backend}: the first operator to go wrong is {operator}" if self.op else f"{self.backend}:"
@@ -73,6 +78,8 @@ class Comparison(NamedTuple):
     largest_error: float | None = None
     note: str = ""
     mismatch: Mismatch | None = None
+    accuracy: float | None = None  # The error against the float meaning, in `optimize`'s terms.
+    off_device: Sequence[OffDevice] | None = None
 
     def noting(self, note: str) -> "Comparison":
         return self._replace(note="; ".join(filter(None, (self.note, note))))
@@ -89,9 +96,9 @@ class ParityReport:
     """The result of `parity`. It prints as a table, and then an account of each mismatch."""
 
     def __init__(
-        self, comparisons: Sequence[Comparison], settings: Mapping[str, Any], read: Collection[Path] = ()
+        self, comparisons: Sequence[Comparison], settings: Mapping[str, Any], model: ModelRecord, read: Collection[Path]
     ) -> None:
-        self._read = read
+        self._model, self._read = model, read
         self._comparisons = comparisons
         self._settings = dict(settings)
 
@@ -108,11 +115,15 @@ class ParityReport:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, with a format version and a description of this machine."""
         results = [
-            found._asdict() | {"mismatch": found.mismatch and _record(found.mismatch)} for found in self._comparisons
+            found._asdict()
+            | {"mismatch": found.mismatch and _record(found.mismatch)}
+            | {"off_device": found.off_device and [asdict(group) for group in found.off_device]}
+            for found in self._comparisons
         ]
         content = {
             "ok": self.ok,
             "first_mismatch": self.first_mismatch and _record(self.first_mismatch),
+            **describe_models([self._model]),
             **self._settings,
             "results": results,
         }
@@ -120,10 +131,10 @@ class ParityReport:
 
     def __repr__(self) -> str:
         rows = [
-            (name, device, status, None if error is None else f"{error:.3g}", note)
-            for name, device, status, error, note, _ in self._comparisons
+            (name, device, status, *(None if e is None else f"{e:.3g}" for e in (accuracy, largest)), note)
+            for name, device, status, largest, note, _, accuracy, _ in self._comparisons
         ]
-        summary = table(("against the reference", "device", "result", "largest error", "note"), rows)
+        summary = table(("against the reference", "device", "result", "error", "largest error", "note"), rows)
         return "\n\n".join([summary, *(str(found.mismatch) for found in self._comparisons if found.mismatch)])
 
 

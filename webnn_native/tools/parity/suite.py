@@ -57,7 +57,7 @@ class SuiteReport:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         results = [found.record() for found in self._results]
-        save_json(path, "parity-suite", {"ok": self.ok, **self._settings, "results": results})
+        save_json(path, "parity-suite", {"ok": self.ok, **self._settings, "operators": self._ops, "results": results})
 
     def __repr__(self) -> str:
         ran = [found for found in self._results if found.cases]

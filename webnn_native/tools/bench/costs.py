@@ -1,0 +1,101 @@
+"""Times that `compare` can trust on a machine that is shared, and that changes speed from one day to the next.
+
+A run on several threads slows down severalfold when a neighbour takes one core, and by another factor on each runtime,
+so nothing can correct its time. A run on one thread, on the processor's clock, only misses the turns that others take.
+What is left is the speed of the machine itself, which the yardsticks show.
+"""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...autotune.timing import take_turns, time_of
+from ..results import Cost
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+# One build of a model may be a tenth slower than the next, by where its weights land in memory. So there are several.
+PASSES = 5
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 2, 16, 0.4  # Of a pass.
+_LEAST_SAMPLE_SECONDS = 0.001
+_LONG_RUN_SECONDS = 0.05  # A shorter run is preceded by another, which brings its data back into the caches.
+_BEST_OF_A_PASS = 10  # A percentile. Other work only ever adds time.
+_OF_THE_PASSES = 10, 40, 70  # The middle one is the cost, and the others bound it.
+_WAITING = 0.1  # A run that has the processor for less of its time waits for something else.
+_HAS_FINE_CLOCK = sys.platform != "win32"  # Windows counts the processor's time in ticks of 16 ms.
+
+_STREAMED_BYTES = 64 << 20
+_CALL_SECONDS = 2e-5  # About what Python adds to a run.
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    is_on_cpu: bool = True
+    weight_bytes: int = 0
+
+
+def _yardsticks() -> dict[str, Work]:
+    """Saved results hold their times, so they must never change. None uses a runtime, whose slowdown it would hide."""
+    tiles, stream, short = np.ones((16, 64, 64), np.float32), np.ones(_STREAMED_BYTES // 4, np.float32), np.ones(8)
+    products = np.empty_like(tiles)
+    return {
+        "arithmetic": Work(lambda: np.matmul(tiles, tiles[0], out=products)),  # Too small for BLAS to use threads.
+        "memory": Work(stream.max),
+        "python": Work(lambda: [short + short for _ in range(200)]),
+    }
+
+
+class _Samples:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        work.run()
+        self.seconds = min(time_of(work.run) for _ in range(2))
+        self._repeats = max(1, round(_LEAST_SAMPLE_SECONDS / max(self.seconds, 1e-7)))
+        self._times: list[tuple[float, float]] = []
+
+    def take(self) -> None:
+        run = self._work.run
+        if self.seconds < _LONG_RUN_SECONDS:
+            run()
+        processor, wall = time.process_time(), time.perf_counter()
+        for _ in range(self._repeats):
+            run()
+        self._times.append((time.process_time() - processor, time.perf_counter() - wall))
+
+    def best(self) -> list[float]:
+        """On the processor's clock, and on the wall's."""
+        return (np.percentile(self._times, _BEST_OF_A_PASS, axis=0) / self._repeats).clip(1e-9).tolist()
+
+
+class CostMeter(Generic[_Key]):
+    def __init__(self) -> None:
+        self._yardsticks = _yardsticks()
+        self._passes: defaultdict[_Key | str, list[list[float]]] = defaultdict(list)
+
+    def take_pass(self, works: Mapping[_Key, Work], after_round: Callable[[], object]) -> None:
+        """Those on the CPU must have been built for one thread."""
+        own: dict[_Key | str, _Samples] = {key: _Samples(work) for key, work in works.items()}
+        affordable = _SECONDS_EACH * len(own) / sum(samples.seconds for samples in own.values())
+        own |= {name: _Samples(work) for name, work in self._yardsticks.items()}
+        rounds = int(np.clip(affordable, _LEAST_ROUNDS, _MOST_ROUNDS))
+        take_turns({key: samples.take for key, samples in own.items()}, rounds, np.inf, after_round=after_round)
+        for key, samples in own.items():
+            self._passes[key].append(samples.best())
+
+    def cost(self, key: _Key, work: Work) -> Cost:
+        yardsticks = {name: self._percentiles(name, found)[1][1] for name, found in self._yardsticks.items()}
+        clock, (low, seconds, high) = self._percentiles(key, work)
+        python = min(_CALL_SECONDS / seconds, 1)
+        memory = min(work.weight_bytes / _STREAMED_BYTES * yardsticks["memory"] / seconds, 1 - python)
+        mix = {"python": python, "memory": memory, "arithmetic": max(1 - python - memory, 0)}
+        return Cost(seconds, (low, high), clock, yardsticks, mix if work.is_on_cpu else {"python": python})
+
+    def _percentiles(self, key: _Key | str, work: Work) -> tuple[Literal["processor", "wall"], list[float]]:
+        processor, wall = np.percentile(self._passes[key], _OF_THE_PASSES, axis=0).T.tolist()
+        if _HAS_FINE_CLOCK and work.is_on_cpu and processor[1] > _WAITING * wall[1]:
+            return "processor", processor
+        return "wall", wall
