@@ -1,4 +1,9 @@
-from ..helpers import in_new_process, require_installed
+import weakref
+
+from webnn_native.backends.openvino import library
+from webnn_native.backends.openvino.request import Request
+
+from ..helpers import build, in_new_process, needs, noise, require_installed
 
 
 def test_memory_levels_off_over_many_shapes():
@@ -18,3 +23,15 @@ def test_memory_levels_off_over_many_shapes():
         assert os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY") == environment.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY")
         print(used[1] - used[0] >> 20)"""
     assert int(in_new_process(code)) < 20
+
+
+def test_the_weights_that_were_lent_outlive_the_export_to_the_cache(tmp_path, monkeypatch):
+    require_installed("openvino")
+    requests, alive = weakref.WeakSet(), []
+    start, export = Request.__init__, library.import_runtime().CompiledModel.export_model
+    monkeypatch.setattr(Request, "__init__", lambda request, *rest: requests.add(request) or start(request, *rest))
+    monkeypatch.setattr(
+        "openvino.CompiledModel.export_model", lambda model: alive.append(len(requests)) or export(model)
+    )
+    build(needs("openvino", cache_dir=tmp_path), lambda b, x: x @ b.constant(noise(64, 64)), noise(2, 64))
+    assert alive == [1]

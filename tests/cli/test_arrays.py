@@ -11,6 +11,7 @@ from webnn_native.signature import MLOperandDescriptor
 from webnn_native.tools.inputs import made_up_inputs
 
 from ..helpers import noise
+from ..tools.models import parsed
 
 X = noise(3, 4)
 Y = np.maximum(X @ noise(4, 40), 0)
@@ -139,3 +140,21 @@ def test_made_up_inputs_suit_their_names():
     assert made_up(x=((4, "batch_size"), "float32"))["x"].shape == (4, 1)
     with pytest.raises(TypeError, match="'words', which is string"):
         made_up(words=((1,), "string"))
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+def test_the_json_that_is_written_is_read_again(command):
+    pytest.importorskip("onnxruntime")
+    text = """(string[n] words, float[n] x, float[m, 3] none)
+        => (string[n] same, seq(float[?]) parts, float[m, 3] empty)
+        { same = Identity(words) twice = Concat<axis=0>(x, x) parts = SequenceConstruct(x, twice) empty = Neg(none) }"""
+    onnx.save(parsed(text), "kinds.onnx")
+    Path("in.json").write_text(json.dumps({"words": ["nan", "模型"], "x": [1, "inf"], "none": []}))
+    assert command("run kinds.onnx --device cpu --inputs in.json --output out.json")[0] == 0
+    written = json.loads(Path("out.json").read_text())
+    assert written["same"] == ["nan", "模型"]
+    check = "parity kinds.onnx --backend onnxruntime --device cpu --inputs in.json --expected out.json"
+    assert command(check)[0] == 0
+    Path("out.json").write_text(json.dumps(written | {"same": ["nan", "other"]}))
+    status, shown = command(check)
+    assert status == 1 and "'other'" in shown

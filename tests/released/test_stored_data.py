@@ -36,6 +36,18 @@ def test_saved_results_keep_their_keys(tmp_path, monkeypatch, command, released)
     assert saved["format_version"] >= 1 and set(released.split()) <= keys(saved)
 
 
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("results-*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_released_result_opens_in_compare_and_report(path, tmp_path, capsys):
+    assert main(["report", str(path), "--output", str(tmp_path / "page.md")]) == 0
+    page = (tmp_path / "page.md").read_text()
+    assert "AMD EPYC" in page and ("onnxruntime" in page or path.stem == "optimize")
+    is_compared = path.stem in ("bench", "parity", "parity-suite")
+    assert main(["compare", str(path), str(path)]) == (0 if is_compared else 2)
+    assert ("onnxruntime" in capsys.readouterr().out) == is_compared
+
+
 def test_a_released_cache_is_listed_and_cleared(tmp_path, capsys):
     (entry := tmp_path / "webnn-native-1" / f"tflite-{'0' * 32}").mkdir(parents=True)
     (entry / "model.tflite").write_bytes(b"model")

@@ -12,10 +12,10 @@ from ..backends.logs import SHOW_VARIABLE
 from ..errors import WebNNError
 from ..machine import package_versions
 from ..text import printable
-from . import bench, cache, chat, compare, demo, export, generate, info, inspect, optimize, parity, profile, run
+from . import bench, cache, chat, compare, demo, export, generate, info, inspect, optimize, parity, profile, report, run
 from .options import UsageError
 
-_COMMANDS = (demo, info, inspect, run, chat, generate, optimize, export, bench, profile, parity, compare, cache)
+_COMMANDS = (demo, info, inspect, run, chat, generate, optimize, export, bench, profile, parity, compare, report, cache)
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 

@@ -47,9 +47,9 @@ def blaming_the_file() -> Iterator[None]:
         raise UsageError(error) from error
 
 
-def add_output(parser: argparse.ArgumentParser, name: str, metavar: str, help: str) -> None:
+def add_output(parser: argparse.ArgumentParser, name: str, metavar: str, help: str, **more: Any) -> None:
     """An argument that names a file to write. `load_model` checks all of them against the files that are read."""
-    added = parser.add_argument(name, type=_output_path, metavar=metavar, help=help)
+    added = parser.add_argument(name, type=_output_path, metavar=metavar, help=help, **more)
     parser.set_defaults(output_arguments=(*(parser.get_default("output_arguments") or ()), added.dest))
 
 

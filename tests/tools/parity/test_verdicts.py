@@ -8,6 +8,7 @@ from webnn_native.autotune.tolerances import QUANTIZED
 from webnn_native.backends.onnxruntime.session import Session
 from webnn_native.formats.onnx import lowerings
 from webnn_native.tools.differences import Tolerance
+from webnn_native.tools.parity.baseline import Baseline
 
 from ...helpers import build, floats, needs, noise
 from ..models import model_of
@@ -149,3 +150,54 @@ def test_an_index_out_of_range_is_a_finding():
 def test_a_model_that_is_cut_is_compared_with_baseline():
     model = model_of("(float[2] a, float[2] b) => (float[2] y) { h = Neg(a) y = Add(h, b) }", outputs=["h"])
     assert [found.status for found in webnn.parity(model, **ON_ONNX_RUNTIME)._comparisons] == ["ok", "ok"]
+
+
+def rounded(b, x, step):
+    parameters = (
+        b.constant(np.full((1,) * len(x.shape), step, np.float32)),
+        b.constant(np.zeros((1,) * len(x.shape), np.int8)),
+    )
+    return b.dequantize_linear(b.quantize_linear(x, *parameters), *parameters)
+
+
+def deep_and_quantised(b, x):
+    for layer in range(6):
+        x = b.tanh(rounded(b, x @ b.constant(noise(64, 64, seed=layer) / 6), 0.04))
+    return x
+
+
+@pytest.mark.parametrize(("off_by", "is_right"), [(0, True), (0.1, False)])
+def test_a_quantised_model_is_judged_against_its_float_meaning(off_by, is_right):
+    """The offset is so large that a share of the output's size would excuse anything."""
+    graph, feeds = graph_of(lambda b, x: deep_and_quantised(b, x) + 100, noise(64, 64))
+    meaning = feeds["x0"]
+    for layer in range(6):
+        meaning = np.tanh((meaning @ (noise(64, 64, seed=layer) / 6)).clip(-5.12, 5.08))
+    report = webnn.parity(
+        graph, feeds, expected={"y": meaning + 100 + off_by * noise(64, 64, seed=9)}, **ON_ONNX_RUNTIME
+    )
+    assert report.ok == is_right and "unstable" not in str(report) and ("float meaning" in str(report)) != is_right
+    assert report._comparisons[-1].accuracy == pytest.approx(off_by / meaning.std(), rel=0.1, abs=1e-4)
+
+
+def test_steps_that_go_the_other_way_do_not_make_a_model_unstable():
+    baseline = Baseline(
+        *graph_of(
+            lambda b, x: deep_and_quantised(b, rounded(b, x @ b.constant(np.eye(64)), 0.5)),
+            np.round(noise(64, 64) * 4) / 4,
+        ),
+        None,
+        None,
+    )
+    assert not np.allclose(baseline._rounded_otherwise["y"], baseline.outputs["y"], atol=0.1)
+    assert not baseline.is_unstable("y")
+
+
+@pytest.mark.parametrize(("spoiled", "is_right"), [(slice(40, None), True), (slice(40), False)])
+def test_a_quantised_model_is_judged_on_its_real_tokens(spoiled, is_right):
+    b = webnn.MLGraphBuilder(needs("reference"))
+    mask, x = b.input("attention_mask", [1, 64]), b.input("x", [1, 64, 64])
+    graph = b.build({"y": deep_and_quantised(b, x + b.reshape(mask, [1, 64, 1]))})
+    feeds = {"attention_mask": floats([np.arange(64) < 40]), "x": noise(1, 64, 64)}
+    (y := graph._context.compute(graph, feeds)["y"])[0, spoiled] *= 0.5
+    assert webnn.parity(graph, feeds, expected={"y": y}, **ON_ONNX_RUNTIME).ok == is_right

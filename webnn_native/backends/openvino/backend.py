@@ -63,7 +63,8 @@ class OpenVinoBackend(Backend):
             kernel_caches.limit_shared_cache()
 
         def write(folder: Path) -> None:
-            (folder / _BLOB).write_bytes(self._compile(graph, config).compiled.export_model().getbuffer())
+            request = self._compile(graph, config)  # It holds the weights that were lent, which the export reads.
+            (folder / _BLOB).write_bytes(request.compiled.export_model().getbuffer())
 
         def load(folder: Path) -> Request:
             blob = np.asarray(_native.map_file(folder / _BLOB, 0, (folder / _BLOB).stat().st_size))

@@ -97,7 +97,11 @@ class _Rows(NamedTuple):
         before, after = old.costs or {}, new.costs or {}
         if "run" not in before or "run" not in after:
             self.findings.note("A result of format version 1 has no yardstick, so plain medians are compared.")
-            return self._judge(name, "a run", slowdown.of_medians(old, new)) if has_threads else None
+            if new.was_busy:
+                self.findings.note("The machine was busy for the new result, so its times are not judged.")
+            return (
+                self._judge(name, "a run", slowdown.of_medians(old, new)) if has_threads and not new.was_busy else None
+            )
         has_same_numpy = self.old.machine.packages.get("numpy") == self.new.machine.packages.get("numpy")
         count, ratios = len(self.findings.regressions), {}
         for work in (work for work in before if work in after):
