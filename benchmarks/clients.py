@@ -66,7 +66,7 @@ def piper() -> Job:
     return lambda: np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(SENTENCES[0], without_noise)])
 
 
-def fastembed() -> Job:
+def fastembed(texts: list[str] = SENTENCES) -> Job:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
@@ -75,7 +75,7 @@ def fastembed() -> Job:
         TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384)
     folder = snapshot_download(name, allow_patterns=["*.json", "onnx/model.onnx"])
     engine = TextEmbedding(name, specific_model_path=folder)
-    return lambda: np.stack(list(engine.embed(SENTENCES)))
+    return lambda: np.stack(list(engine.embed(texts, batch_size=32)))
 
 
 CLIENTS = {client.__name__: client for client in (rapidocr, magika, piper, fastembed)}

@@ -1,4 +1,6 @@
-"""Speed against error for one model: `optimize`, beside ONNX Runtime, its `quantize_dynamic`, and OpenVINO.
+"""Speed against error for one model: `optimize`, beside ONNX Runtime, its `quantize_dynamic`, OpenVINO and NNCF.
+
+    pip install nncf
 
 The search sees one folder of examples, each an .npz file, and the errors are measured on another. A speed is how many
 times as fast as ONNX Runtime in float32. `optimize_chart.py` draws the saved results. Linux only.
@@ -8,6 +10,7 @@ import argparse
 import functools
 import glob
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -49,14 +52,22 @@ def with_quantize_dynamic(path: Path, folder: Path, threads: int) -> Runner:
     return on_baseline(folder / "dynamic.onnx", threads)
 
 
-def on_openvino(path: Path, threads: int) -> Runner:
-    """With its default precision, which is bfloat16 where the processor has that."""
+def on_openvino(path: Path, threads: int, examples: list[Arrays] | None = None) -> Runner:
+    """With its default precision, which is bfloat16 where the processor has that. With `examples`, after NNCF."""
     sys.modules.setdefault("openvino_telemetry", None)  # Its import reports usage unless this is missing.
+    os.environ["NNCF_CI"] = "1"  # And so would NNCF.
     import openvino
 
+    model = openvino.Core().read_model(path)
+    if examples is not None:
+        import nncf
+
+        is_transformer = any(op.get_type_name() == "Softmax" for op in model.get_ops())
+        kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+        model = nncf.quantize(model, nncf.Dataset(examples), subset_size=len(examples), model_type=kind)
     # Pinning would hold for the thread that all the others run on too.
     compiled = openvino.Core().compile_model(
-        path, "CPU", {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        model, "CPU", {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     )
     request = compiled.create_infer_request()
     return lambda inputs: {name: array for port, array in request.infer(inputs).items() for name in port.names}
@@ -123,7 +134,12 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     searches = []
     for max_error in args.max_error or [0.05]:
         start, examples = time.perf_counter(), read_examples(args.examples)
-        options = {"max_error": max_error, "backends": args.backend, "precisions": args.precision}
+        options = {
+            "max_error": max_error,
+            "backends": args.backend,
+            "precisions": args.precision,
+            "seconds": args.seconds,
+        }
         fast, added = with_peak_memory(functools.partial(webnn.optimize, model, examples, **options))
         searches.append(
             {"max_error": max_error, "error": fast.optimization.error, "backend": fast.optimization.backend}
@@ -141,6 +157,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     runners["quantize_dynamic"] = with_quantize_dynamic(args.model, folder, args.threads)
     if not args.no_openvino:
         runners["OpenVINO's defaults"] = on_openvino(args.model, args.threads)
+        runners["NNCF"] = on_openvino(args.model, args.threads, read_examples(args.examples))
 
     times = interleave({name: functools.partial(run, unseen[0]) for name, run in runners.items()}, args.rounds, 2)
     exact, rows = list(map(runners[BASELINE], unseen)), []
@@ -173,9 +190,10 @@ def main() -> None:
     parser.add_argument("--max-error", type=float, action="append", help="repeatable; 0.05 by default")
     parser.add_argument("--backend", action="append", help="narrows the search")
     parser.add_argument("--precision", action="append", help="narrows the search")
-    parser.add_argument("--no-openvino", action="store_true")
+    parser.add_argument("--no-openvino", action="store_true", help="nor NNCF")
+    parser.add_argument("--seconds", type=float, default=300, help="for each search")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = measure(args, Path(folder))

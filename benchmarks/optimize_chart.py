@@ -15,6 +15,7 @@ SERIES = {
     "ONNX Runtime": ("ONNX Runtime", "black", "s"),
     "quantize_dynamic": ("its quantize_dynamic", "#c4622d", "^"),
     "OpenVINO": ("OpenVINO's defaults", "#8a939d", "D"),
+    "NNCF": ("NNCF", "#4f8a5b", "v"),
 }
 
 
@@ -32,7 +33,7 @@ def draw(models: list[dict[str, Any]], path: Path) -> None:
         axes.margins(0.12)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="speed", ylim=(0, None))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=120)
 
 

@@ -22,7 +22,7 @@ def ranked(command, monkeypatch):
 def test_it_ranks_and_then_optimizes(ranked):
     status, printed = ranked("")
     assert status == 0 and printed.index("1.000") < printed.index("dog") < printed.index("times as fast")
-    assert "Its ranking is the same" in printed
+    assert "Its ranking is the same" in printed and "skip_padding=True" in printed
 
 
 @pytest.mark.parametrize("options", ["--precision exact", "--backend reference"])

@@ -7,6 +7,7 @@ import pytest
 
 import webnn_native as webnn
 
+from ..generate.models import save_checkpoint
 from ..helpers import noise
 from ..optimizer.models import sound_encoder
 
@@ -28,6 +29,15 @@ def test_it_writes_the_model_and_the_report(optimize):
     fast = webnn.load("fast.onnx", webnn.create_context(backend="reference"))
     fast.run({"x": noise(1, 8, 33)})
     assert "int8" in {record.data_type for record in fast.placement}
+
+
+def test_text_files_are_a_language_models_examples(command):
+    (folder := Path("llama")).mkdir()
+    save_checkpoint(folder)
+    Path("texts").mkdir()
+    Path("texts/story.txt").write_text("the cat sat on the mat, and then on the hat " * 3, "utf-8-sig")
+    status, printed = command("optimize llama fast.onnx --examples texts --precision int8 --backend reference")
+    assert status == 0 and "KL divergence" in printed and webnn.load("fast.onnx").optimization.error > 0
 
 
 @pytest.mark.parametrize(

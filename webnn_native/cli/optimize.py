@@ -1,15 +1,19 @@
 """Find the fastest form of a model on this machine, within an error, and save it as .onnx.
 
-Each .npz, .npy or .json file in the folder of examples is one set of real inputs.
+Each .npz, .npy or .json file in the folder of examples is one set of real inputs. For a model of text, each
+.txt file may be one instead.
 """
 
 import argparse
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 from ..backends.base import DEVICES
 from ..context import create_context
 from ..files import protect_inputs
+from ..generate.model_files import read_text
+from ..model import Model
 from ..optimizer import SEARCHED_PRECISIONS, optimize
 from ..optimizer.examples import BadExample
 from ..quantize.accuracy import NAMED_METRICS
@@ -17,13 +21,14 @@ from ..text import printable
 from . import options
 from .feeds import Feed, read_feeds
 
-_SUFFIXES = (".npz", ".npy", ".json")
+_SUFFIXES = (".npz", ".npy", ".json", ".txt")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_output(parser, "out", "OUT", "the .onnx file to write")
     parser.add_argument("--examples", type=Path, required=True, metavar="FOLDER", help="a file for each example")
+    parser.add_argument("--tokenizer", metavar="T", help="for .txt examples; by default the model's own")
     parser.add_argument("--max-error", type=float, default=0.05, metavar="E", help="of the worst output (%(default)s)")
     parser.add_argument("--metric", choices=NAMED_METRICS, help="what --max-error limits, in place of the default")
     parser.add_argument("--seconds", type=float, default=300, metavar="S", help="the time limit (%(default)s)")
@@ -55,8 +60,8 @@ def run(args: argparse.Namespace) -> int:
     )
     with options.blaming_the_file():
         protect_inputs(filter(None, (args.out, args.json, args.plot)), files)
-        examples = [read_feeds([Feed(None, path)], model.inputs) for path in files]
-    limits = {"max_error": args.max_error, "metric": args.metric, "seconds": args.seconds}
+        examples: list[Any] = [_read_example(path, model) for path in files]
+    limits = {"max_error": args.max_error, "metric": args.metric, "seconds": args.seconds, "tokenizer": args.tokenizer}
     try:
         fast = optimize(model, examples, backends=args.backend, precisions=args.precision, **limits)
     except BadExample as error:
@@ -73,6 +78,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _read_example(path: Path, model: Model) -> Any:
+    return read_text(path) or "" if path.suffix.lower() == ".txt" else read_feeds([Feed(None, path)], model.inputs)
+
+
 def _example_files(folder: Path) -> list[Path]:
     """Hidden files are left out, such as the `._00.npz` that macOS puts into archives."""
     try:
@@ -80,5 +89,8 @@ def _example_files(folder: Path) -> list[Path]:
     except OSError as error:
         raise options.UsageError(f"--examples {folder}: {error.strerror}") from error
     if not found:
-        raise options.UsageError(f"--examples {folder}: there are no examples in it, as .npz, .npy or .json files")
-    return sorted(found)
+        raise options.UsageError(
+            f"--examples {folder}: there are no examples in it, as .npz, .npy, .json or .txt files"
+        )
+    # Beside arrays, a text is somebody's notes.
+    return sorted([path for path in found if path.suffix.lower() != ".txt"] or found)

@@ -1,7 +1,6 @@
 """Plain texts as the examples of a language model, or of an encoder of sentences."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from ..generate.tokenizer import tokenizer_in
 from ..ir.data_types import Array
 from ..model import Model
 
-MAX_TOKENS, MAX_PIECES = 256, 32
+MAX_TOKENS, MAX_PIECES = 128, 32
 
+_MOST_TEXTS = 128
 _CHARACTERS_READ = 16 * MAX_TOKENS * MAX_PIECES  # Of one text.
 _LEAST_PIECES, _LEAST_TOKENS = 8, 32
 _JUDGED_POSITIONS = 64  # Each has a whole vocabulary of logits.
@@ -37,22 +37,21 @@ class Texts:
         self.judged_outputs = {n: o for n, o in model.outputs.items() if not self._roles or n == self._roles.logits}
 
     def examples(self, texts: Sequence[str]) -> list[dict[str, Any]]:
-        """A decoder's long texts are cut into pieces, which are shorter if there would be too few to judge by."""
-        spread = texts[:: -(-len(texts) // MAX_PIECES)]
-        encoded = [ids for text in spread if text.strip() and (ids := self._tokenizer.encode(text[:_CHARACTERS_READ]))]
+        """A decoder's texts are joined and cut into pieces of one length, which one executable serves."""
+        distinct = [text for text in dict.fromkeys(texts) if text.strip()]
+        spread = distinct[:: len(distinct) // (_MOST_TEXTS + 1) + 1]
+        encoded = [ids for text in spread if (ids := self._tokenizer.encode(text[:_CHARACTERS_READ]))]
         if not encoded:
             raise TypeError("optimize: the texts are empty; give some that are like those the model will get")
         if not self.is_decoder:
             return [self._feeds(ids[:-1][: self._length - 1] + ids[-1:]) for ids in encoded]
         start = [token for token in self._tokenizer.encode("")[:1] if encoded[0][0] == token]
-        length = min(self._length - len(start), max(sum(map(len, encoded)) // _LEAST_PIECES, _LEAST_TOKENS))
-
-        def pieces(ids: list[int]) -> Iterator[list[int]]:
-            firsts = range(len(start), max(len(ids) - length // 2, len(start) + 1), length)
-            return (start + ids[first : first + length] for first in firsts)
-
-        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*map(pieces, encoded))))
-        return list(map(self._feeds, itertools.islice(in_turn, MAX_PIECES)))
+        share = max(MAX_TOKENS * MAX_PIECES // len(encoded), MAX_TOKENS)
+        stream = [token for ids in encoded for token in ids[:share]][len(start) :]
+        # Short ones, if there would otherwise be too few to judge by.
+        length = max(min(self._length - len(start), max(len(stream) // _LEAST_PIECES, _LEAST_TOKENS), len(stream)), 1)
+        firsts = range(0, max(len(stream) - length, 0) + 1, length)
+        return [self._feeds(start + stream[i : i + length]) for i in firsts[:: (len(firsts) - 1) // MAX_PIECES + 1]]
 
     def judged(self, results: Mapping[str, Array]) -> dict[str, Array]:
         """A decoder's later logits tell what its cache has suffered."""

@@ -13,7 +13,7 @@ _GROUP, _LEAST_CORRELATED_ROWS, _CORRELATED_ROWS_EACH = 256, 128, 1024
 _DROPPED_BITS = 19
 _BINS = 1 << (32 - _DROPPED_BITS)
 # Rare large values tend to matter more than their share of the squared error says.
-_CLIPPING_PENALTY = 4
+_CLIPPING_PENALTY = 8
 _KEPT_SHARES = np.geomspace(1, 1 / 8, 19)
 
 

@@ -15,9 +15,9 @@ from ..passes.optimize.precision.weighted import Kind
 from .operators import Operator, Structure
 
 _HOMOGENEOUS = frozenset({"average_pool2d", "identity", "leaky_relu", "max_pool2d", "relu", "resample2d"})
-_STRENGTH = 0.5
+_STRENGTH = 0.75
 # A channel that the examples leave quiet may not be so in others, so it counts as this share of a usual one at least.
-_QUIETEST = 0.5
+_QUIETEST = 0.25
 
 
 class Stream(NamedTuple):
