@@ -1,33 +1,43 @@
-"""The error of one run, in the terms in which `optimize` limits it."""
+"""The error of some runs, in the terms in which `optimize` limits it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..ir.data_types import Array
-from ..padding import padding_of
+from ..padding import MASK, padding_of
 from ..quantize.accuracy import Judge, Verdict
 from ..signature import MLOperandDescriptor
 
 
+class Example(NamedTuple):
+    feeds: Mapping[str, Array]
+    exact: Mapping[str, Array]
+    results: Mapping[str, Array]
+
+
 def accuracy(
-    results: Mapping[str, Array],
-    exact: Mapping[str, Array],
-    declared: Mapping[str, MLOperandDescriptor],
-    feeds: Mapping[str, Array],
-    steps: Collection[str] = (),
+    examples: Sequence[Example], declared: Mapping[str, MLOperandDescriptor], steps: Collection[str] = ()
 ) -> Verdict:
     """Positions that an attention mask hides do not count. The outputs in `steps` are quantised numbers, not labels."""
-    if any(name not in results or results[name].shape != array.shape for name, array in exact.items()):
-        return Verdict(math.inf)
-    padding, got, wanted, described = padding_of(feeds, declared), {}, {}, {}
-    for name, array in exact.items():
-        pair = [np.asarray(side[name], np.float32 if name in steps else None) for side in (results, exact)]
-        shape = tuple(declared[name].shape) if name in declared else ()
-        if padding and array.shape[:2] == padding.visible.shape and (array.ndim > 2 or name in padding.outputs):
-            pair, shape = [side[padding.visible] for side in pair], (None, *shape[2:])
-        (got[name], wanted[name]), described[name] = pair, MLOperandDescriptor(shape, "float32")
+    # The parts of a sequence may differ from one example to the next.
+    names = [name for name in examples[0].exact if all(name in example.exact for example in examples)]
+    described, pairs = {}, []
+    for feeds, exact, results in examples:
+        if any(name not in results or results[name].shape != array.shape for name, array in exact.items()):
+            return Verdict(math.inf)
+        padding, got, wanted = padding_of(feeds, declared), {}, {}
+        for name in names:
+            pair = [np.asarray(side[name], np.float32 if name in steps else None) for side in (results, exact)]
+            shape, sizes = tuple(declared[name].shape) if name in declared else (), exact[name].shape
+            if sizes[:2] == np.shape(feeds.get(MASK)) and (len(sizes) > 2 or (padding and name in padding.outputs)):
+                rows = np.asarray(feeds[MASK]) != 0
+                pair, shape = [side[rows] for side in pair], (None, *shape[2:])
+            (got[name], wanted[name]), described[name] = pair, MLOperandDescriptor(shape, "float32")
+        pairs.append((got, wanted))
     judge = Judge(described, None)
-    judge.observe(wanted)
-    return judge.verdict([(got, wanted)], is_bound=False)
+    for _, wanted in pairs:
+        judge.observe(wanted)
+    return judge.verdict(pairs, is_bound=False)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from ..context import create_context
 from ..errors import OperationError, WebNNError
 from ..file_changes import check_unchanged
-from ..ir.data_types import Array
 from ..model import Model
 from .isolated import in_new_process
 from .subjects import ModelFile, Subject
@@ -45,8 +44,7 @@ class _Parcel(NamedTuple):
     """A subject without its model, and where in a job's folder that model's file lies."""
 
     name: str
-    feeds: dict[str, Array]
-    made_up: bool
+    inputs: tuple[Any, ...]  # The fields that follow the model.
     model: ModelFile
     place: str
 
@@ -94,7 +92,7 @@ def _packed(subjects: Sequence[Subject]) -> tuple[dict[str, Path], list[_Parcel]
         }
         files |= {str(places[path]): path for path in source.files}
         model = ModelFile.of(source)._replace(found=b"")
-        parcels.append(_Parcel(subject.name, subject.feeds, subject.made_up, model, str(places[source.path])))
+        parcels.append(_Parcel(subject.name, subject[2:], model, str(places[source.path])))
     return files, parcels
 
 
@@ -169,8 +167,8 @@ def _run_job(folder: str, order: bytes) -> tuple[str, dict[str, Any], bool]:
         create_context(backend="reference") as context,
     ):
         subjects = [
-            Subject(name, Model(model._replace(found=Path(folder, place)).open(context), context), feeds, made_up)
-            for name, feeds, made_up, model, place in parcels
+            Subject(name, Model(model._replace(found=Path(folder, place)).open(context), context), *inputs)
+            for name, inputs, model, place in parcels
         ]
         report, is_ok = job(subjects, Path(folder, "cache") if caches else None)
     report.save(saved := Path(folder, "result.json"))

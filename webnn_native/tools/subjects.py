@@ -27,6 +27,7 @@ class Subject(NamedTuple):
     target: Target
     feeds: dict[str, Array]
     made_up: bool
+    examples: Sequence[dict[str, Array]] = ()  # More inputs, for accuracy alone.
 
     @classmethod
     def of(cls, target: Target, inputs: Mapping[str, ArrayLike] | None) -> "Subject":
@@ -47,7 +48,7 @@ class Subject(NamedTuple):
 
     def inputs_hash(self) -> str:
         digest = hashlib.sha256()
-        for name, array in sorted(as_arrays(self.feeds).items()):
+        for name, array in (pair for feeds in (self.feeds, *self.examples) for pair in sorted(as_arrays(feeds).items())):
             digest.update(ascii((name, array.shape)).encode())
             digest.update(array.tobytes() if array.dtype.kind in "biuf" else ascii(array.tolist()).encode())
         return digest.hexdigest()

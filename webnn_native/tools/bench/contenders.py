@@ -1,7 +1,7 @@
 """One row of a benchmark, and how to get it running."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ...model import Model
 from ..baseline_runtime import BaselineRuntime
 from ..parity.baseline import Baseline
 from ..subjects import Subject
-from ..targets import Run, Target, again_on
+from ..targets import Run, Target, again_on, as_arrays
 
 CANNOT_RUN = (NotSupportedError, OperationError, OverflowError)
 
@@ -58,3 +58,13 @@ class Contender:
             return build(target, given, context, self.needs_a_run)
         assert self.runtime is not None
         return Built(target, self.runtime.start(given, list(target.outputs), self.options.get("threads"), True))
+
+    def answers(self, context: MLContext | None) -> Iterator[dict[str, Array]]:
+        """For each of the subject's examples, whose shapes may all differ."""
+        examples = self.subject.examples
+        if context is None:
+            yield from (as_arrays(self.build(None, feeds).run()) for feeds in examples)
+        elif examples:
+            copy = again_on(self.subject.target, examples[0], context)[0]
+            for feeds in examples:
+                yield as_arrays(copy.run(feeds) if isinstance(copy, Model) else context.compute(copy, feeds))

@@ -3,6 +3,9 @@
 A run on several threads slows down severalfold when a neighbour takes one core, and by another factor on each runtime,
 so nothing can correct its time. A run on one thread, on the processor's clock, only misses the turns that others take.
 What is left is the speed of the machine itself, which the yardsticks show.
+
+A neighbour also takes the shared cache, so a model that fits in it would be faster on some days. Every round therefore
+streams through more memory than that holds, and a run starts cold on all days.
 """
 
 import sys
@@ -12,6 +15,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 
 from ...autotune.timing import take_turns, time_of
 from ..results import Cost
@@ -21,11 +25,11 @@ _Key = TypeVar("_Key", bound=Hashable)
 # One build of a model may be a tenth slower than the next, by where its weights land in memory. So there are several.
 PASSES = 5
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 2, 16, 0.4  # Of a pass.
-_LEAST_SAMPLE_SECONDS = 0.001
-_LONG_RUN_SECONDS = 0.05  # A shorter run is preceded by another, which brings its data back into the caches.
+_LEAST_SAMPLE_SECONDS = 0.002
+_SHORT_RUN_SECONDS = 2e-4  # Fetching its code would outweigh it, so another run goes first.
 _BEST_OF_A_PASS = 10  # A percentile. Other work only ever adds time.
-_OF_THE_PASSES = 10, 40, 70  # The middle one is the cost, and the others bound it.
-_WAITING = 0.1  # A run that has the processor for less of its time waits for something else.
+_OF_THE_PASSES = 5, 30, 60  # The middle one is the cost, and the others bound it.
+_WAITING = 0.5  # A run that sleeps, and has the processor for less of its time, waits for something else.
 _HAS_FINE_CLOCK = sys.platform != "win32"  # Windows counts the processor's time in ticks of 16 ms.
 
 _STREAMED_BYTES = 64 << 20
@@ -40,10 +44,11 @@ class Work(NamedTuple):
 
 def _yardsticks() -> dict[str, Work]:
     """Saved results hold their times, so they must never change. None uses a runtime, whose slowdown it would hide."""
-    tiles, stream, short = np.ones((16, 64, 64), np.float32), np.ones(_STREAMED_BYTES // 4, np.float32), np.ones(8)
-    products = np.empty_like(tiles)
+    tiles, weights = np.ones((16, 64, 64), np.float32), np.ones((16, 16, 64, 64), np.float32)
+    products, stream, short = np.empty_like(tiles), np.ones(_STREAMED_BYTES // 4, np.float32), np.ones(8)
     return {
-        "arithmetic": Work(lambda: np.matmul(tiles, tiles[0], out=products)),  # Too small for BLAS to use threads.
+        # Each matmul is too small for BLAS to use threads.
+        "arithmetic": Work(lambda: [np.matmul(tiles, layer, out=products) for layer in weights]),
         "memory": Work(stream.max),
         "python": Work(lambda: [short + short for _ in range(200)]),
     }
@@ -53,13 +58,16 @@ class _Samples:
     def __init__(self, work: Work) -> None:
         self._work = work
         work.run()
+        switches = psutil.Process().num_ctx_switches
+        before = switches().voluntary
         self.seconds = min(time_of(work.run) for _ in range(2))
+        self._sleeps = switches().voluntary - before >= 2
         self._repeats = max(1, round(_LEAST_SAMPLE_SECONDS / max(self.seconds, 1e-7)))
         self._times: list[tuple[float, float]] = []
 
     def take(self) -> None:
         run = self._work.run
-        if self.seconds < _LONG_RUN_SECONDS:
+        if self.seconds < _SHORT_RUN_SECONDS:
             run()
         processor, wall = time.process_time(), time.perf_counter()
         for _ in range(self._repeats):
@@ -67,8 +75,9 @@ class _Samples:
         self._times.append((time.process_time() - processor, time.perf_counter() - wall))
 
     def best(self) -> list[float]:
-        """On the processor's clock, and on the wall's."""
-        return (np.percentile(self._times, _BEST_OF_A_PASS, axis=0) / self._repeats).clip(1e-9).tolist()
+        """On the processor's clock and on the wall's, and whether it sleeps."""
+        best = np.percentile(self._times, _BEST_OF_A_PASS, axis=0) / self._repeats
+        return [*best.clip(1e-9).tolist(), self._sleeps]
 
 
 class CostMeter(Generic[_Key]):
@@ -95,7 +104,8 @@ class CostMeter(Generic[_Key]):
         return Cost(seconds, (low, high), clock, yardsticks, mix if work.is_on_cpu else {"python": python})
 
     def _percentiles(self, key: _Key | str, work: Work) -> tuple[Literal["processor", "wall"], list[float]]:
-        processor, wall = np.percentile(self._passes[key], _OF_THE_PASSES, axis=0).T.tolist()
-        if _HAS_FINE_CLOCK and work.is_on_cpu and processor[1] > _WAITING * wall[1]:
+        processor, wall, sleeps = np.percentile(self._passes[key], _OF_THE_PASSES, axis=0).T.tolist()
+        waits = min(sleeps) == 1 and processor[1] < _WAITING * wall[1]
+        if _HAS_FINE_CLOCK and work.is_on_cpu and not waits:
             return "processor", processor
         return "wall", wall

@@ -20,14 +20,16 @@ from ...context import MLContext
 from ...errors import FallbackWarning
 from ...ops.call import Call
 from ...text import printable
+from ..accuracy import Example
 from ..baseline_runtime import baseline_runtime_for
 from ..parity.backends import BackendCheck
 from ..parity.baseline import Baseline
 from ..parity.outside import judge_baseline_runtime
 from ..parity.report import Comparison
+from ..recording import record
 from ..results import BenchResult, ModelRecord
 from ..subjects import Subject, off_device
-from ..targets import Target, as_arrays, contenders, files_of
+from ..targets import Target, as_arrays, contenders, feeds_for, files_of
 from .contenders import CANNOT_RUN, Built, Contender
 from .costs import PASSES, CostMeter, Work
 from .report import BenchReport
@@ -80,6 +82,7 @@ def bench(
     target: Target | Sequence[Target],
     inputs: Mapping[str, ArrayLike] | None = None,
     *,
+    examples: Iterable[Mapping[str, ArrayLike]] = (),
     backends: Sequence[str] | None = None,
     precisions: Sequence[str] | None = None,
     runs: int | None = None,
@@ -93,6 +96,7 @@ def bench(
     Args:
         target: What to measure. Models with the same inputs and outputs are taken for forms of one original.
         inputs: The data to run them on. Without any, seeded inputs are made up.
+        examples: More inputs, over which the error is measured too. Without `inputs`, the first is the one timed.
         backends: Names as `create_context` takes them. None is every backend that is available, but the reference.
         precisions: Each gets rows of its own.
         runs: How many times each is timed. None is 100, or as many as fit in 3 seconds.
@@ -100,8 +104,10 @@ def bench(
         context_options: For `create_context`. Without a `device`, each backend runs on every device that it has.
     """
     plan = Plan.checked(backends, precisions, runs, batch, context_options)
-    targets = list(target) if isinstance(target, list | tuple) and target else [target]
-    return measure([Subject.of(each, inputs) for each in targets], plan)  # type: ignore[arg-type]
+    targets: list[Any] = list(target) if isinstance(target, list | tuple) and target else [target]
+    given = [*([] if inputs is None else [inputs]), *examples] or [None]
+    subjects = [Subject.of(each, given[0])._replace(examples=[feeds_for(each, x) for x in given[1:]]) for each in targets]
+    return measure(subjects, plan)
 
 
 def measure(subjects: Sequence[Subject], plan: Plan, suite: int | None = None) -> BenchReport:
@@ -157,6 +163,11 @@ class _Family:
         ranked = sorted(subjects, key=lambda subject: self._baselines[subject.name].is_quantized)
         shapes = {name: {k: a.shape for k, a in found.outputs.items()} for name, found in self._baselines.items()}
         self._originals = {name: next(s.name for s in ranked if shapes[s.name] == shapes[name]) for name in shapes}
+        self._meanings = {
+            s.name: [record(s.target, feeds, unrounded=True).outputs for feeds in s.examples]
+            for s in subjects
+            if s.name in self._originals.values()
+        }
         self._rows = {
             contender: BenchResult(
                 contender.backend,
@@ -231,9 +242,10 @@ class _Family:
                 check = BackendCheck(baseline, contender.backend, contender.options, demanded=True)
                 mismatch = check.judge(Comparison(contender.backend, None, "ok"), outputs, tolerances).mismatch
                 fault = mismatch._summary() if mismatch else None
-        visible, original = baseline.recording.hide(outputs), self._baselines[self._originals[contender.subject.name]]
-        is_whole = baseline.outputs.keys() <= outputs.keys()
-        verdict = original.accuracy(outputs)
+        visible, is_whole = baseline.recording.hide(outputs), baseline.outputs.keys() <= outputs.keys()
+        original = self._originals[contender.subject.name]
+        more = map(Example, contender.subject.examples, self._meanings[original], contender.answers(context))
+        verdict = self._baselines[original].accuracy(outputs, list(more))
         figures = {name: dict(found) for name, found in list(verdict.figures.items())[:_FIGURES_KEPT]}
         self._set(contender, error=relative_error(visible, baseline.outputs) if is_whole else math.inf)
         self._set(contender, accuracy=verdict.error, figures=figures, within_tolerance=not fault, fault=fault)

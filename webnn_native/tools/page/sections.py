@@ -95,12 +95,16 @@ def _off_device(result: Bench | Parity) -> Part:
 
 
 def _profile(result: Profile) -> Part:
+    kinds, longest = defaultdict[str, float](float), max((row.seconds for row in result.rows), default=0) or 1
+    for row in result.rows:
+        kinds[row.op] += row.seconds / result.run
     rows = [
-        (shortened(row.op), shortened(row.label), milliseconds(row.seconds), Marked(f"{part:.1%}", "bar", min(part, 1)))
+        (shortened(row.op), shortened(row.label), milliseconds(row.seconds), Marked(f"{part:.1%}", "bar", row.seconds / longest))
         for row in sorted(result.rows, key=lambda row: -row.seconds)[:_MOST_OPERATORS]
         for part in [row.seconds / result.run]
     ]
-    line = f"A run takes {milliseconds(result.run)} ms on {result.backend} ({result.device})."
+    shares = ", ".join(f"{shortened(op)} {part:.0%}" for op, part in Counter(kinds).most_common(5))
+    line = f"A run takes {milliseconds(result.run)} ms on {result.backend} ({result.device}): {shares}."
     return Part(result.models[0].name, [line], [Table("", ("operator", "label", "ms", "share"), rows)])
 
 

@@ -1,7 +1,7 @@
 """The reference's answer for one set of inputs, and what may excuse a difference from it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
 from ...passes.optimize.dead_code import prune
 from ...quantize.accuracy import Verdict
-from ..accuracy import accuracy
+from ..accuracy import Example, accuracy
 from ..differences import root_mean_square, typical_size
 from ..float_meaning import rounds_activations
 from ..recording import record
@@ -55,12 +55,12 @@ class Baseline:
         """The outputs with no activation rounded. A quantised model's own rounding is only one of many right ones."""
         return self._again(unrounded=True) if self.is_quantized else self.outputs
 
-    def accuracy(self, results: Mapping[str, Array]) -> Verdict:
-        """How far some outputs are from the float meaning, in `optimize`'s terms."""
+    def accuracy(self, results: Mapping[str, Array], more: Sequence[Example] = ()) -> Verdict:
+        """How far some outputs are from the float meaning, in `optimize`'s terms. `more` are of other inputs."""
         exact = {name: self.meaning[name] for name in results if name in self.meaning}
         tolerances = self.tolerances("exact")
         steps = [name for name in exact if tolerances.with_steps(self.recording.value_of(name)).steps]
-        return accuracy(results, exact, self.target.outputs, self.feeds, steps)
+        return accuracy([Example(self.feeds, exact, results), *more], self.target.outputs, steps)
 
     def faults(self, results: Mapping[str, Array], tolerances: Tolerances) -> dict[str, str]:
         """What is wrong with each output that is further off than the steps of its precision explain."""

@@ -105,14 +105,16 @@ class _Rows(NamedTuple):
         has_same_numpy = self.old.machine.packages.get("numpy") == self.new.machine.packages.get("numpy")
         count, ratios = len(self.findings.regressions), {}
         for work in (work for work in before if work in after):
-            if work == "run" or old.prompt_tokens == new.prompt_tokens:
+            if before[work].clock != after[work].clock and new.was_busy:
+                self.findings.note(f"{name} now waits for something, and the machine was busy. Measure it again.")
+            elif work == "run" or old.prompt_tokens == new.prompt_tokens:
                 found = slowdown.of_costs(before[work], after[work], has_same_numpy)
                 ratios[work] = self._judge(name, "the first token" if work == "first token" else f"a {work}", found)
         machine = slowdown.machine_change(before["run"], after["run"])
         threads = has_threads and count == len(self.findings.regressions) and slowdown.of_threads(old, new, machine)
         if threads and threads.least > max(_LOST_THREADS, 1 + self.limits.slowdown):
             return self._judge(name, "a run on all its threads", threads)
-        return ratios["run"]
+        return ratios.get("run")
 
     def _judge(self, name: str, work: str, found: slowdown.Slowdown) -> float:
         how = f"{work} takes {found.ratio - 1:.0%} longer, and the limit is {self.limits.slowdown:.0%}"

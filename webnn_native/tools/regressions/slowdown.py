@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..results import BenchResult, Cost
 
 _DRIFT = 1.1  # Between two quiet runs on several threads, beyond what either run shows.
+_MEMORY_DRIFT = 0.05  # The yardstick tells the speed of memory less well than that of arithmetic.
 _LEAST_SECONDS_FOR_THREADS = 1e-3  # A shorter run's time is mostly that of waking its threads.
 
 
@@ -25,7 +26,8 @@ def machine_change(old: Cost, new: Cost) -> float:
 def of_costs(old: Cost, new: Cost, has_same_yardsticks: bool) -> Slowdown:
     """Another NumPy may have made the yardsticks faster. They can then excuse a run, but not accuse it."""
     machine = machine_change(old, new) if has_same_yardsticks else max(machine_change(old, new), 1)
-    return Slowdown(new.seconds / old.seconds / machine, new.interval[0] / old.interval[1] / machine)
+    least = new.interval[0] / old.interval[1] / machine / (1 + _MEMORY_DRIFT * old.mix.get("memory", 0))
+    return Slowdown(new.seconds / old.seconds / machine, least)
 
 
 def of_medians(old: BenchResult, new: BenchResult) -> Slowdown:
