@@ -64,6 +64,9 @@ def test_a_total_length_follows_its_parts(command):
         ("export m.onnx m.tflite --mean 0.5", "--image"),
         ("export m.onnx m.tflite --image x", "rank 4"),
         ("bench m.onnx --runs 0", "runs"),
+        ("bench", "--suite"),
+        ("bench m.onnx --suite", "takes no MODEL"),
+        ("bench m.onnx m.onnx --dim bach=2", "bach"),
     ],
 )
 def test_bad_usage(command, line, message):
@@ -97,6 +100,16 @@ def test_bench(command, backend):
     (result,) = saved("b.json")["results"]
     assert status == 0 and "p95" in text and (result["backend"], result["runs"]) == (backend, 5)
     assert 0 < result["median"] <= result["p95"] and result["error"] < 1e-5 and result["fallback_share"] == 0
+
+
+def test_bench_measures_the_error_over_examples(command):
+    Path("examples").mkdir()
+    for name, x in (("a", np.zeros((2, 4))), ("b", noise(5, 4))):
+        np.save(f"examples/{name}.npy", x)
+    line = "bench m.onnx m.onnx --backend reference --precision exact --precision float16 --runs 1 --examples examples"
+    assert command(f"{line} --json b.json")[0] == 0 and command(f"{line} --json examples/a.npy")[0] == 2
+    exact, half, *others = saved("b.json")["results"]
+    assert exact["accuracy"] == half["error"] == 0 < half["accuracy"] and others[0]["model"] != exact["model"]
 
 
 def test_bench_draws(command):

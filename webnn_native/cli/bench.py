@@ -6,6 +6,7 @@ Models with the same inputs and outputs are taken for forms of one original, and
 import argparse
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import options, reports
@@ -15,12 +16,15 @@ if TYPE_CHECKING:
     from ..tools.bench.measure import Plan
     from ..tools.subjects import Subject
 
-_FOR_A_MODEL = ("model", "inputs", "feed", "dim", "cut")
+_FOR_A_MODEL = ("model", "inputs", "feed", "dim", "cut", "examples")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser, several=True)
     parser.add_argument("--suite", action="store_true", help="in place of MODEL, a fixed set of small hub models")
+    parser.add_argument(
+        "--examples", type=Path, metavar="FOLDER", help="measure the error on each file in it; the first is timed"
+    )
     parser.add_argument("--runs", type=int, metavar="N", help="for each row; by default 100, or 3 seconds' worth")
     parser.add_argument(
         "--batch", type=int, metavar="N", help="at which throughput is measured; by default the inputs' own, or 8 for 1"

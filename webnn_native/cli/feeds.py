@@ -1,11 +1,11 @@
 """Which input each array of `--inputs` and `--feed` is for."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import OperationError
+from ..errors import OperationError, ValidationError
 from ..ir.data_types import INTEGER_RANGE, Array
 from ..signature import MLOperandDescriptor
 from .array_files import UNNAMED, read_array_file, whole_numbers
@@ -54,3 +54,15 @@ def _named(found: dict[str, Array], feed: Feed, inputs: Collection[str]) -> dict
             f"say which it is, with --feed NAME={feed.path}"
         )
     return dict.fromkeys(inputs, found[UNNAMED])
+
+
+def example_files(folder: Path, suffixes: Sequence[str] = (".npz", ".npy", ".json")) -> list[Path]:
+    """Hidden files are left out, such as the `._00.npz` that macOS puts into archives."""
+    try:
+        found = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != "."]
+    except OSError as error:
+        raise ValidationError(f"--examples {folder}: {error.strerror}") from error
+    if not found:
+        kinds = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise ValidationError(f"--examples {folder}: there are no examples in it, as {kinds} files")
+    return sorted(found)

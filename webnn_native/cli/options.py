@@ -25,8 +25,9 @@ from ..signature import MLOperandDescriptor
 from ..sources import open_source
 from ..text import printable
 from ..tools.inputs import dimension_names, made_up_inputs
+from ..tools.targets import feeds_for
 from .array_files import read_array_file
-from .feeds import Feed, parse_feed, read_feeds
+from .feeds import Feed, example_files, parse_feed, read_feeds
 
 if TYPE_CHECKING:
     from ..tools.subjects import Subject
@@ -62,8 +63,12 @@ def _files_read(args: argparse.Namespace, source: Source) -> list[Path]:
     return [*source.files, *(feed.path for feed in _feeds(args, source.inputs)), *filter(None, [expected])]
 
 
+def _written(args: argparse.Namespace) -> list[Path]:
+    return [path for name in vars(args).get("output_arguments", ()) if (path := getattr(args, name))]
+
+
 def _protect_inputs(args: argparse.Namespace, source: Source) -> None:
-    written = [path for name in vars(args).get("output_arguments", ()) if (path := getattr(args, name))]
+    written = _written(args)
     protect_inputs(written, _files_read(args, source))
     if len({os.path.realpath(path) for path in written}) < len(written):
         raise UsageError(f"each result needs a file of its own; got {', '.join(map(str, written))}")
@@ -232,8 +237,22 @@ def load_inputs(args: argparse.Namespace, model: Model) -> dict[str, Array]:
 def load_subject(args: argparse.Namespace, model: Model) -> "Subject":
     from ..tools.subjects import Subject
 
-    subject = Subject.of(model, load_inputs(args, model))
-    return subject._replace(name=args.model.name or model._name, made_up=not inputs_are_given(args))
+    files = example_files(args.examples) if vars(args).get("examples") else []
+    with blaming_the_file():
+        protect_inputs(_written(args), files)
+    examples = [_read_example(path, model) for path in files]
+    inputs = examples.pop(0) if examples and not inputs_are_given(args) else load_inputs(args, model)
+    made_up = not files and not inputs_are_given(args)
+    return Subject(args.model.name or model._name, model, feeds_for(model, inputs), made_up, examples)
+
+
+def _read_example(path: Path, model: Model) -> dict[str, Array]:
+    with blaming_the_file():
+        given = read_feeds([Feed(None, path)], model.inputs)
+    try:
+        return feeds_for(model, given)
+    except (TypeError, OverflowError) as error:
+        raise UsageError(f"{path} does not fit {model._name}: {error}") from error
 
 
 def load_subjects(args: argparse.Namespace) -> list["Subject"]:

@@ -48,7 +48,9 @@ class Subject(NamedTuple):
 
     def inputs_hash(self) -> str:
         digest = hashlib.sha256()
-        for name, array in (pair for feeds in (self.feeds, *self.examples) for pair in sorted(as_arrays(feeds).items())):
+        for name, array in (
+            pair for feeds in (self.feeds, *self.examples) for pair in sorted(as_arrays(feeds).items())
+        ):
             digest.update(ascii((name, array.shape)).encode())
             digest.update(array.tobytes() if array.dtype.kind in "biuf" else ascii(array.tolist()).encode())
         return digest.hexdigest()

@@ -106,7 +106,9 @@ def bench(
     plan = Plan.checked(backends, precisions, runs, batch, context_options)
     targets: list[Any] = list(target) if isinstance(target, list | tuple) and target else [target]
     given = [*([] if inputs is None else [inputs]), *examples] or [None]
-    subjects = [Subject.of(each, given[0])._replace(examples=[feeds_for(each, x) for x in given[1:]]) for each in targets]
+    subjects = [
+        Subject.of(each, given[0])._replace(examples=[feeds_for(each, x) for x in given[1:]]) for each in targets
+    ]
     return measure(subjects, plan)
 
 

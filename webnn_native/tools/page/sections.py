@@ -99,7 +99,12 @@ def _profile(result: Profile) -> Part:
     for row in result.rows:
         kinds[row.op] += row.seconds / result.run
     rows = [
-        (shortened(row.op), shortened(row.label), milliseconds(row.seconds), Marked(f"{part:.1%}", "bar", row.seconds / longest))
+        (
+            shortened(row.op),
+            shortened(row.label),
+            milliseconds(row.seconds),
+            Marked(f"{part:.1%}", "bar", row.seconds / longest),
+        )
         for row in sorted(result.rows, key=lambda row: -row.seconds)[:_MOST_OPERATORS]
         for part in [row.seconds / result.run]
     ]
