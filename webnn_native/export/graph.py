@@ -116,7 +116,9 @@ def _mlpackage(request: _Request) -> None:
             f"an image in .mlpackage has a batch of 1, and {name!r} has {graph.inputs[name].shape[0]}"
         )
     for_neural_engine, shapes = half and request.device == "npu", request.sizes.for_core_ml()
-    target = core_ml_target(blocks=request.precision == "int4", neural_engine=for_neural_engine)
+    target = core_ml_target(
+        blocks=for_neural_engine or request.precision == "int4", half=half, neural_engine=for_neural_engine
+    )
     lowered = _lowered(request, graph, target)
     if reason := core_ml.why_unusable():
         raise NotSupportedError(f"writing .mlpackage needs coremltools: {reason}")

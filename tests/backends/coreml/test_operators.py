@@ -18,7 +18,9 @@ from . import claims
 
 
 def test_the_table_and_the_lowerings_agree():
-    assert core_ml_target(blocks=True, states=True).kernels.keys() - {"_cached_attention"} == LOWERINGS.keys()
+    assert (
+        core_ml_target(blocks=True, states=True, half=True).kernels.keys() - {"_cached_attention"} == LOWERINGS.keys()
+    )
 
 
 @pytest.mark.usefixtures("core_ml")

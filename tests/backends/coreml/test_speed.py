@@ -135,3 +135,12 @@ def test_a_mask_is_gathered_at_any_size(mac):
         found = context.compute(graph, {"mask": mask, "at": [[1, -1], [0, 2]]})["y"]
         assert found.tolist() == [mask[1, -1], mask[0, 2]]
     assert mac.compilations == 1
+
+
+def test_an_rms_norm_does_not_overflow_float16(mac):
+    def make(b, x):
+        return x / b.sqrt(b.reduce_mean(x * x, axes=[1], keep_dimensions=True) + 1e-6) * noise(8)
+
+    context, feeds = on_core_ml(device="npu"), {"x": noise(4, 8) * np.float32([[1e4], [1], [1e-3], [0]])}
+    found = context.compute(build(context, make, **feeds), feeds)["y"]
+    np.testing.assert_allclose(found, REFERENCE.compute(build(REFERENCE, make, **feeds), feeds)["y"], 5e-3, 1e-3)

@@ -53,7 +53,10 @@ class CoreMLBackend(Backend):
         self._expected: Sequence[Mapping[str, int]] = ()
         self.takes_dynamic_dimensions = recent or device != "npu"  # The hint that it needs comes with macOS 15.
         self.target = core_ml_target(
-            blocks=recent, states=recent and self.in_float16, neural_engine=self._for_neural_engine
+            blocks=recent,
+            states=recent and self.in_float16,
+            half=self.in_float16,
+            neural_engine=self._for_neural_engine,
         )
         if not recent and self.precision == "int4":  # They would take 8 bits all the same, and be scaled at every run.
             self.precision = "int8"

@@ -279,6 +279,16 @@ def _normalization(op: str) -> Lowering:
     return lower
 
 
+def _rms_norm(e: Emitter, input: Value, scale: Value, epsilon: float, axis: int = -1) -> Var:
+    """Each row is first divided by its largest magnitude, since the square of 256 overflows float16."""
+    floor = e.number(epsilon**0.5, input)
+    largest = e.op("maximum", x=e.op("reduce_max", x=e.op("abs", x=input), axes=[axis], keep_dims=True), y=floor)
+    x, floor = (e.op("real_div", x=dividend, y=largest) for dividend in (input, floor))
+    mean = e.op("reduce_mean", x=e.op("mul", x=x, y=x), axes=[axis], keep_dims=True)
+    deviation = e.op("sqrt", x=e.op("add", x=mean, y=e.op("mul", x=floor, y=floor)))
+    return e.op("mul", x=e.op("real_div", x=x, y=deviation), y=scale)
+
+
 def _quantization(e: Emitter, scale: Value, zero_point: Value) -> dict[str, Any]:
     axis = next((axis for axis, size in enumerate(scale.sizes) if size > 1), None)
     scales, zeros = (e.elements(value).reshape(() if axis is None else -1) for value in (scale, zero_point))
@@ -323,6 +333,7 @@ LOWERINGS: dict[str, Lowering] = {
     "_dimensions": lambda e, values: e.op("identity", x=e.sizes(values)),
     "_matmul_integer": _matmul_integer,
     "_matmul_packed": _matmul_packed,
+    "_rms_norm": _rms_norm,
     "_top_k": lambda e, input, k, axis, largest: e.op("topk", x=input, k=k, axis=axis, ascending=not largest),
     "_update_slice": _update_slice,
     "arg_max": _find("reduce_argmax"),

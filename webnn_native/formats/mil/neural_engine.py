@@ -77,13 +77,17 @@ class ChannelsFirst:
         if like is None or not all(fit) or any(v.data_type not in FLOATS for v in (*node.inputs, *node.outputs)):
             return None
 
-        def operand(value: Value) -> Value:
-            if not e.is_constant(value):
-                return self._twin(value, like.shape[::3])
-            elements = e.elements(value).reshape(1, -1, 1, 1)
-            return e.value(elements, elements.shape, value.data_type)
+        operands = node.arguments(lambda v: self._by_channel(v) if e.is_constant(v) else self._twin(v, like.shape[::3]))
+        return self._made(node, like, node.op, **operands)
 
-        return self._made(node, like, node.op, **node.arguments(operand))
+    def _by_channel(self, constant: Value) -> Value:
+        elements = self._e.elements(constant).reshape(1, -1, 1, 1)
+        return self._e.value(elements, elements.shape, constant.data_type)
+
+    def _rms_norm(self, node: Node) -> list[Value] | None:
+        scale = node.input("scale")
+        is_vector = self._e.is_constant(scale) and dims.product(scale.shape[:-1]) == 1
+        return self._changed(node, scale=self._by_channel(scale), axis=1) if is_vector else None
 
     def _cast(self, node: Node) -> list[Value] | None:
         return self._changed(node) if node.data_type in FLOATS and node.outputs[0].data_type in FLOATS else None
@@ -150,12 +154,21 @@ class ChannelsFirst:
         mixed = []
         for head, own in enumerate(queries):
             group = head * shared // heads
-            scores = e.op("einsum", values=(keys[group], own), equation="nchw,nwhu->nchu")
+            scores = self._product(keys[group], own, q.shape[0])
             scores = e.op("add", x=scores, y=masks[head % len(masks)]) if masks else scores
             weights = e.op("softmax", x=scores, axis=1)
-            mixed.append(e.op("einsum", values=(values[group], weights), equation="nchw,nwhu->nchu"))
+            mixed.append(self._product(values[group], weights, q.shape[0]))
         joined = e.op("concat", values=mixed, axis=1) if heads > 1 else mixed[0]
         return [e.value(joined, [q.shape[0], node.outputs[0].shape[2], 1, q.shape[3]], query.data_type)]
+
+    def _product(self, x: Var, y: Var, batch: Dim) -> Var:
+        """Of matrices that have an axis of 1 between their rows and their columns."""
+        e = self._e
+        if isinstance(batch, int):
+            return e.op("einsum", values=(x, y), equation="nchw,nwhu->nchu")
+        # coremltools refuses an `einsum` once it has lost track of a dynamic batch.
+        product = e.op("matmul", x=e.op("squeeze", x=x, axes=[2]), y=e.op("squeeze", x=y, axes=[2]))
+        return e.op("expand_dims", x=product, axes=[2])
 
     def _mask(self, mask: Value) -> Var:
         """As `[batch, keys, heads, queries]`. The layers share it."""
@@ -174,6 +187,7 @@ _RULES: dict[str, Callable[[ChannelsFirst, Node], list[Value] | None]] = {
     **dict.fromkeys(("layer_normalization", "reduce_mean"), ChannelsFirst._over_channels),
     **dict.fromkeys(("dequantize_linear", "quantize_linear"), ChannelsFirst._quantization),
     "_attention": ChannelsFirst._attention,
+    "_rms_norm": ChannelsFirst._rms_norm,
     "cast": ChannelsFirst._cast,
     "reshape": ChannelsFirst._reshape,
     "slice": ChannelsFirst._slice,

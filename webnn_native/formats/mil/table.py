@@ -207,13 +207,21 @@ def _attends_by_head(node: Node) -> bool:
 
 
 @functools.cache
-def core_ml_target(*, blocks: bool = False, states: bool = False, neural_engine: bool = False) -> Target:
-    """For the `neural_engine`, attention is kept whole, so that `neural_engine.py` can write it in Apple's form."""
-    kernels = {**TABLE, **(_BLOCKS if blocks else {}), **(_STATES if states else {})}
-    kernels |= {"_attention": Support(FLOATS, when=_attends_by_head)} if neural_engine else {}
-    fusions = BASIC_FUSIONS | {"attention"} if neural_engine else BASIC_FUSIONS
+def core_ml_target(
+    *, blocks: bool = False, states: bool = False, half: bool = False, neural_engine: bool = False
+) -> Target:
+    """Where float32 is computed in `half`, RMS norm is kept whole, and for the `neural_engine` attention is too.
+
+    Each is then written in a form of our own.
+    """
+    whole = {"_rms_norm": _summing(FLOATS)} if half else {}
+    whole |= {"_attention": Support(FLOATS, when=_attends_by_head)} if neural_engine else {}
     return Target(
-        kernels, fusions=fusions, cancels_movement=neural_engine, compresses_weights=True, largest_exact_integer=2**24
+        {**TABLE, **whole, **(_BLOCKS if blocks else {}), **(_STATES if states else {})},
+        fusions=BASIC_FUSIONS | {op.removeprefix("_") for op in whole},
+        cancels_movement=neural_engine,
+        compresses_weights=True,
+        largest_exact_integer=2**24,
     )
 
 
