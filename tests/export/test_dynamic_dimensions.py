@@ -61,6 +61,15 @@ def test_sizes_that_are_quotients(tmp_path, suffix):
         np.testing.assert_allclose(baseline(path, feeds)["y"], REFERENCE.compute(graph, feeds)["y"], atol=1e-4)
 
 
+def test_one_interpreter_is_resized_again_and_again(tmp_path):
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
+    graph = encoder()
+    graph.export(tmp_path / "m.tflite")
+    run = interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
+    for feeds in (tokens(2, 9), tokens(3, 4), tokens(2, 9)):
+        np.testing.assert_allclose(run(**feeds)["y"], REFERENCE.compute(graph, feeds)["y"], atol=1e-4)
+
+
 def test_tflite_marks_its_dynamic_dimensions(tmp_path):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
     encoder().export(tmp_path / "m.tflite", dims={"batch": 2, "length": range(8, 41)})

@@ -181,6 +181,9 @@ _RULES = [
 ]
 
 
+_ADDING_UP = ("einsum", "layer_norm", "reduce_mean", "softmax")
+
+
 def _through_float32(x):
     """Core ML computes some int32 operators in float32, and does not say which. Here it is all of them."""
     if isinstance(x, list):
@@ -211,15 +214,19 @@ def _evaluate(op, arrays):
         widened = {name: x.astype(np.float64) if np.asarray(x).dtype.kind == "f" else x for name, x in given.items()}
         return [KERNELS[op.op_type](**widened)]
     # `value_inference` reads its inputs from the variables, so they hold the arrays for the length of the call.
+    types = coremltools().converters.mil.mil.types
     before = {var: (var._sym_type, var._sym_val) for var in op.get_flattened_inputs() if var in arrays}
     if "keep_dims" in given:  # Recent NumPy refuses its own bool there.
         op.keep_dims._sym_val.val = bool(given["keep_dims"])
     try:
         for var in before:
-            if var.rank:
-                var._sym_type = coremltools().converters.mil.mil.types.tensor(var.dtype, arrays[var].shape)
+            # NumPy would add up float16 in float16 along some axes, and in float32 along others.
+            is_widened = op.op_type in _ADDING_UP and var.dtype is types.fp16
+            var._sym_type = (
+                types.tensor(types.fp32 if is_widened else var.dtype, arrays[var].shape) if var.rank else var.sym_type
+            )
             var._sym_val = var.sym_type()
-            var._sym_val.val = arrays[var]
+            var._sym_val.val = arrays[var].astype(np.float32) if is_widened else arrays[var]
         results = op.value_inference()
     finally:
         for var, held in before.items():
