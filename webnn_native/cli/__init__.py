@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="webnn-native",
         description="Run, export, measure and compare ONNX and TFLite models through WebNN.",
-        epilog="Exit status: 0 fine, 1 a mismatch or a failed run, 2 bad usage or a bad file.",
+        epilog="Exit status: 0 fine, 1 a mismatch, a regression or a failed run, 2 bad usage or a bad file.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {package_versions().get('webnn-native')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

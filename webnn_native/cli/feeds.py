@@ -65,4 +65,5 @@ def example_files(folder: Path, suffixes: Sequence[str] = (".npz", ".npy", ".jso
     if not found:
         kinds = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
         raise ValidationError(f"--examples {folder}: there are no examples in it, as {kinds} files")
-    return sorted(found)
+    # Beside arrays, a text is somebody's notes.
+    return sorted([path for path in found if path.suffix.lower() != ".txt"] or found)

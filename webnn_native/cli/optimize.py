@@ -19,7 +19,7 @@ from ..optimizer.examples import BadExample
 from ..quantize.accuracy import NAMED_METRICS
 from ..text import printable
 from . import options
-from .feeds import Feed, read_feeds
+from .feeds import Feed, example_files, read_feeds
 
 _SUFFIXES = (".npz", ".npy", ".json", ".txt")
 
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         raise options.UsageError(f"OUT must be a file whose name ends in .onnx; got {args.out}")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         raise options.UsageError("--plot needs Matplotlib; install it with: pip install matplotlib")
-    files = _example_files(args.examples)
+    files = example_files(args.examples, _SUFFIXES)
     model = options.load_model(
         args, create_context(device=args.device, threads=args.threads, skip_padding=args.skip_padding)
     )
@@ -80,17 +80,3 @@ def run(args: argparse.Namespace) -> int:
 
 def _read_example(path: Path, model: Model) -> Any:
     return read_text(path) or "" if path.suffix.lower() == ".txt" else read_feeds([Feed(None, path)], model.inputs)
-
-
-def _example_files(folder: Path) -> list[Path]:
-    """Hidden files are left out, such as the `._00.npz` that macOS puts into archives."""
-    try:
-        found = [path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != "."]
-    except OSError as error:
-        raise options.UsageError(f"--examples {folder}: {error.strerror}") from error
-    if not found:
-        raise options.UsageError(
-            f"--examples {folder}: there are no examples in it, as .npz, .npy, .json or .txt files"
-        )
-    # Beside arrays, a text is somebody's notes.
-    return sorted([path for path in found if path.suffix.lower() != ".txt"] or found)

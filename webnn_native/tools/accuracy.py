@@ -32,7 +32,11 @@ def accuracy(
         for name in names:
             pair = [np.asarray(side[name], np.float32 if name in steps else None) for side in (results, exact)]
             shape, sizes = tuple(declared[name].shape) if name in declared else (), exact[name].shape
-            if sizes[:2] == np.shape(feeds.get(MASK)) and (len(sizes) > 2 or (padding and name in padding.outputs)):
+            if (
+                MASK in feeds
+                and sizes[:2] == feeds[MASK].shape
+                and (len(sizes) > 2 or (padding and name in padding.outputs))
+            ):
                 rows = np.asarray(feeds[MASK]) != 0
                 pair, shape = [side[rows] for side in pair], (None, *shape[2:])
             (got[name], wanted[name]), described[name] = pair, MLOperandDescriptor(shape, "float32")

@@ -102,7 +102,7 @@ class _Worker:
 
     def run(self, job: Job, files: dict[str, Path], parcels: Sequence[_Parcel], caches: bool) -> Outcome:
         try:
-            folder = self._call(tempfile.mkdtemp, None, "webnn-job-")
+            folder = self._call(_new_folder)
             try:
                 for place, path in files.items():
                     for chunk in _chunks(path):
@@ -123,7 +123,7 @@ class _Worker:
         self._check_present()
         try:
             return self._client.scatter(content, workers=[self._address], hash=False, timeout=_SECONDS_TO_CONNECT)
-        except OSError as error:
+        except (OSError, KeyError) as error:
             raise _Lost from error
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -149,6 +149,13 @@ def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield file.read(_CHUNK_BYTES)  # Even of an empty file.
         yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _new_folder() -> str:
+    """In the worker's own folder, which Dask clears if the worker dies."""
+    from distributed import get_worker
+
+    return tempfile.mkdtemp(prefix="webnn-", dir=get_worker().local_directory)
 
 
 def _append(folder: str, place: str, chunk: bytes) -> None:

@@ -6,6 +6,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -44,7 +45,7 @@ def in_new_process(function: Callable[..., _Result], *arguments: Any) -> _Result
 
 def _serve(folder: str) -> None:
     caller, function, arguments = pickle.loads(Path(folder, "call").read_bytes())
-    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(caller, folder), daemon=True).start()
     answer: tuple[Any, Exception | None]
     try:
         answer = function(*arguments), None
@@ -54,7 +55,7 @@ def _serve(folder: str) -> None:
     Path(folder, "part").rename(Path(folder, "answer"))
 
 
-def _end_with(caller: int) -> None:
+def _end_with(caller: int, folder: str) -> None:
     """An orphan would disturb the next measurement on this machine."""
     import psutil
 
@@ -62,4 +63,5 @@ def _end_with(caller: int) -> None:
         process = psutil.Process(caller)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(1)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

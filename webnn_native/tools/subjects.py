@@ -1,7 +1,6 @@
 """A model with its name and inputs, and what a saved result records of the three."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from ..file_changes import stamps_of
 from ..importers.source import Source
 from ..ir.data_types import Array
 from ..ir.fingerprint import fingerprint
@@ -76,9 +76,9 @@ def _identity(target: Target) -> tuple[str | None, int | None]:
     if not isinstance(target, Model):
         return fingerprint(target._live().source.graph), None
     source = target._interface
-    if source.content is not None:
-        return hashlib.sha256(source.content).hexdigest(), len(source.content)
-    if not all(map(os.path.isfile, source.files)):  # A model outlives its files.
+    if (content := source.content) is not None:
+        return hashlib.sha256(content).hexdigest(), len(content)
+    if stamps_of(source.files) != source.stamps:  # A model outlives its files.
         return None, None
     digests = sorted(map(_digest, source.files))
     whole = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -105,7 +105,7 @@ def bench(
     """
     plan = Plan.checked(backends, precisions, runs, batch, context_options)
     targets: list[Any] = list(target) if isinstance(target, list | tuple) and target else [target]
-    given = [*([] if inputs is None else [inputs]), *examples] or [None]
+    given: list[Any] = [*([] if inputs is None else [inputs]), *examples] or [None]
     subjects = [
         Subject.of(each, given[0])._replace(examples=[feeds_for(each, x) for x in given[1:]]) for each in targets
     ]

@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from typing import Any
 
 from markupsafe import Markup
 
@@ -16,11 +17,12 @@ _VARIABLES = "soft", "line", "card", "good", "accent", "bad"
 
 def draw(ranking: Ranking, max_error: float) -> Markup:
     """Points carry their rank, and the page lists the names. So no text from a file is in the picture."""
-    import matplotlib
+    import matplotlib.style
     from matplotlib.figure import Figure
 
     inks = dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK)
-    with matplotlib.rc_context({**matplotlib.rcParamsDefault, **inks, "svg.fonttype": "none", "svg.hashsalt": "0"}):  # type: ignore[misc, arg-type, unused-ignore]
+    style: Any = ["default", {**inks, "svg.fonttype": "none", "svg.hashsalt": "0"}]
+    with matplotlib.style.context(style):
         figure = Figure(figsize=(4.8, 3.3), layout="constrained")
         axes = figure.subplots()
         errors = [_on_axis(entry.error) for entry in ranking.entries]

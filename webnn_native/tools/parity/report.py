@@ -117,7 +117,7 @@ class ParityReport:
         results = [
             found._asdict()
             | {"mismatch": found.mismatch and _record(found.mismatch)}
-            | {"off_device": found.off_device and [asdict(group) for group in found.off_device]}
+            | {"off_device": None if found.off_device is None else [asdict(group) for group in found.off_device]}
             for found in self._comparisons
         ]
         content = {
