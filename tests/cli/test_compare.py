@@ -68,6 +68,7 @@ def test_the_limit_is_the_users(compare):
 def test_a_language_models_tokens_are_gated(compare):
     old, new = (result(row(costs={"run": cost(), "token": cost(seconds)})) for seconds in (0.01, 0.013))
     assert "slower: a token takes 30% longer" in compare(old, new)[1]
+    assert "generation vanished" in compare(result(row(tokens_per_second=9)), result(row()))[1]
 
 
 def test_one_operator_that_falls_back_does_not_hide_another(compare):

@@ -63,3 +63,9 @@ def test_profile(text):
     report = webnn.profile(model_of(text), FEEDS, backend="onnxruntime", device="cpu", threads=1)
     assert {"host", "softsign"} <= {row.op for row in report.rows}
     assert np.isclose(sum(row.seconds for row in report.rows), report._setting["run"])
+
+
+def test_bench_leaves_a_random_output_out_of_the_error():
+    report = webnn.bench(model_of(RANDOM), FEEDS, runs=1, **ON_ONNX_RUNTIME)
+    assert report.ok and (report.results[0].random_outputs, report.results[0].accuracy) == (["y"], 0)
+    assert "count in no error" in str(report)

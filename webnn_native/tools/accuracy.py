@@ -26,7 +26,7 @@ def accuracy(
     names = [name for name in examples[0].exact if all(name in example.exact for example in examples)]
     described, pairs = {}, []
     for feeds, exact, results in examples:
-        if any(name not in results or results[name].shape != array.shape for name, array in exact.items()):
+        if any(name not in results or results[name].shape != exact[name].shape for name in names):
             return Verdict(math.inf)
         padding, got, wanted = padding_of(feeds, declared), {}, {}
         for name in names:

@@ -104,6 +104,7 @@ class BenchResult:
     off_device: list[OffDevice] | None = None
     accuracy: Error | None = None
     figures: dict[str, dict[str, Error]] | None = None
+    random_outputs: list[str] | None = None
     within_tolerance: bool | None = None
     fault: str | None = None
     prompt_tokens: Count | None = None

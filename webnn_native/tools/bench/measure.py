@@ -15,10 +15,12 @@ from numpy.typing import ArrayLike
 
 from ...autotune.timing import seconds_of_other_processes, take_turns
 from ...autotune.tolerances import relative_error
-from ...backends.base import PRECISIONS
+from ...backends.base import PRECISIONS, Backend
 from ...context import MLContext
 from ...errors import FallbackWarning
+from ...ir.data_types import Array
 from ...ops.call import Call
+from ...placement import Placement
 from ...text import printable
 from ..accuracy import Example
 from ..baseline_runtime import baseline_runtime_for
@@ -148,8 +150,8 @@ def _named_apart(subjects: Iterable[Subject]) -> Iterator[Subject]:
 
 def _runs_of(contender: Contender, context: MLContext) -> dict[str, Callable[[], object]]:
     runs: dict[str, Callable[[], object]] = {"run": contender.build(context).run}
-    if is_language_model(contender.subject.target):
-        _, runs["first token"], runs["token"] = generation(contender.subject.target, context)
+    if is_language_model(target := contender.subject.target) and (found := generation(target, context)):
+        runs |= {"first token": found.first_token, "token": found.token}
     return runs
 
 
@@ -228,29 +230,40 @@ class _Family:
 
     def _judge(self, contender: Contender, context: MLContext | None, built: Built) -> None:
         """The verdict is that of `parity`, on the answer of the build that is timed."""
-        baseline, outputs = contender.baseline, as_arrays(built.run())
+        baseline, outputs, fault = contender.baseline, as_arrays(built.run()), None
         if context is None:
             assert contender.runtime is not None
+            differing = baseline.faults(outputs, baseline.tolerances(contender.runtime.precision))
             fault = next(iter(judge_baseline_runtime(baseline, contender.runtime, outputs)[1].values()), None)
             self._set(contender, fallback_share=0.0, on_device=1.0, off_device=[])
         else:
-            backend, (own, fell_back) = context._candidates.first, built.target.placement._running()
-            elsewhere, total = off_device(built.target.placement, backend.device), max(len(own) + len(fell_back), 1)
-            self._set(contender, device=backend.device, precision=backend.precision, off_device=elsewhere)
-            on_device = 1 - sum(group.count for group in elsewhere) / total
-            self._set(contender, fallback_share=len(fell_back) / total, on_device=on_device)
-            tolerances, fault = baseline.tolerances(backend.precision, backend.in_float16), None
-            if baseline.faults(outputs, tolerances):
+            backend = context._candidates.first
+            self._place(contender, backend, built.target.placement)
+            tolerances = baseline.tolerances(backend.precision, backend.in_float16)
+            if differing := baseline.faults(outputs, tolerances):
                 check = BackendCheck(baseline, contender.backend, contender.options, demanded=True)
                 mismatch = check.judge(Comparison(contender.backend, None, "ok"), outputs, tolerances).mismatch
                 fault = mismatch._summary() if mismatch else None
-        visible, is_whole = baseline.recording.hide(outputs), baseline.outputs.keys() <= outputs.keys()
-        original = self._originals[contender.subject.name]
+        random = [name for name in differing if not fault and name in baseline.outputs and baseline.is_unstable(name)]
+        self._set(contender, within_tolerance=not fault, fault=fault, random_outputs=random)
+        self._measure_error(contender, context, {name: array for name, array in outputs.items() if name not in random})
+
+    def _place(self, contender: Contender, backend: Backend, placement: Placement) -> None:
+        (own, fell_back), elsewhere = placement._running(), off_device(placement, backend.device)
+        total = max(len(own) + len(fell_back), 1)
+        self._set(contender, device=backend.device, precision=backend.precision, off_device=elsewhere)
+        self._set(
+            contender, fallback_share=len(fell_back) / total, on_device=1 - sum(g.count for g in elsewhere) / total
+        )
+
+    def _measure_error(self, contender: Contender, context: MLContext | None, outputs: Mapping[str, Array]) -> None:
+        baseline, original = contender.baseline, self._originals[contender.subject.name]
+        exact = {name: array for name, array in baseline.outputs.items() if name in outputs}
         more = map(Example, contender.subject.examples, self._meanings[original], contender.answers(context))
         verdict = self._baselines[original].accuracy(outputs, list(more))
         figures = {name: dict(found) for name, found in list(verdict.figures.items())[:_FIGURES_KEPT]}
-        self._set(contender, error=relative_error(visible, baseline.outputs) if is_whole else math.inf)
-        self._set(contender, accuracy=verdict.error, figures=figures, within_tolerance=not fault, fault=fault)
+        self._set(contender, error=relative_error(baseline.recording.hide(outputs), exact))
+        self._set(contender, accuracy=verdict.error, figures=figures)
 
     def _time_batches(self) -> None:
         runs, sizes = {}, {}
@@ -265,9 +278,9 @@ class _Family:
     def _time_tokens(self) -> None:
         found = {}
         for contender in self._each("building a decoder"):
-            if is_language_model(contender.subject.target) and (context := self._context(contender)):
-                with self._failing(contender):
-                    found[contender] = generation(contender.subject.target, context)
+            context = self._context(contender) if is_language_model(contender.subject.target) else None
+            if context and (generating := generation(contender.subject.target, context)):
+                found[contender] = generating
         prompts = self._take_turns({key: each.first_token for key, each in found.items()}, _SECONDS_FOR_A_BATCH)[0]
         for contender, own in self._take_turns({key: each.token for key, each in found.items()}, _SECONDS_EACH)[
             0

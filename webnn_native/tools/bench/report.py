@@ -67,6 +67,8 @@ class BenchReport:
             yield f"speed: how many times as fast as {self._baselines[0].backend} on the original file"
         for model in (model for model in self._models if model.original != model.name):
             yield f"{model.name} is taken for a form of {model.original}: its error and speed are against that"
+        if random := sorted({name for row in self._rows for name in row.random_outputs or ()}):
+            yield f"The outputs {random} are random, or follow from the last bits. They count in no error."
         if any(row.was_busy for row in self._rows):
             yield "Other programs kept the machine busy, so these times are too long. `compare` allows for that."
         for row in self._rows:

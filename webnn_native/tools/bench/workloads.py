@@ -1,5 +1,6 @@
 """What is timed beside a run on the user's inputs: a larger batch, and a language model's prompt and tokens."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ...ir.data_types import Array
 from ...model import Model
 from ..subjects import Subject
 from ..targets import Target
+from .contenders import CANNOT_RUN
 
 _DEFAULT_BATCH = 8
 _PROMPT_TOKENS = 128, 32, 8  # The longest that the model has positions for.
@@ -57,15 +59,13 @@ class Generation(NamedTuple):
     token: Callable[[], object]
 
 
-def generation(target: Target, context: MLContext) -> Generation:
+def generation(target: Target, context: MLContext) -> Generation | None:
+    """None if the decoder cannot run it after all, which costs a row only these figures."""
     assert isinstance(target, Model)
-    model = Model(target._source, context)
-    for length in _PROMPT_TOKENS[:-1]:
-        try:
-            return _generation(model, length)
-        except IndexError:
-            continue
-    return _generation(model, _PROMPT_TOKENS[-1])
+    for length in _PROMPT_TOKENS:
+        with contextlib.suppress(IndexError, TypeError, *CANNOT_RUN):
+            return _generation(Model(target._source, context), length)
+    return None
 
 
 def _generation(model: Model, length: int) -> Generation:

@@ -133,6 +133,8 @@ def _caveats(ranking: Ranking) -> Iterator[str]:
     own, other = pick.row.median_interval, second and second.row.median_interval
     if second and own and other and other[0] <= own[1] and not pick.row.tokens_per_second:
         yield f"The lead over {second.name} is within the noise."
+    if pick.row.random_outputs:
+        yield "Some of its outputs are random, and their accuracy could not be measured."
     if pick.row.was_busy:
         yield "Other programs kept the machine busy while it was timed."
     if ranking.made_up:

@@ -76,6 +76,8 @@ class _Rows(NamedTuple):
         if self.judges_time and self.old.format_version == self.new.format_version:
             self._check_memory(name, old, new)
         self._check_accuracy(name, old, new)
+        if old.tokens_per_second and not new.tokens_per_second:
+            self.findings.fail(name, "generation vanished", "a Decoder no longer runs it")
         if old.off_device is not None and new.off_device is not None:
             self.findings.check_placement(name, old.off_device, new.off_device)
         if (old.off_device is None or not new.off_device) and (new.fallback_share or 0) > (old.fallback_share or 0):
