@@ -39,6 +39,7 @@ class Backend(ABC):
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.
     most_nodes: int | None = None  # For a runtime whose compiler takes more than linear time. Longer graphs are cut.
+    widest_step: int | None = None  # The most tokens that its `_cached_attention` takes at once.
     option_names: tuple[str, ...] = ()
     float16_devices: tuple[str, ...] = ()  # Where the runtime can be told to compute all of float32 in float16.
 
@@ -74,6 +75,16 @@ class Backend(ABC):
     def expecting(self, sizes: Sequence[Mapping[str, int]]) -> Self:
         """The backend for a graph in which these dimensions take only these sizes, and the others seldom change."""
         return self
+
+    def for_token_steps(self) -> Self:
+        """The backend for a decoder's step, whose cache keeps its capacity, is donated, and has no padding in it."""
+        return self
+
+    def in_float32(self) -> Self:
+        """For a graph that float16 gets wrong."""
+        whole = copy.copy(self)
+        whole.precision, whole.settings = "exact", replace(self.settings, precision="exact")
+        return whole
 
     def on_one_thread(self) -> Self:
         alone = copy.copy(self)

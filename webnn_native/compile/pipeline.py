@@ -9,6 +9,7 @@ from ..passes.optimize.integer_kernels import use_integer_kernels
 from ..passes.optimize.layout import channels_last
 from ..passes.optimize.movement import cancel_movement
 from ..passes.optimize.precision import reduce_precision
+from ..passes.optimize.precision.mixed import in_mixed_precision
 from ..passes.optimize.precision.nan import inputs_that_are_rounded
 from ..passes.optimize.precision.quantized_files import use_dynamic_kernels
 from ..passes.optimize.precision.widening import widen_float16
@@ -42,6 +43,8 @@ def lower(source: Graph, target: Target, precision: str = "exact") -> Lowered:
     graph = traced("dynamic_kernels", use_dynamic_kernels(traced("reduce_precision", graph), target))
     graph, refused = legalize(graph, narrowed.target)
     refused |= narrowed.refused
+    if precision == "float16" and target.halved:
+        graph = in_mixed_precision(traced("legalize", graph), target.halved, refused)
     after = simplify(traced("legalize", graph))  # Rewrites repeat one another's casts and constants.
     integer = use_integer_kernels(traced("simplify", after.graph), target, refused)
     graph = traced("integer_kernels", integer.graph)

@@ -1,7 +1,10 @@
 """From a graph to something that runs: the passes, the fallback, and the record of what went where."""
 
+import itertools
 from collections.abc import Sequence
 
+from ..autotune.float16 import Float16WhileRight
+from ..autotune.lazy_list import LazyList
 from ..backends.base import Backend
 from ..errors import NotSupportedError
 from ..ir.graph import Graph, Origin, collector_paused_for
@@ -24,7 +27,15 @@ _EVERY_PRECISION = Target(each("_conv2d_dynamic _matmul_dynamic _round_bfloat16"
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Program:
     """Compile on the first backend, handing what it refuses to the next."""
     with collector_paused_for(graph):
-        return _compile(graph, backends)
+        program, backend = _compile(graph, backends), backends[0]
+    if backend.precision != "float16" or backend.target is None or not backend.target.halved:
+        return program
+
+    def in_float32() -> Program:
+        return compile_graph(graph, LazyList(itertools.chain([backend.in_float32()], backends[1:])))
+
+    is_halved = any(site.data_type == "float16" for site in program.sites.values())
+    return program._replace(executable=Float16WhileRight(graph, program, in_float32)) if is_halved else program
 
 
 def _compile(graph: Graph, backends: Sequence[Backend]) -> Program:

@@ -49,7 +49,7 @@ class Engines:
         except (NotSupportedError, ValidationError) as error:
             self._why_untranslated = str(error)
         # A step stays on the device that was found for it, even where the CPU would need fewer builds.
-        candidates = candidates._replace(device_is_demanded=True)
+        candidates = candidates._replace(device_is_demanded=True).with_each(lambda backend: backend.for_token_steps())
         self._candidates = {str(candidates.first): candidates}
         if candidates.policy == "fastest":
             chains = sorted(candidates.chains, key=lambda chain: by_trust(chain[0]))

@@ -124,7 +124,7 @@ class FixedCache(Engine):
     def _feed_alone(self, sequence: int, chunk: Chunk, table: Table, every: bool) -> Array:
         ids, past = chunk
         widths = self.step.widths or ()
-        widest = widths[-1] if widths else _WIDEST_IN_KERNEL
+        widest = widths[-1] if widths else self.step.backend.widest_step or _WIDEST_IN_KERNEL
         if len(ids) > 1 and not (self.step.takes_chunks and self._takes(past, min(len(ids), widest))):
             widest = 1
         stride = next((width for width in widths if len(ids) <= width < widest), widest)
@@ -184,7 +184,7 @@ class FixedCache(Engine):
             for name, buffer in buffers.items():
                 rows, target = table.values[name][: self._cache.capacity], buffer.on_host()
                 target[: len(rows)] = rows
-                buffer.hold(target)
+                buffer.write(target)
             self._kernel_tables = table, buffers
 
     def _takes(self, past: int, count: int) -> bool:

@@ -1,6 +1,6 @@
 """Splits a decoder's graph by how often each operator has to run."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -42,12 +42,12 @@ def between(nodes: Iterable[Node], inputs: Mapping[str, Value], outputs: Mapping
     return Graph({name: value for name, value in inputs.items() if value in needed}, live[::-1], outputs)
 
 
-def split(graph: Graph, roles: Roles, tables: Collection[str], unpacks_on_host: bool) -> Parts:
+def split(graph: Graph, roles: Roles, tables: Collection[str], is_in_step: Callable[[Node], bool]) -> Parts:
     """`tables` are the outputs that belong with the positions.
 
-    Without `unpacks_on_host`, the step looks up its own embeddings in a table of integers.
+    `is_in_step` picks the lookups of embeddings that are not left to the host.
     """
-    sources = sources_of(graph, roles, unpacks_on_host)
+    sources = sources_of(graph, roles, is_in_step)
     outputs = {name: value for name, value in graph.outputs.items() if name not in tables}
     early = {value: source for value, source in sources.items() if source is not From.LAYERS}
     step = between(graph.nodes, {**graph.inputs, **{f"_{i}": value for i, value in enumerate(early)}}, outputs)
@@ -63,7 +63,7 @@ def split(graph: Graph, roles: Roles, tables: Collection[str], unpacks_on_host: 
     return Parts(part(From.IDS), part(From.LENGTHS, tables), part(From.GIVEN), step)
 
 
-def sources_of(graph: Graph, roles: Roles, unpacks_on_host: bool = True) -> dict[Value, From]:
+def sources_of(graph: Graph, roles: Roles, is_in_step: Callable[[Node], bool] = lambda _: False) -> dict[Value, From]:
     """Constants are left out."""
     kinds = dict.fromkeys(roles.made, From.LENGTHS) | dict.fromkeys(roles.given, From.GIVEN) | {roles.ids: From.IDS}
     kinds |= dict.fromkeys(roles.state, From.LAYERS)
@@ -71,8 +71,9 @@ def sources_of(graph: Graph, roles: Roles, unpacks_on_host: bool = True) -> dict
     for node in graph.nodes:
         found, names = {sources[value] for value in node.inputs if value in sources}, node.dimension_names()
         if found == {From.IDS}:
-            unpacks = node.op == "gather" and node.data_type not in FLOATS
-            if (unpacks and not unpacks_on_host) or not all(_is_for_lookup(value, sources) for value in node.inputs):
+            if (node.op == "gather" and is_in_step(node)) or not all(
+                _is_for_lookup(value, sources) for value in node.inputs
+            ):
                 found = {From.LAYERS}
         elif names & LENGTHS or (names and not found):
             found.add(From.LENGTHS)

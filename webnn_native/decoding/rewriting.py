@@ -43,6 +43,7 @@ class Form(NamedTuple):
     writer: Writer
     batch: Dim = 1
     rotates_in_kernel: bool = False
+    cache_type: str | None = None  # That the kernel attends in, if not the model's own.
 
 
 class Rewritten(NamedTuple):
@@ -192,8 +193,8 @@ class LayerRewriter(Rewriter):
         rotation: _Rotation | None,
     ) -> MLOperand:
         """`held` has the number of key heads, and their width."""
-        batch, type = self._form.batch, operands[0].data_type
-        query, key, value = (x and self._by_sequence(x) for x in operands)
+        batch, type = self._form.batch, self._form.cache_type or operands[0].data_type
+        query, key, value = (x and self._as(type, self._by_sequence(x)) for x in operands)
         names = [f"cache {len(self._cache) + index}" for index in range(2)]
         pasts = [self.input(name, [batch, held[0], CAPACITY, held[1]], type) for name in names]
         result, *presents = self._cached_attention(
@@ -207,26 +208,29 @@ class LayerRewriter(Rewriter):
             value,
             past_key=pasts[0],
             past_value=pasts[1],
-            cos=rotation and self._table(rotation.positions, rotation.cos),
-            sin=rotation and self._table(rotation.positions, rotation.sin),
+            cos=rotation and self._table(rotation.positions, rotation.cos, type),
+            sin=rotation and self._table(rotation.positions, rotation.sin, type),
             interleaved=bool(rotation and rotation.interleaved),
             window=self._model_masks[layer.seen].window,
             softcap=node.options["softcap"],
         )
         for name, present in zip(names, presents):
             self._cache[name], self._results[name] = [name], [present]
-        return self.reshape(result, [1, operands[0].shape[1], result.shape[2]])
+        return self.reshape(self._as(operands[0].data_type, result), [1, operands[0].shape[1], result.shape[2]])
+
+    def _as(self, type: str, x: MLOperand) -> MLOperand:
+        return x if x.data_type == type else self.cast(x, type)
 
     def _by_sequence(self, x: MLOperand) -> MLOperand:
         return self.reshape(x, [self._form.batch, x.shape[1] // self._form.batch, x.shape[2]])
 
-    def _table(self, positions: Value, table: Value) -> MLOperand:
+    def _table(self, positions: Value, table: Value, type: str) -> MLOperand:
         """The layers that turn by the same angles share one."""
         name = self._tables.setdefault((positions, table), f"table {len(self._tables)}")
         if name not in self._table_rows:
             rows = self.gather(self._now(table), self._now(positions))
             self._table_rows[name] = self.reshape(rows, rows.shape[1:])
-        return self._shared_input(name, (CAPACITY, table.shape[1]), table.data_type)
+        return self._shared_input(name, (CAPACITY, table.shape[1]), type)
 
     def _cache_for(self, new: MLOperand) -> MLOperand:
         (batch, heads, length, width), type = new.shape, new.data_type

@@ -8,7 +8,8 @@ from ..autotune.candidates import Candidates
 from ..backends.base import Backend
 from ..compile.graph import CompiledGraph
 from ..errors import ValidationError
-from ..ir.graph import Graph, Origin
+from ..ir.data_types import FLOATS
+from ..ir.graph import Graph, Node, Origin
 from ..placement import Kind, Site
 from ..warner import Warner
 from .analysis import Analysis
@@ -19,6 +20,7 @@ from .positions import token_axes
 from .rewriting import Form, LayerRewriter, Rewritten, Writer
 from .roles import BATCH, NEW, SCORED
 
+_LARGEST_TABLE_ON_A_GPU = 128 << 20  # What WebGPU promises for a tensor. Of a larger one, the host sends a row.
 _ON_THE_HOST = Site(Kind.FOLDED, notes=("the decoder works it out on the host",))
 
 
@@ -40,9 +42,7 @@ class TokenStep:
         self.writer, rewritten = _rewritten(analysis, self.backend, Form(Writer.KERNEL, BATCH if is_shared else 1))
         self.masks, self.cache, self.tables = rewritten.masks, rewritten.cache, rewritten.tables
         self._rotations = rewritten.rotations
-        # ONNX Runtime unpacks a row sooner than NumPy does, and has no delegate whose graph that would cut.
-        unpacks_on_host = self.writer is not Writer.KERNEL or self.roles.vocabulary is None
-        lookups, positions, given, step = split(rewritten.graph, self.roles, self.tables, unpacks_on_host)
+        lookups, positions, given, step = split(rewritten.graph, self.roles, self.tables, self._looks_up_itself)
         self.lookups, self.positions = HostGraph(lookups, self.roles), HostGraph(positions, self.roles)
         self.graph = for_last_tokens(step, self.roles.logits)
         # Chunks of a graph for one token are shown to be right only where all that it reads has a row for each.
@@ -64,6 +64,15 @@ class TokenStep:
         if self.writer is not Writer.KERNEL:
             candidates = candidates.with_each(_at_fixed_shapes)
         self.compiled = compiled(self.graph, candidates)
+
+    def _looks_up_itself(self, gather: Node) -> bool:
+        if self.writer is not Writer.KERNEL or self.roles.vocabulary is None:
+            return False
+        table = gather.inputs[0]
+        if self.backend.device == "gpu" and self.backend.name in ("directml", "onnxruntime"):
+            return table.data_type in FLOATS and table.weight is not None and table.nbytes <= _LARGEST_TABLE_ON_A_GPU
+        # ONNX Runtime unpacks a row sooner than NumPy does, and has no delegate whose graph that would cut.
+        return table.data_type not in FLOATS
 
     def sites(self) -> list[tuple[Origin, Site]]:
         sites = dict(self.compiled.sites())
@@ -95,9 +104,12 @@ def _rewritten(analysis: Analysis, backend: Backend, form: Form) -> tuple[Writer
 
     kernel = analysis.target.kernels.get("_cached_attention")
     if kernel is not None and all(mask.is_plain for mask in analysis.masks.values()):
+        # CUDA's kernel has only float16, which any lower precision allows.
+        is_allowed = backend.precision == "float16" or (backend.precision != "exact" and "float32" not in kernel.types)
+        cache_type = "float16" if is_allowed and "float16" in kernel.types and backend.device == "gpu" else None
         for rotates in (False,) if analysis.goes_token_by_token else (True, False):
             try:
-                found = rewritten(form._replace(rotates_in_kernel=rotates))
+                found = rewritten(form._replace(rotates_in_kernel=rotates, cache_type=cache_type))
             except ValidationError:  # Such as for values of another width than keys.
                 break
             if all(kernel.covers(node) for node in found.graph.nodes if node.op == "_cached_attention"):

@@ -25,6 +25,9 @@ class Target:
     # A lower precision goes to the kernels `_matmul_dynamic`, `_conv2d_dynamic` and `_round_bfloat16`, where they are
     # listed. With this, any other matmul gets integer weights all the same, and a `dequantize_linear` before it.
     compresses_weights: bool = False
+    packs_weights: bool = False  # Whether a lower precision goes to `_matmul_packed`, whose activations stay floats.
+    # The operators that `precision="float16"` moves to float16, where the runtime does not do that by itself.
+    halved: frozenset[str] = frozenset()
     # Whether this machine's fast kernel for `_matmul_dynamic` needs int8 weights within `integers.PAIR_LIMIT`.
     limits_pairs: Callable[[], bool] = lambda: False
     # Whether that kernel rounds this graph's activations in blocks, where an outlier does little harm.

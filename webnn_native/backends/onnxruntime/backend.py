@@ -1,14 +1,14 @@
 """The `onnxruntime` backend."""
 
+import copy
 import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
-import numpy as np
-
-from ...errors import NotSupportedError, OperationError
+from ...errors import NotSupportedError
 from ...formats.onnx.transformer import in_place_outputs
 from ...ir.graph import Graph
-from ...ops.ir_builder import IRBuilder
 from ...passes.target import Target
 from ...runtime.executable import Executable
 from ..base import Backend, Settings, probe_graph
@@ -17,7 +17,8 @@ from . import providers
 from .cpu import compile_for_cpu
 from .cpu_table import CPU_TARGET, target_for_old_releases
 from .session import import_runtime, is_old_release
-from .vendors import CPU, DIRECTML, WEBGPU, asks_for_float16
+from .vendors import CPU, CUDA, DIRECTML, WEBGPU, asks_for_float16
+from .webgpu_trials import MOST_QUERIES_WITHOUT_TILES, WebGpuDevice
 
 
 class OnnxRuntimeBackend(Backend):
@@ -31,7 +32,7 @@ class OnnxRuntimeBackend(Backend):
         on_webgpu = self._provider is not None and self._provider.name == WEBGPU
         # WebGPU closes the device with its last session, and opening it again takes far longer than a small build.
         self._holding_the_device = self.compile(probe_graph()) if on_webgpu else None
-        self.target = _cpu_target() if self._provider is None else _target_of(self._provider, settings)
+        self.target = _cpu_target() if self._provider is None else self._provider_target(self._provider)
         self.takes_dynamic_dimensions = self._provider is None or self._provider.traits.takes_dynamic_dimensions
         self.most_nodes = 5000 if self._provider is None else None
         self.proven = self._provider is None or (on_webgpu and webgpu_is_proven())
@@ -57,6 +58,24 @@ class OnnxRuntimeBackend(Backend):
         session.in_place = in_place_outputs(graph)
         return session
 
+    def for_token_steps(self) -> Self:
+        if self._provider is None or self.target is None:
+            return self
+        stepping = copy.copy(self)
+        stepping.target = self._provider.with_cached_attention(self.target)
+        if self._provider.name == WEBGPU and not self._webgpu.attends_in_tiles:
+            stepping.widest_step = MOST_QUERIES_WITHOUT_TILES
+        return stepping
+
+    def _provider_target(self, provider: providers.Provider) -> Target:
+        trial = functools.partial(provider.compile, settings=replace(self.settings, threads=1))
+        if provider.name != WEBGPU:
+            return _target_of(provider, trial)
+        from .webgpu_table import webgpu_target
+
+        device = self._webgpu = WebGpuDevice(trial)
+        return webgpu_target(device.has_float16, lambda: device.attends_in_tiles, self.precision)
+
 
 def _provider_beyond_the_cpu(device: str, settings: Settings) -> providers.Provider | None:
     if device == "cpu" and not settings.options:
@@ -69,24 +88,11 @@ def _cpu_target() -> Target:
     return target_for_old_releases() if is_old_release() else CPU_TARGET
 
 
-def _target_of(provider: providers.Provider, settings: Settings) -> Target:
+def _target_of(provider: providers.Provider, compile: Callable[[Graph], Executable]) -> Target:
+    from .cuda_table import cuda_target
     from .directml_table import DIRECTML_TARGET
     from .probed_table import probed_target
-    from .webgpu_table import webgpu_target
 
     if provider.name == DIRECTML:
         return DIRECTML_TARGET
-    if provider.name == WEBGPU:
-        return webgpu_target(_has_float16(provider, settings))
-    return probed_target(functools.partial(provider.compile, settings=replace(settings, threads=1)))
-
-
-def _has_float16(provider: providers.Provider, settings: Settings) -> bool:
-    """A shader is compiled when it first runs, so only a run tells."""
-    b = IRBuilder()
-    y = b.cast(b.input("x", [4]), "float16")
-    try:
-        provider.compile(b.finish({"y": y}), settings).run({"x": np.zeros(4, np.float32)})
-    except (NotSupportedError, OperationError):
-        return False
-    return True
+    return cuda_target(compile) if provider.name == CUDA else probed_target(compile)

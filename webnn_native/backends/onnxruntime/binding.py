@@ -22,7 +22,7 @@ class Binding:
         self._binding = session.io_binding()
         self._bound: dict[str, weakref.ref[Any]] = {}
 
-    def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], options: Any = None) -> dict[str, Any]:
         """Takes arrays or `OrtValue`s. Gives a new `OrtValue` at `place` for each output that is left out."""
         binding, bound = self._binding, self._bound
         try:
@@ -35,11 +35,19 @@ class Binding:
                     binding.bind_output(name, *self._place)
                 elif name not in bound or bound[name]() is not given:
                     self._bind(name, given, binding.bind_output, binding.bind_ortvalue_output)
-            self._session.run_with_iobinding(binding)
+            # Its wrapper would refuse to capture with sizes on the host, which is where the kernels read them.
+            self._session._sess.run_with_iobinding(binding._iobinding, options)
             if len(outputs) == len(self._output_names):
                 return {}
             return {name: made for name, made in zip(self._output_names, binding.get_outputs()) if name not in outputs}
         except Exception as error:  # Its exceptions have no common base.
+            raise run_failure(error) from error
+
+    def run_again(self, options: Any) -> None:
+        """On the memory of the last run."""
+        try:
+            self._session._sess.run_with_iobinding(self._binding._iobinding, options)
+        except Exception as error:
             raise run_failure(error) from error
 
     def _bind(self, name: str, given: Any, bind_address: Any, bind_value: Any) -> None:

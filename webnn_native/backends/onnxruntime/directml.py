@@ -1,9 +1,10 @@
 """The `directml` backend."""
 
+import copy
 import functools
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -70,6 +71,11 @@ class DirectMLBackend(Backend):
 
     def compile(self, graph: Graph) -> Executable:
         return self._provider.compile(graph, self.settings)
+
+    def for_token_steps(self) -> Self:
+        stepping = copy.copy(self)
+        stepping.target = self.target and self._provider.with_cached_attention(self.target)
+        return stepping
 
 
 def _provider(adapter: Adapter) -> Provider:

@@ -18,9 +18,10 @@ from ...ir.data_types import ALL, BYTES, FLOATS, INTEGER_RANGE, NIBBLES, STANDAR
 from ...ir.graph import Node
 from ...ops import MLOperand
 from ...passes.legalize import guards
+from ...passes.optimize.precision import mixed
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
-from ...passes.target import Target
+from ...passes.target import BASIC_FUSIONS, Target
 
 _LONG = ("int64", "uint64")
 _SIGNED = (*FLOATS, "int8", "int32", "int64")
@@ -107,6 +108,8 @@ DIRECTML_TABLE: Table = {
     "_dynamic_quantize": Support(("float32",)),
     "_matmul_integer": Support(BYTES, max_rank=4),
     "_matmul_packed": Support(FLOATS, max_rank=4),
+    "_rms_norm": Support(("float32",), when=lambda node: _spans_several(node, (-1,))),
+    "_rotary": Support(FLOATS, when=lambda node: 2 * node.input("cos").shape[1] == node.inputs[0].shape[3]),
     "_top_k": Support(STANDARD),
     "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
     "cast": Support(ALL, guard=_wrapped_into_bytes),
@@ -130,7 +133,12 @@ DIRECTML_TABLE: Table = {
     "quantize_linear": Support(FLOATS, when=_quantizes),
     "resample2d": Support((*FLOATS, *BYTES), when=resamples_without_ties([2, 3])),
 }
-DIRECTML_TARGET = Target(DIRECTML_TABLE)
+DIRECTML_TARGET = Target(
+    DIRECTML_TABLE,
+    fusions=BASIC_FUSIONS | {"rms_norm", "rotary"},
+    packs_weights=True,
+    halved=(mixed.LEADING | mixed.FOLLOWING) - {"clamp"},
+)
 
 
 @functools.cache
@@ -147,4 +155,4 @@ def target_without_int64() -> Target:
     }
     for op in ("gather", "gather_elements", "gather_nd"):
         kernels[op] = replace(kernels[op], guard=guards.clamped_in_int32("int64" if op.endswith("nd") else "int32"))
-    return Target(kernels | {"cast": replace(kernels["cast"], when=casts)})
+    return replace(DIRECTML_TARGET, kernels=kernels | {"cast": replace(kernels["cast"], when=casts)})

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import OperationError
+from ...formats.onnx.emitter import SizeInput
 from ...ir import dims
 from ...ir.data_types import Array
-from ...ir.dims import Dim
 from ...ir.graph import Graph, Node
 from ...passes.analysis.ranges import LARGEST_SIZE
 from ...passes.support import Support, each
@@ -45,20 +45,25 @@ def with_counts_as_inputs(graph: Graph) -> Counted:
 class FedSizes:
     """`lists` are the shapes and bounds that operators take, and `counts` the tensors that are made of sizes."""
 
-    def __init__(self, graph: Graph, lists: Mapping[str, tuple[Dim, ...]], counts: Mapping[str, Node]) -> None:
+    def __init__(self, graph: Graph, lists: Mapping[str, SizeInput], counts: Mapping[str, Node]) -> None:
         self._sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
         # A loop over one shape works them out once.
         self._arrays = functools.lru_cache(1)(functools.partial(_arrays, lists, counts))
 
     def for_inputs(self, inputs: Mapping[str, Array] | Mapping[str, Buffer]) -> dict[str, Array]:
-        return self._arrays(tuple((dim, inputs[name].shape[axis]) for dim, (name, axis) in self._sources.items()))
+        return self._arrays(tuple(self.named(inputs).items()))
+
+    def named(self, inputs: Mapping[str, Array] | Mapping[str, Buffer]) -> dict[str, int]:
+        return {dim: inputs[name].shape[axis] for dim, (name, axis) in self._sources.items()}
 
 
 def _arrays(
-    lists: Mapping[str, tuple[Dim, ...]], counts: Mapping[str, Node], named: tuple[tuple[str, int], ...]
+    lists: Mapping[str, SizeInput], counts: Mapping[str, Node], named: tuple[tuple[str, int], ...]
 ) -> dict[str, Array]:
     sizes = dict(named)
-    arrays = {name: np.array([dims.evaluate(dim, sizes) for dim in given], np.int64) for name, given in lists.items()}
+    arrays = {
+        name: np.array([dims.evaluate(dim, sizes) for dim in given], kind) for name, (given, kind) in lists.items()
+    }
     for name, node in counts.items():
         given = [node.options["count"]] if node.op == "_arange" else node.options["values"]
         numbers = [dims.evaluate(dim, sizes) for dim in given]

@@ -1,13 +1,18 @@
 """Tensors in a provider's own memory."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ...ir.data_types import Array
 from ...runtime.buffer import Device
 from ..access import Access
 from ..base import Settings
 from .session import Prepared, Session, session_options
+
+_serials = itertools.count()
 
 
 class DeviceValue:
@@ -16,6 +21,7 @@ class DeviceValue:
     def __init__(self, value: Any, data_type: str, maker: object, access: Access) -> None:
         self._access = access
         self.value, self.data_type, self._maker = value, data_type, maker
+        self.serial = next(_serials)  # Unlike its address, never that of an earlier one.
 
     def __del__(self) -> None:
         self._access.release(self)
@@ -38,6 +44,9 @@ class ProviderMemory(Device):
             binding = self._carrier(array.dtype.name).new_binding(self.place)
             made = binding.run({"x": array}, {"x": handle.value} if handle else {})
             return handle or DeviceValue(made["x"], array.dtype.name, self, self._access)
+
+    def zeros(self, shape: tuple[int, ...], data_type: str) -> DeviceValue:
+        return self.upload(np.zeros(shape, data_type), None)
 
     def download(self, handle: DeviceValue) -> Array:
         with self._access():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...errors import NotSupportedError, OperationError
 from ...formats.onnx.table import CPU_TABLE
 from ...ir.graph import Graph, Node
-from ...passes.support import Support
+from ...passes.support import Support, Table
 from ...passes.target import Target
 from ...runtime.executable import DeviceLost
 from .fed_sizes import size_kernels
@@ -15,8 +15,11 @@ from .fed_sizes import size_kernels
 _SIZES = frozenset({"new_shape", "output_sizes", "sizes", "splits", "starts"})
 
 
-def probed_target(compile: Callable[[Graph], object]) -> Target:
-    """A node stands for all those of its kind, so a model takes a few dozen trials however deep it is."""
+def probed_target(compile: Callable[[Graph], object], more: Table | None = None) -> Target:
+    """A node stands for all those of its kind, so a model takes a few dozen trials however deep it is.
+
+    `more` has the fused kernels to try too.
+    """
     verdicts: dict[Hashable, bool] = {}
 
     def compiles(node: Node) -> bool:
@@ -36,7 +39,7 @@ def probed_target(compile: Callable[[Graph], object]) -> Target:
         types = (*cpu.types, "float16") if "float32" in cpu.types else cpu.types
         return replace(cpu, types=types, when=lambda node: (cpu.when is None or cpu.when(node)) and compiles(node))
 
-    return Target({op: tried(support) for op, support in CPU_TABLE.items()} | size_kernels("int64"))
+    return Target({op: tried(support) for op, support in {**CPU_TABLE, **(more or {})}.items()} | size_kernels("int64"))
 
 
 def _kind(node: Node) -> Hashable:

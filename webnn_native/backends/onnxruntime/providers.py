@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import NotSupportedError, WebNNError
+from ...errors import NotSupportedError, OperationError, WebNNError
+from ...formats.options import FileOptions
 from ...ir.graph import Graph
 from ...ops.ir_builder import IRBuilder
-from ...runtime.executable import Executable
+from ...passes.target import Target
+from ...runtime.executable import DeviceLost, Executable
 from ..access import Access
 from ..base import Settings, probe_graph
 from ..gpu import has_nvidia_driver, why_no_gpu
 from . import optimizers, vendors
 from .memory import ProviderMemory
 from .plug_ins import plug_in, plug_in_package, plugged_devices
-from .session import Prepared, Session, import_runtime, prepare
+from .session import Prepared, Session, import_runtime, is_old_release, prepare
 from .vendors import CPU, CUDA, CUDA_PACKAGE, DIRECTML, QNN, WEBGPU, full_name, traits_of
 
 OPTION_NAMES = ("provider", "provider_library", "provider_options")
@@ -31,28 +33,61 @@ class Provider:
     """One provider on one device. `record` is the runtime's own of that device, if the provider is a plug-in."""
 
     def __init__(self, name: str, options: Mapping[str, str], record: Any = None) -> None:
-        self.name, self.options, self.traits = name, options, traits_of(name)
-        self._start = functools.partial(_start, name, options, record)
+        self.name, self.traits = name, traits_of(name)
+        # Older releases cannot let a captured graph go. The option itself is never passed on as the user gave it,
+        # since a session that captures every run would answer each with the first one's data.
+        switch, self._record = self.traits.capture_option, record
+        self._captures = switch is not None and options.get(switch) != "0" and not is_old_release()
+        self._is_told_to_capture = switch in options
+        self.options = {key: value for key, value in options.items() if key != switch}
+        start = functools.partial(_start, name, self.options, record)
         self._access = _accesses.setdefault(name, Access(name, self.traits.one_at_a_time))
         self._memory = None
         if kind := self.traits.memory:
             # Only CUDA's allocators are numbered as the devices are.
             number = (record.ep_options if record else {}) | dict(options) if kind == "cuda" else {}
-            self._memory = ProviderMemory((kind, int(number.get("device_id", 0))), self._start, self._access)
+            self._memory = ProviderMemory((kind, int(number.get("device_id", 0))), start, self._access)
 
     def compile(self, graph: Graph, settings: Settings) -> Executable:
+        from ...formats.onnx.transformer import in_place_outputs
+        from .capturable import can_be_captured, for_capture, is_only_thread
         from .fed_sizes import FedSizes, with_counts_as_inputs
+        from .gpu_attention import LOWERINGS
         from .provider_session import ProviderSession
 
         counted = with_counts_as_inputs(graph)
-        prepared = prepare(counted.graph, settings, feeds_sizes=True)
-        if self.name == DIRECTML:
-            prepared = _for_directml(prepared)
-        elif self.name == WEBGPU:
-            disabled = [*prepared.disabled_optimizers, *optimizers.LAYER_NORM_FUSIONS]
-            prepared = prepared._replace(disabled_optimizers=disabled)
-        sizes = FedSizes(graph, prepared.size_inputs, counted.nodes)
-        return ProviderSession(graph, lambda: self._start(prepared), self._access, self._memory, sizes)
+        may_record = is_only_thread if self.name == CUDA and not self._is_told_to_capture else lambda: True
+        form = FileOptions(feeds_sizes=True, lowerings=LOWERINGS.get(self.name, {}))
+
+        def compiled(capture_options: Mapping[str, str]) -> Executable:
+            prepared = prepare(counted.graph, settings, form)
+            if self.name == DIRECTML:
+                prepared = _for_directml(prepared)
+            elif self.name == WEBGPU:
+                disabled = [*prepared.disabled_optimizers, *optimizers.LAYER_NORM_FUSIONS]
+                prepared = prepared._replace(disabled_optimizers=disabled)
+            if capture_options:
+                prepared = for_capture(prepared, self.name, in_place_outputs(graph))
+            start = functools.partial(_start, self.name, {**self.options, **capture_options}, self._record, prepared)
+            sizes = FedSizes(graph, prepared.size_inputs, counted.nodes)
+            return ProviderSession(
+                graph, start, self._access, self._memory, sizes, may_record if capture_options else None
+            )
+
+        if self._captures and can_be_captured(graph, self.name):
+            try:
+                return compiled({str(self.traits.capture_option): "1"})
+            except DeviceLost:
+                raise
+            except OperationError:  # It refuses a graph in which a kernel reads on the host what another has computed.
+                pass
+        return compiled({})
+
+    def with_cached_attention(self, target: Target) -> Target:
+        from .gpu_attention import LOWERINGS, with_cached_attention
+
+        is_known = self.name == DIRECTML or (self.name in LOWERINGS and not is_old_release())
+        return with_cached_attention(target, self.name) if is_known else target
 
     def why_it_fails(self, settings: Settings) -> str | None:
         """The runtime goes on without a provider that fails to start, so only a trial tells."""

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...cache.folders import HeldFolder, in_temporary_folder
 from ...errors import OperationError
-from ...formats.options import FileOptions
+from ...formats.options import PLAIN, FileOptions
 from ...ir.data_types import Array
-from ...ir.dims import Dim
 from ...ir.graph import Graph
 from ...ir.weights import Weight
 from ...runtime.buffer import Buffer
@@ -22,6 +21,7 @@ from .binding import HOST, Binding, run_failure
 from .lent_weights import LentWeights
 
 if TYPE_CHECKING:
+    from ...formats.onnx.emitter import SizeInput
     from ...formats.onnx.model import WrittenModel
 
 # ONNX Runtime folds constants too. It may transpose or widen a weight, but not blow a small constant up.
@@ -53,7 +53,7 @@ class Prepared(NamedTuple):
     output_names: dict[str, str]
     lent: object  # The session reads this memory or folder, but does not hold it.
     disabled_optimizers: Sequence[str] = optimizers.ALWAYS_DISABLED
-    size_inputs: Mapping[str, tuple[Dim, ...]] = {}  # See `fed_sizes`.
+    size_inputs: Mapping[str, "SizeInput"] = {}  # See `fed_sizes`.
 
 
 def session_options(settings: Settings, graph: Graph | None = None) -> Any:
@@ -71,12 +71,12 @@ def session_options(settings: Settings, graph: Graph | None = None) -> Any:
     return options
 
 
-def prepare(graph: Graph, settings: Settings, feeds_sizes: bool = False) -> Prepared:
+def prepare(graph: Graph, settings: Settings, form: FileOptions = PLAIN) -> Prepared:
     options = session_options(settings, graph)
     limit_folding(options, graph.weights())
     takes_memory = hasattr(options, "add_external_initializers_from_files_in_memory")
     write = _with_lent_weights if takes_memory else _with_weights_on_disk
-    model, lent = write(graph, options, FileOptions(feeds_sizes=feeds_sizes))
+    model, lent = write(graph, options, form)
     return Prepared(
         model.proto.SerializeToString(),
         options,
@@ -183,6 +183,9 @@ class Session(HostExecutable):
         self._idle_bindings.append(binding)
         for name, buffer in outputs.items():
             buffer.hold(targets[name] if name in targets else results[name].numpy())
+
+    def release_captured_graph(self, number: int) -> None:
+        self._started().release_captured_graph(number)
 
     def new_binding(self, place: tuple[str, int] = HOST) -> Binding:
         return Binding(self._started(), self._output_names, place)

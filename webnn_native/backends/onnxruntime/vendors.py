@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     takes_dynamic_dimensions: bool = False  # False for those that would compile again for each shape anyway.
     has_tf32_on: bool = False  # Whether it rounds the factors of float32 matmuls to 10 bits, with no option to stop.
     spells_booleans: bool = False  # Whether an option is "true" or "false", where others have "1" or "0".
+    capture_option: str | None = None  # The one that lets a session record its commands, and replay them.
     package: str | None = None  # The module of its plug-in.
     install: str | None = None
 
@@ -40,7 +41,9 @@ _TRAITS = {
     "MIGraphX" + SUFFIX: Traits("gpu", spells_booleans=True),
     "NvTensorRTRTX" + SUFFIX: Traits("gpu", has_tf32_on=True),
     "ROCM" + SUFFIX: Traits("gpu"),
-    CUDA: Traits("gpu", "cuda", takes_dynamic_dimensions=True, install=INSTALL_CUDA),
+    CUDA: Traits(
+        "gpu", "cuda", takes_dynamic_dimensions=True, capture_option="enable_cuda_graph", install=INSTALL_CUDA
+    ),
     TENSORRT: Traits("gpu", "cuda", has_tf32_on=True, spells_booleans=True, install=INSTALL_CUDA),
     # From Python, unlike C, all of an adapter's sessions record into one execution context. With dynamic dimensions it
     # fuses nothing, and compiles each operator during the run, when a refusal can no longer fall back.
@@ -50,6 +53,7 @@ _TRAITS = {
         "webgpu",
         one_at_a_time=True,
         takes_dynamic_dimensions=True,
+        capture_option="enableGraphCapture",
         package="onnxruntime_ep_webgpu",
         install="pip install onnxruntime-ep-webgpu",
     ),
@@ -92,8 +96,11 @@ def completed_options(
         defaults["enableInt64"] = "1"  # It then keeps the low half. The table lets only positions through, which fit.
         if settings.power_preference != "default":
             defaults["powerPreference"] = settings.power_preference
-    elif provider == CUDA and settings.precision != "float16":
-        defaults["use_tf32"] = "0"  # TF32 has the 10 bits of precision that float16 has.
+        defaults["enableMatmulFp32Accumulation"] = "1"  # Of the float16 kernels, only MatMulNBits heeds it.
+    elif provider == CUDA:
+        defaults["cudnn_conv_algo_search"] = "HEURISTIC"  # The default times every algorithm at each new shape.
+        if settings.precision != "float16":
+            defaults["use_tf32"] = "0"  # TF32 has the 10 bits of precision that float16 has.
     elif provider == OPENVINO:
         defaults = _openvino_options(device, settings, is_plugged)
     elif provider == QNN:

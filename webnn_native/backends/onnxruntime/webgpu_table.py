@@ -1,21 +1,24 @@
 """What ONNX Runtime's WebGPU plug-in computes exactly: the CPU's conditions, at the types that it has kernels for.
 
-float16 is only moved and cast. The shaders would add up their products in it, so arithmetic goes through float32.
+The shaders add up float16 products in float16, so arithmetic goes through float32 unless the precision allows that.
 Instance normalisation is left out: whether it is right depends on which shaders the device has run before.
 """
 
-import functools
+from collections.abc import Callable
 from dataclasses import replace
 
+from ...formats.onnx import transformer
 from ...formats.onnx.table import CPU_TABLE
 from ...ir import dims
 from ...ir.data_types import Types
 from ...ir.graph import Node
 from ...passes.legalize import accuracy, guards
+from ...passes.optimize.precision import mixed
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, each
-from ...passes.target import Target
+from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .fed_sizes import size_kernels
+from .webgpu_trials import MOST_QUERIES_WITHOUT_TILES
 
 _FLOAT = ("float32",)
 _WORDS = ("float32", "int32", "uint32")
@@ -78,9 +81,18 @@ def _infinite_at_the_pole(b: Rewriter, node: Node) -> Results | None:
     return b.where(b.logical_and(b.equal(base, zero), b.lesser(exponent, zero)), 1 / base, b.pow(base, exponent))
 
 
-@functools.cache
-def webgpu_target(has_float16: bool) -> Target:
-    """Shaders have float16 only on some devices."""
+def webgpu_target(
+    has_float16: bool, attends_in_tiles: Callable[[], bool] = lambda: True, precision: str = "exact"
+) -> Target:
+    """The first two say what the device does right."""
+
+    def attends(node: Node) -> bool:
+        length = node.inputs[0].shape[1]
+        is_short = isinstance(length, int) and length <= MOST_QUERIES_WITHOUT_TILES
+        return transformer.is_multi_head_attention(node) and (is_short or attends_in_tiles())
+
+    halves = has_float16 and precision == "float16"
+    layer_norm = replace(CPU_TABLE["layer_normalization"], guard=None if halves else accuracy.centered_first)
     half = ("float16",) if has_float16 else ()
     moved, cast = (*_WORDS, *half), (*_WORDS, *half, "uint8")
 
@@ -106,15 +118,23 @@ def webgpu_target(has_float16: bool) -> Target:
         **each("gather_nd scatter_nd", _indexing(moved, "int64")),
         **_as_on_cpu("_matmul_packed _top_k", _FLOAT),
         **size_kernels("int32"),
+        **each("_gelu_tanh _rms_norm _rotary", Support(_FLOAT)),
+        "_attention": Support(_FLOAT, when=attends),
         "cast": Support(cast, when=casts, guard=_into_bytes),
         "conv2d": replace(CPU_TABLE["conv2d"], guard=_channels_not_in_threes),
         "conv_transpose2d": Support(_FLOAT, when=_transposes_exactly),
         "gemm": Support(_FLOAT, guard=_addend_as_matrix),
-        "layer_normalization": replace(CPU_TABLE["layer_normalization"], guard=accuracy.centered_first),
+        "layer_normalization": layer_norm,  # What cancels in its variance is less than float16 has lost.
         "max_pool2d": replace(CPU_TABLE["max_pool2d"], guard=accuracy.keeping_infinity),
         "pow": Support(_FLOAT, guard=_infinite_at_the_pole),
         "split": Support(moved, when=lambda node: len(node.outputs) < _BUFFERS_OF_A_SHADER),
         "gather_elements": _indexing((*_FLOAT, *half), "int32"),
         "sigmoid": Support(_FLOAT),
     }
-    return Target(kernels)
+    return Target(
+        kernels,
+        fusions=TRANSFORMER_FUSIONS,
+        cancels_movement=True,
+        packs_weights=True,
+        halved=mixed.LEADING | mixed.NORMS | mixed.FOLLOWING if halves else frozenset(),
+    )

@@ -41,6 +41,11 @@ class Initializer(NamedTuple):
     inline: bool
 
 
+class SizeInput(NamedTuple):
+    sizes: tuple[Dim, ...]
+    data_type: str
+
+
 # A value, the name of a tensor, a list of integers that shape inference reads, or None for an input left out.
 Operand: TypeAlias = Value | str | Sequence[Dim] | None
 
@@ -50,7 +55,7 @@ class Emitter:
         self, prefix: str, dimension_sources: Mapping[str, tuple[str, int]] | None, halves_weights: bool = False
     ) -> None:
         """Without `dimension_sources`, each list of sizes that has a name in it becomes one of the `size_inputs`."""
-        self.size_inputs: dict[str, tuple[Dim, ...]] = {}
+        self.size_inputs: dict[str, SizeInput] = {}
         self.nodes: list[OnnxNode] = []
         self.initializers: dict[str, Initializer] = {}
         self.label = ""
@@ -121,14 +126,26 @@ class Emitter:
         self.nodes.append(OnnxNode(op, names, outputs, attributes, self.label))
         return outputs
 
+    def size_in_int32(self, size: Dim) -> str:
+        """A vector of one. A fed size gets no `Cast`, which would move it to the device."""
+        if isinstance(size, int):
+            return self.once(("int32", size), lambda: [self.filled([1], size, "int32")])[0]
+        if self._dimension_sources is None:
+            return self.once(("int32", size), lambda: [self._fed((size,), "int32")])[0]
+        return self.cast([size], "int32")
+
+    def _fed(self, sizes: tuple[Dim, ...], data_type: str) -> str:
+        name = self._new_name()
+        self.size_inputs[name] = SizeInput(sizes, data_type)
+        return name
+
     def _integers(self, values: tuple[Dim, ...]) -> str:
         if values in self._integer_lists:
             return self._integer_lists[values]
         if all(isinstance(value, int) for value in values):
             name = self.stored(Weight.borrowing(np.array(values, np.int64), "int64"), shapes_depend_on_it=True)
         elif self._dimension_sources is None:
-            name = self._new_name()
-            self.size_inputs[name] = values
+            name = self._fed(values, "int64")
         elif len(values) > 1:
             name = self.op("Concat", *([value] for value in values), axis=0)
         elif (source := self._dimension_sources.get(str(values[0]))) is not None and values[0] == str(values[0]):

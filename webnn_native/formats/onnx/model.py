@@ -12,7 +12,7 @@ from ...ir.data_types import NIBBLES, STORAGE
 from ...ir.graph import Graph, Value
 from ...ir.weights import Weight
 from ..options import PLAIN, FileOptions
-from .emitter import ELEMENT_TYPES, Emitter, Initializer
+from .emitter import ELEMENT_TYPES, Emitter, Initializer, SizeInput
 from .lowerings import LOWERINGS, OPSET
 
 _IR_VERSION = 10
@@ -21,7 +21,7 @@ _IR_VERSION = 10
 class WrittenModel(NamedTuple):
     proto: onnx.ModelProto
     output_names: dict[str, str]  # From the graph's names to the model's.
-    size_inputs: dict[str, tuple[dims.Dim, ...]]  # More inputs: int64 vectors that the caller works out for each run.
+    size_inputs: dict[str, SizeInput]  # More inputs: vectors that the caller works out for each run.
 
 
 def write_model(
@@ -37,7 +37,7 @@ def write_model(
         e.bind(value, name)
     for node in graph.nodes:
         e.label = node.origin.label or node.origin.op
-        made = LOWERINGS[node.op](e, **node.arguments(lambda value: value))
+        made = options.lowerings.get(node.op, LOWERINGS[node.op])(e, **node.arguments(lambda value: value))
         for value, tensor in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             e.bind(value, tensor)
 
@@ -59,7 +59,9 @@ def write_model(
         model.opset_import.add(domain=domain, version=1)
     model.graph.name = "webnn"
     model.graph.input.extend(_value_info(name, value) for name, value in graph.inputs.items())
-    model.graph.input.extend(_value_info(name, Value((len(sizes),), "int64")) for name, sizes in e.size_inputs.items())
+    model.graph.input.extend(
+        _value_info(name, Value((len(sizes),), kind)) for name, (sizes, kind) in e.size_inputs.items()
+    )
     model.graph.output.extend(_value_info(output_names[name], value) for name, value in graph.outputs.items())
     for index, emitted in enumerate(e.nodes):
         model.graph.node.add(

@@ -1,6 +1,7 @@
 """A transformer's parts as ONNX Runtime's own fused operators. Other runtimes lack them, so exports leave them out."""
 
 from collections import Counter
+from typing import Any
 
 from ...ir import dims
 from ...ir.dims import Dim
@@ -12,7 +13,7 @@ from .emitter import Emitter, Lowering, direct
 _FLOAT = ("float32",)
 
 
-def _is_multi_head_attention(node: Node) -> bool:
+def is_multi_head_attention(node: Node) -> bool:
     """Its causal mask starts at the first key, which is ours only if there is a key for each query."""
     query, key, value = node.inputs[:3]
     return (
@@ -23,7 +24,7 @@ def _is_multi_head_attention(node: Node) -> bool:
     )
 
 
-def _is_group_query_attention(node: Node) -> bool:
+def is_group_query_attention(node: Node) -> bool:
     """The kernel takes only some widths, no mask that is longer than the text, and no batch of later prompts."""
     batch, length, _ = node.inputs[0].shape
     if dims.exceeds(batch, 1) and dims.exceeds(length, 1) and node.options["capacity"] != length:
@@ -31,17 +32,17 @@ def _is_group_query_attention(node: Node) -> bool:
     width = dims.number(node.outputs[1].shape[3])
     if "cos" in node.roles and (width % 16 or dims.number(node.input("cos").shape[1]) % 8):
         return False
-    return width % 8 == 0 and not ("mask" in node.roles and _keeps_its_capacity(node))
+    return width % 8 == 0 and not ("mask" in node.roles and keeps_its_capacity(node))
 
 
-def _keeps_its_capacity(node: Node) -> bool:
+def keeps_its_capacity(node: Node) -> bool:
     return "past_key" in node.roles and node.input("past_key").shape[2] == node.options["capacity"]
 
 
 KERNELS: Table = {
     **each("_gelu_tanh _rms_norm _rotary", Support(_FLOAT)),
-    "_attention": Support(_FLOAT, when=_is_multi_head_attention),
-    "_cached_attention": Support(_FLOAT, when=_is_group_query_attention),
+    "_attention": Support(_FLOAT, when=is_multi_head_attention),
+    "_cached_attention": Support(_FLOAT, when=is_group_query_attention),
 }
 
 
@@ -52,7 +53,7 @@ def in_place_outputs(graph: Graph) -> dict[str, str]:
     outputs = {value: name for name, value in graph.outputs.items()}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        if node.op == "_cached_attention" and _keeps_its_capacity(node):
+        if node.op == "_cached_attention" and keeps_its_capacity(node):
             pairs = list(zip(node.outputs[1:], map(node.input, ("past_key", "past_value"))))
             if all(present in outputs and past in inputs for present, past in pairs):
                 found |= {outputs[present]: inputs[past] for present, past in pairs}
@@ -79,10 +80,20 @@ def _attention(
     return e.op("com.microsoft.MultiHeadAttention", *operands, num_heads=heads, scale=scale, unidirectional=int(causal))
 
 
-def _cached_attention(
+def _cached_attention(e: Emitter, query: Value, last_positions: Value, capacity: Dim, **others: Any) -> list[str]:
+    # The kernel's cache is as long as the past or the total, whichever is more. Its work follows the total.
+    total = e.cast([capacity], "int32")
+    if "past_key" in others and others["past_key"].shape[2] == capacity:
+        filled = e.op("Add", e.op("ReduceMax", last_positions), e.filled([1], 1, "int32"))
+        total = e.op("Min", total, e.op("Max", filled, e.cast([query.shape[1]], "int32")))
+    return group_query_attention(e, query, last_positions, total, capacity=capacity, **others)
+
+
+def group_query_attention(
     e: Emitter,
     query: Value,
-    last_positions: Value,
+    lengths: Value | str,
+    total: str,
     heads: int,
     key_heads: int,
     scale: float,
@@ -98,17 +109,11 @@ def _cached_attention(
     mask: Value | None = None,
     interleaved: bool = False,
 ) -> list[str]:
-    length = query.shape[1]
-    # The kernel's cache is as long as the past or the total, whichever is more. Its work follows the total.
-    total = e.cast([capacity], "int32")
-    if past_key is not None and past_key.shape[2] == capacity:
-        filled = e.op("Add", e.op("ReduceMax", last_positions), e.filled([1], 1, "int32"))
-        total = e.op("Min", total, e.op("Max", filled, e.cast([length], "int32")))
     return e.op_with_outputs(
         "com.microsoft.GroupQueryAttention",
         3,
-        *(query, key, value, past_key, past_value, last_positions, total, cos, sin, None),
-        _whole_rows(e, mask, length, capacity),
+        *(query, key, value, past_key, past_value, lengths, total, cos, sin, None),
+        _whole_rows(e, mask, query.shape[1], capacity),
         num_heads=heads,
         kv_num_heads=key_heads,
         scale=scale,

@@ -14,6 +14,7 @@ from ..dead_code import without_dead_nodes
 from .defaults import Choice, default_choices
 from .graph_writer import GraphWriter
 from .integers import INT8_ACTIVATIONS, IntegerWeights, to_integers
+from .packing import packed_matmul
 from .weighted import Kind, Weighted, weighted
 
 LOW_PRECISIONS = ("bfloat16", "int8", "int4")
@@ -98,7 +99,11 @@ class _Reducer(GraphWriter):
             return b.matmul(x(), self.dequantized(*map(transpose_of, found)))
 
         limits_pairs = data_type == "int8" and self._rounds_whole_rows and self._target.limits_pairs()
-        y = self._with_integers("_matmul_dynamic", (rows, data_type, limits_pairs, rotation), by_kernel, dequantizing)
+        form = rows, data_type, limits_pairs, rotation
+        if self._target.packs_weights:
+            y = (found := self._integers(form)) and packed_matmul(b, x(), found)
+        else:
+            y = self._with_integers("_matmul_dynamic", form, by_kernel, dequantizing)
         if y is None:
             return None
         if node.options.get("alpha", 1) != 1:

@@ -19,6 +19,8 @@ _KEEPING_TYPES = ("cast", "dequantize_linear", "gather", "gather_elements", "gat
 
 def widen_float16(graph: Graph, target: Target) -> Graph:
     def widens(node: Node) -> bool:
+        if node.op == "_cached_attention" and node.op in target.kernels and target.kernels[node.op].covers(node):
+            return False  # Its cache could not stay in place between casts.
         return node.origin.imported and node.op not in _KEEPING_TYPES and node.data_type == "float16"
 
     product = target.kernels.get("matmul")

@@ -1,0 +1,34 @@
+"""Integer weights in the blocks that `_matmul_packed` takes."""
+
+import math
+
+import numpy as np
+
+from ....ir.data_types import Array
+from ....ir.graph import Value
+from ....ir.weights import Derived
+from ....ops import Builder, MLOperand
+from .integers import IntegerWeights
+
+_LEAST_BLOCK, _LARGEST_BLOCK = 32, 128
+
+
+def packed_matmul(b: Builder, x: MLOperand, weights: IntegerWeights, accuracy_level: int = 0) -> MLOperand | None:
+    """None if the rows do not fill whole blocks."""
+    rows, scales = weights
+    (columns, depth), bits = rows.shape, 4 if rows.data_type == "int4" else 8
+    block = depth // scales.shape[1] if bits == 4 else math.gcd(depth, _LARGEST_BLOCK)
+    if block < _LEAST_BLOCK:
+        return None
+    shape = (columns, depth // block)
+    if bits == 4:
+        packed = Derived(_two_to_a_byte, "unsigned, two to a byte", [rows], (*shape, block // 2), "uint8")
+    else:
+        packed = Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [rows], (*shape, block), "uint8")
+        scales = Derived(lambda array: array.repeat(shape[1], 1), "for each block", [scales], shape, "float32")
+    return b._matmul_packed(x, b.operand(Value.of(packed)), b.operand(Value.of(scales)), bits, accuracy_level)
+
+
+def _two_to_a_byte(steps: Array) -> Array:
+    unsigned = (steps + np.int8(8)).view(np.uint8)
+    return unsigned[:, 0::2] | unsigned[:, 1::2] << 4
