@@ -8,13 +8,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-ONNX_RUNTIMES = ("onnxruntime", "onnxruntime-directml", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-qnn")
+ONNX_RUNTIMES = (
+    "onnxruntime",
+    "onnxruntime-directml",
+    "onnxruntime-gpu",
+    "onnxruntime-openvino",
+    "onnxruntime-qnn",
+    "onnxruntime-windowsml",
+)
 _PACKAGES = (
     "webnn-native",
     "numpy",
     "onnx",
     *ONNX_RUNTIMES,
     "onnxruntime-ep-webgpu",
+    "windowsml",
     "ai-edge-litert",
     "coremltools",
     "coreai-core",

@@ -15,6 +15,9 @@ from .lazy_list import LazyList
 
 Policy: TypeAlias = Literal["named", "auto", "fastest"]
 
+# For the backend that "auto" starts with on a GPU. Beside DirectML, ONNX Runtime has the providers of Windows ML.
+_RIVALS = {"directml": ("onnxruntime", "tflite"), "onnxruntime": ("tflite",)}
+
 
 class Candidates(NamedTuple):
     policy: Policy
@@ -24,13 +27,15 @@ class Candidates(NamedTuple):
     device_is_demanded: bool
     missing_device: str | None  # Why it is on the CPU, if another device was asked for.
     fallback: bool = True  # Whether a part may run elsewhere than was asked for.
+    rivals: Sequence[Sequence[Backend]] = ()  # Other ways to the same GPU, which "auto" times on a shape that repeats.
 
     @property
     def first(self) -> Backend:
         return self.chains[0][0]
 
     def with_each(self, change: Callable[[Backend], Backend]) -> "Candidates":
-        return self._replace(chains=LazyList(LazyList(map(change, chain)) for chain in self.chains))
+        chains, rivals = (LazyList(LazyList(map(change, c)) for c in kind) for kind in (self.chains, self.rivals))
+        return self._replace(chains=chains, rivals=rivals)
 
     def taking_dynamic_dimensions(self) -> Sequence[Sequence[Backend]]:
         """Without fallbacks, since a piece of a graph may lack the input that tells a dimension's size."""
@@ -43,6 +48,15 @@ class Candidates(NamedTuple):
 
     def proven_on_the_cpu(self) -> Sequence[Backend] | None:
         return next((chain for chain in self.chains if chain[0].device == "cpu" and chain[0].proven), None)
+
+    def cpu_to_beat(self) -> Backend | None:
+        """What a GPU has to be faster than, at the same precision, if "auto" chose it and it is a real one."""
+        first = self.first
+        if self.policy != "auto" or self.device_is_demanded or first.device != "gpu" or first.is_software:
+            return None
+        if (chain := self.proven_on_the_cpu()) is None or first.precision in ("exact", "float16"):
+            return chain[0] if chain else None
+        return type(chain[0])("cpu", replace(chain[0].settings, precision=first.precision))
 
 
 def find_candidates(
@@ -97,7 +111,17 @@ def find_candidates(
         LazyList(itertools.chain([first], others_than(first) if fallback else ()))
         for first in itertools.chain(found, spares)
     )
-    return Candidates(policy, LazyList(chains), device is not None or bool(settings.options), missing_device, fallback)
+
+    def rivals() -> Iterator[Sequence[Backend]]:
+        first = found[0]
+        if not is_plain_auto or first.device != "gpu" or first.is_software:
+            return
+        for kind in map(built_in, _RIVALS.get(first.name, ())):
+            if not kind.missing("gpu", settings):
+                yield LazyList(itertools.chain([kind("gpu", settings)], behind if fallback else ()))
+
+    is_demanded = device is not None or bool(settings.options)
+    return Candidates(policy, LazyList(chains), is_demanded, missing_device, fallback, LazyList(rivals()))
 
 
 def _auto_names(device: str, explains: bool) -> Iterator[str]:

@@ -16,8 +16,6 @@ from .background import in_background
 from .select import Autotuner, Feeds, Warn, trial_of
 from .timing import rank
 
-CLEARLY_SLOWER = 1.3
-
 _RUNS_BEFORE_COMPILING, _RUNS_BEFORE_WAITING = 2, 16
 _MOST_SHAPES_COUNTED, _MOST_AWAITING = 4096, 4
 _TIMING_SECONDS = 0.25  # Brief, since a user's run waits for it.
@@ -32,26 +30,37 @@ class Alternative(NamedTuple):
     is_for_each_shape: bool  # If not, one executable serves all, and shapes of about one size share a verdict.
     # It takes over if its time is under this many times that of the present one. None means without being timed.
     allowance: float | None
+    is_expected: bool = False  # Whether the user is waiting for it, and so is told if it does not come.
 
 
 class Takeover:
-    """`present` serves a shape until the alternative has been compiled, found right, and found fast enough for it."""
+    """What serves a shape stays until the alternative has been compiled, found right, and found fast enough for it."""
 
-    def __init__(self, graph: Graph, present: Program, alternative: Alternative, warn: Warn) -> None:
-        self._graph, self._present, self._alternative, self._warn = graph, present, alternative, warn
-        waiting = f"{alternative.backend} is built for a shape once it comes again"
-        self.meanwhile = present.noting(waiting) if alternative.is_for_each_shape else present
+    def __init__(self, graph: Graph, alternative: Alternative, warn: Warn) -> None:
+        self._graph, self._alternative, self._warn = graph, alternative, warn
+        self._serial = object()  # Keeps its keys apart from those of another takeover.
+        self._waiting: tuple[Program, Program] | None = None
         self._visits: LRUCache[Hashable, int] = LRUCache(_MOST_SHAPES_COUNTED)
         # Under way, or done and awaiting their shape.
         self._compiling: LRUCache[Hashable, Future[Program]] = LRUCache(_MOST_AWAITING)
         self._lock = threading.Lock()
 
+    def meanwhile(self, present: Program) -> Program:
+        if not self._alternative.is_expected:
+            return present
+        if self._waiting is None or self._waiting[0] is not present:
+            self._waiting = (
+                present,
+                present.noting(f"{self._alternative.backend} is built for a shape once it comes again"),
+            )
+        return self._waiting[1]
+
     def key(self, sizes: Mapping[str, int]) -> Hashable:
         """Equal for the sizes that share a verdict."""
         is_exact = self._alternative.is_for_each_shape
-        return "verdict", *(size if is_exact else size.bit_length() for _, size in sorted(sizes.items()))
+        return self._serial, *(size if is_exact else size.bit_length() for _, size in sorted(sizes.items()))
 
-    def verdict(self, sizes: Mapping[str, int], example: Callable[[], Feeds]) -> Program | None:
+    def verdict(self, present: Program, sizes: Mapping[str, int], example: Callable[[], Feeds]) -> Program | None:
         """What serves these sizes from now on, or None if that is not known yet."""
         key, alternative, waits = self.key(sizes), self._alternative, is_warming_up.get()
         job_key = key if alternative.is_for_each_shape else None
@@ -70,7 +79,7 @@ class Takeover:
             job = self._compiling[job_key]
             if not (waits or (job.done() and visits >= _RUNS_BEFORE_COMPILING)):
                 return None
-            verdict = self._judged(job, example())
+            verdict = self._judged(present, job, example())
             if alternative.is_for_each_shape or not sizes:  # Otherwise it may yet win at other sizes.
                 del self._compiling[job_key]
             del self._visits[key]
@@ -78,16 +87,16 @@ class Takeover:
         finally:
             self._lock.release()
 
-    def _judged(self, job: Future[Program], inputs: Feeds) -> Program | None:
+    def _judged(self, present: Program, job: Future[Program], inputs: Feeds) -> Program | None:
         graph, alternative, name = self._graph, self._alternative, str(self._alternative.backend)
         tuner = Autotuner(
-            {"": lambda: trial_of(graph, self._present, inputs), name: lambda: trial_of(graph, job.result(), inputs)}
+            {"": lambda: trial_of(graph, present, inputs), name: lambda: trial_of(graph, job.result(), inputs)}
         )
-        staying = self._present._replace(held_bytes=0)
+        staying = present._replace(held_bytes=0)  # It is counted where it was first kept.
         if "" in tuner.left_out:  # The user's run is about to meet the same error.
             return None
         if name in tuner.left_out:
-            if alternative.is_for_each_shape:
+            if alternative.is_expected:
                 self._warn(f"not using {name}, because it {tuner.left_out[name]}")
             return staying.noting(f"{name} {tuner.left_out[name]}")
         program = job.result() if alternative.is_for_each_shape else job.result()._replace(held_bytes=0)

@@ -2,10 +2,12 @@
 
 import argparse
 import platform
+import sys
 from dataclasses import asdict
 
 from ..backends.base import DEVICES
 from ..backends.gpu import has_nvidia_driver
+from ..backends.onnxruntime import windows_ml
 from ..backends.onnxruntime.providers import why_not_cuda
 from ..backends.onnxruntime.vendors import CUDA_PACKAGE, INSTALL_CUDA, QNN, traits_of
 from ..backends.registry import all_backends, describe_backend, missing_devices
@@ -20,9 +22,16 @@ _QNN = "onnxruntime-qnn"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, "--json", "FILE", "save what is shown")
+    parser.add_argument(
+        "--download-providers",
+        action="store_true",
+        help="let Windows install its NPU and GPU providers for this machine",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.download_providers:
+        windows_ml.download_providers()
     machine, backends = describe_machine(), all_backends()
     missing = {name: missing_devices(backend) for name, backend in backends.items()}
     default = create_context()._candidates.first
@@ -31,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         for name, backend in backends.items()
         if name in ("coreai", "coreml") and not backend.proven
     ]
-    notes += _clashes(machine["packages"]) + _providers_to_install(machine["packages"])
+    notes += _clashes(machine["packages"]) + _providers_to_install(machine["packages"]) + _windows_ml()
     rows = []
     for name, reasons in missing.items():
         devices: dict[str, list[str]] = {}
@@ -68,13 +77,20 @@ def _clashes(packages: dict[str, str]) -> list[str]:
 
 def _providers_to_install(packages: dict[str, str]) -> list[str]:
     notes = []
-    if has_nvidia_driver() and "onnxruntime-directml" not in packages:
+    if has_nvidia_driver() and packages.keys().isdisjoint({"onnxruntime-directml", "onnxruntime-windowsml"}):
         if "onnxruntime-gpu" not in packages:
             notes.append(f"This machine has NVIDIA's driver. To use CUDA:\n  {INSTALL_CUDA}")
         elif reason := why_not_cuda():
             notes.append(f"CUDA is not used: {reason}")
     if _QNN in packages:
         notes.append('For the NPU, pass device="npu", backend_options={"provider": "QNN"}.')
-    elif "qualcomm" in platform.processor().lower():
+    elif "qualcomm" in platform.processor().lower() and "windowsml" not in packages:
         notes.append(f"To use Qualcomm's NPU:\n  {traits_of(QNN).install}")
     return notes
+
+
+def _windows_ml() -> list[str]:
+    catalog = windows_ml.catalog()
+    if not catalog.has_package and sys.platform != "win32":
+        return []
+    return [f"Windows ML: {printable(str(found))}" for found in catalog.providers or [catalog.problem]]

@@ -6,14 +6,14 @@ A general executable serves all sizes, where a backend takes dynamic dimensions.
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..autotune.candidates import Candidates
 from ..autotune.inputs import larger_batch, made_up_inputs, smaller_inputs
+from ..autotune.lazy_list import LazyList
 from ..autotune.select import CheckedOnce, Feeds, fastest
-from ..autotune.takeover import CLEARLY_SLOWER, Alternative, Takeover
-from ..autotune.timing import LEAST_LEAD
+from ..autotune.takeover import Takeover
 from ..backends.base import Backend
 from ..cache.folders import building_for
 from ..errors import FallbackWarning, NotSupportedError, OperationError
@@ -28,6 +28,7 @@ from ..runtime.executable import Buffers, DeviceLost, Executable
 from ..runtime.program import Program
 from ..signature import Signature
 from ..warner import Warner
+from .alternatives import alternatives
 from .empty import for_sizes, never_empty
 from .lowered import describe_refusals
 from .program import compile_graph
@@ -60,7 +61,7 @@ class CompiledGraph(Executable):
         self._model = next(names, None)
         self._general: Program | None = None  # Serves every shape, or the only one.
         self._never_empty: set[dims.Dim] = set()  # The sizes that it cannot take to be 0.
-        self._takeover: Takeover | None = None
+        self._takeovers: Sequence[Takeover] = ()  # Each is tried against the winner of those before it.
         self._by_shape: ShapeCache[Program] = ShapeCache()
         self._recent: tuple[Mapping[str, int] | None, Any] = None, None  # Sizes, and the program that they settled on.
         self._sites: Mapping[Origin, Site] | None = None  # Those of the last run.
@@ -111,10 +112,11 @@ class CompiledGraph(Executable):
     def program(self, sizes: Mapping[str, int], feeds: Feeds | None = None) -> Program:
         """The one for these sizes. `feeds` are the inputs of the run, if they are on the host."""
         recent_sizes, program = self._recent
+        is_settled = True
         if recent_sizes != sizes:
             with building_for(self._model):
-                program = self._find(sizes, feeds)
-        if self._takeover is None or program is not self._takeover.meanwhile:
+                program, is_settled = self._find(sizes, feeds)
+        if is_settled:
             self._recent = sizes, program
         if program.sites is not self._sites:
             self._report(program)
@@ -125,7 +127,8 @@ class CompiledGraph(Executable):
         live = {node.origin for node in self.source.graph.nodes}
         return [(origin, self._site(origin) if origin in live else Site(Kind.UNUSED)) for origin in self.source.origins]
 
-    def _find(self, sizes: Mapping[str, int], feeds: Feeds | None) -> Program:
+    def _find(self, sizes: Mapping[str, int], feeds: Feeds | None) -> tuple[Program, bool]:
+        """And whether that is the last word on these sizes."""
         graph = self.source.graph
         if self._awaits_inputs:
             with self._lock:
@@ -134,16 +137,19 @@ class CompiledGraph(Executable):
                     self._compile_general(sizes, feeds)
                     self._awaits_inputs = not all(sizes.values())
         if self._general is None or not all(dims.evaluate(dim, sizes) for dim in self._never_empty):
-            return self._by_shape.get(
+            program = self._by_shape.get(
                 lambda: tuple(sorted(sizes.items())),
                 lambda: for_sizes(graph, sizes, lambda fixed: self._choose(fixed, {}, None)[1]),
             )
-        if (takeover := self._takeover) is None:
-            return self._general
-        if (found := self._by_shape.find(key := takeover.key(sizes))) is None:
-            verdict = takeover.verdict(sizes, lambda: feeds or made_up_inputs(graph, sizes))
-            found = verdict and self._by_shape.keep(key, verdict)
-        return found or takeover.meanwhile
+            return program, True
+        program = self._general
+        for takeover in self._takeovers:
+            if (found := self._by_shape.find(key := takeover.key(sizes))) is None:
+                if (found := takeover.verdict(program, sizes, lambda: feeds or made_up_inputs(graph, sizes))) is None:
+                    return takeover.meanwhile(program), False
+                self._by_shape.keep(key, found)
+            program = found
+        return program, True
 
     def _compile_general(self, sizes: Mapping[str, int], feeds: Feeds | None) -> None:
         graph = self.source.graph
@@ -157,8 +163,8 @@ class CompiledGraph(Executable):
                 raise
             self._why_not_general = f"with dynamic dimensions, {error}"
         else:
-            alternative = self._alternative_to(backend)
-            self._takeover = alternative and Takeover(graph, general, alternative, self._warn_of_fallback)
+            takeover = functools.partial(Takeover, graph, warn=self._warn_of_fallback)
+            self._takeovers = LazyList(map(takeover, alternatives(graph, self._candidates, backend)))
             self._never_empty, self._general, self._recent = never_empty(graph, backend), general, (None, None)
 
     def _choose(self, graph: Graph, sizes: Mapping[str, int], feeds: Feeds | None) -> tuple[Backend, Program]:
@@ -187,26 +193,6 @@ class CompiledGraph(Executable):
             checked = CheckedOnce(graph, program, str(chain[0]), lambda: compile(on_cpu), self._warn_of_fallback)
             program = program._replace(executable=checked)
         return chain[0], program
-
-    def _alternative_to(self, serving: Backend) -> Alternative | None:
-        graph, candidates = self.source.graph, self._candidates
-        chain = candidates.chains[0]
-        first = chain[0]
-
-        def for_each_shape(sizes: Mapping[str, int]) -> Program:
-            return for_sizes(graph, sizes, lambda fixed: compile_graph(fixed, chain))
-
-        if self._is_dynamic and self._autotunes:  # The best accelerator, if the autotuner could not include it.
-            is_untried = first.device != "cpu" and not first.takes_dynamic_dimensions
-            return Alternative(first, for_each_shape, True, 1 - LEAST_LEAD) if is_untried else None
-        is_exempt = first.is_software or candidates.device_is_demanded or candidates.policy != "auto"
-        if self._is_dynamic and serving is not first:
-            return Alternative(
-                first, for_each_shape, True, None if is_exempt or first.device != "gpu" else CLEARLY_SLOWER
-            )
-        if serving.device != "gpu" or is_exempt or (on_cpu := candidates.proven_on_the_cpu()) is None:
-            return None
-        return Alternative(on_cpu[0], lambda _: compile_graph(graph, on_cpu[:1]), False, 1 / CLEARLY_SLOWER)
 
     def _after_overflow(self, error: OverflowError, program: Program, sizes: Mapping[str, int]) -> Executable:
         """Inputs are checked before anything runs, so the first try has changed nothing.

@@ -49,10 +49,13 @@ class Engines:
         except (NotSupportedError, ValidationError) as error:
             self._why_untranslated = str(error)
         # A step stays on the device that was found for it, even where the CPU would need fewer builds.
-        candidates = candidates._replace(device_is_demanded=True).with_each(lambda backend: backend.for_token_steps())
+        cpu = candidates.cpu_to_beat()
+        candidates = candidates._replace(device_is_demanded=True, rivals=()).with_each(lambda b: b.for_token_steps())
         self._candidates = {str(candidates.first): candidates}
-        if candidates.policy == "fastest":
-            chains = sorted(candidates.chains, key=lambda chain: by_trust(chain[0]))
+        if candidates.policy == "fastest" or cpu:
+            chains = sorted(
+                [[cpu], candidates.chains[0]] if cpu else candidates.chains, key=lambda chain: by_trust(chain[0])
+            )
             self._candidates = {str(c[0]): candidates._replace(policy="named", chains=[c]) for c in chains}
         self._threads = candidates.first.settings.threads
 

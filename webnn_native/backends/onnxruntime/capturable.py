@@ -3,14 +3,20 @@
 WebGPU records its shaders but not its copies, so a replay would leave an earlier run's data wherever a kernel copies.
 """
 
+import functools
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
+from typing import TypeVar
 
+from ...errors import OperationError
 from ...formats.onnx.emitter import ELEMENT_TYPES
+from ...ir.data_types import Array
 from ...ir.graph import Graph
+from ...runtime.executable import Buffers, Executable
 from .session import Prepared
 from .vendors import WEBGPU
 
+_Result = TypeVar("_Result")
 _LEAST_NODES = 8  # Below this, launching the kernels costs less than the copies into fixed buffers.
 _COPYING = ("scatter_elements", "scatter_nd")  # Their input, before they change it.
 _EXPANDED = [ELEMENT_TYPES[name] for name in ("float16", "float32", "int32", "uint32")]
@@ -19,6 +25,28 @@ _EXPANDED = [ELEMENT_TYPES[name] for name in ("float16", "float32", "int32", "ui
 def can_be_captured(graph: Graph, provider: str) -> bool:
     copies = provider == WEBGPU and any(node.op in _COPYING for node in graph.nodes)
     return len(graph.nodes) >= _LEAST_NODES and not copies
+
+
+class CapturingIfAble(Executable):
+    """Some kernels tell only when they run that they cannot be captured. A plain session then takes over."""
+
+    def __init__(self, capturing: Executable, plain: Callable[[], Executable]) -> None:
+        self._serving, self._plain = capturing, functools.cache(plain)
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        return self._on_either(lambda executable: executable.run(inputs))
+
+    def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
+        self._on_either(lambda executable: executable.dispatch(inputs, outputs))
+
+    def _on_either(self, call: Callable[[Executable], _Result]) -> _Result:
+        try:
+            return call(self._serving)
+        except OperationError as error:
+            if "graph capture" not in str(error).lower():
+                raise
+        self._serving = self._plain()
+        return call(self._serving)
 
 
 def is_only_thread() -> bool:

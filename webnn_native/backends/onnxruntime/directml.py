@@ -17,8 +17,7 @@ from ..gpu import ALLOW_SOFTWARE, names_software, software_allowed
 from .providers import Provider
 from .session import import_runtime
 from .vendors import DIRECTML
-
-_INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu; pip install --force-reinstall onnxruntime-directml"
+from .windows_ml import INSTALL
 
 
 class Adapter(NamedTuple):
@@ -54,9 +53,9 @@ class DirectMLBackend(Backend):
         try:
             runtime = import_runtime()
         except ImportError as error:
-            return f"{error}; install it with: pip install onnxruntime-directml"
+            return f'{error}; install it with: pip install "webnn-native[windowsml]"'
         if DIRECTML not in runtime.get_available_providers():
-            return f"the installed ONNX Runtime has no DirectML; replace it with: {_INSTALL}"
+            return f"the installed ONNX Runtime has no DirectML; replace it with: {INSTALL}"
         if not hasattr(runtime, "get_ep_devices"):
             return f"onnxruntime-directml {runtime.__version__} is too old; run: pip install -U onnxruntime-directml"
         if device != "gpu":

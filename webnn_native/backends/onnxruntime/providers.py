@@ -1,7 +1,9 @@
 """Finding an execution provider, and compiling for it."""
 
 import functools
+import importlib.util
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from ...runtime.executable import DeviceLost, Executable
 from ..access import Access
 from ..base import Settings, probe_graph
 from ..gpu import has_nvidia_driver, why_no_gpu
-from . import optimizers, vendors
+from . import optimizers, vendors, windows_ml
 from .memory import ProviderMemory
 from .plug_ins import plug_in, plug_in_package, plugged_devices
 from .session import Prepared, Session, import_runtime, is_old_release, prepare
@@ -50,7 +52,7 @@ class Provider:
 
     def compile(self, graph: Graph, settings: Settings) -> Executable:
         from ...formats.onnx.transformer import in_place_outputs
-        from .capturable import can_be_captured, for_capture, is_only_thread
+        from .capturable import CapturingIfAble, can_be_captured, for_capture, is_only_thread
         from .fed_sizes import FedSizes, with_counts_as_inputs
         from .gpu_attention import LOWERINGS
         from .provider_session import ProviderSession
@@ -76,7 +78,7 @@ class Provider:
 
         if self._captures and can_be_captured(graph, self.name):
             try:
-                return compiled({str(self.traits.capture_option): "1"})
+                return CapturingIfAble(compiled({str(self.traits.capture_option): "1"}), lambda: compiled({}))
             except DeviceLost:
                 raise
             except OperationError:  # It refuses a graph in which a kernel reads on the host what another has computed.
@@ -146,23 +148,50 @@ def find_provider(device: str, settings: Settings) -> Provider:
     name, library, options = _checked(settings.options)
     if name or library:
         return _named(name and full_name(name), library, options, device, settings)
-    if device == "npu":
-        raise NotSupportedError(
-            'an NPU needs its vendor\'s provider: name it in backend_options, as "provider". '
-            f'Qualcomm\'s is "QNN", from: {traits_of(QNN).install}'
-        )
     if device == "cpu":
         if options:
             raise NotSupportedError("the CPU provider takes no provider_options")
         return Provider(CPU, {})
-    if options or not has_nvidia_driver():
+    if device == "gpu" and options:
         return _named(WEBGPU, None, options, device, settings)
-    if not (against_cuda := why_not_cuda()):
-        return _named(CUDA, None, {}, device, settings)
+    against = {}
+    if device == "gpu" and has_nvidia_driver():
+        if not (reason := why_not_cuda()):
+            return _named(CUDA, None, {}, device, settings)
+        against["CUDA"] = reason
+    try:
+        return _managed_by_windows(device, options, settings)
+    except NotSupportedError as error:
+        if windows_ml.catalog().has_package or sys.platform == "win32":
+            against["Windows ML"] = str(error)
+    others = "".join(f". For {name}, {reason}" for name, reason in against.items())
+    if device == "npu":
+        raise NotSupportedError(
+            'an NPU needs its vendor\'s provider: name it in backend_options, as "provider". '
+            f'Qualcomm\'s is "QNN", from: {traits_of(QNN).install}{others}'
+        )
     try:
         return _named(WEBGPU, None, {}, device, settings)
     except NotSupportedError as error:
-        raise NotSupportedError(f"for WebGPU, {error}. For CUDA, {against_cuda}") from error
+        raise NotSupportedError(f"for WebGPU, {error}{others}" if others else str(error)) from error
+
+
+def _managed_by_windows(device: str, options: Mapping[Any, Any], settings: Settings) -> Provider:
+    """The first that has the device and passes its trial."""
+    catalog, reasons = windows_ml.catalog(), []
+    for found in catalog.providers:
+        if found.problem or not found.is_certified or device not in found.devices:
+            reasons.append(str(found))
+            continue
+        choosing = {"backend_type": "gpu"} if (found.name, device) == (QNN, "gpu") else {}
+        try:
+            provider = _named(found.name, found.library, {**choosing, **options}, device, settings)
+            if not (reason := provider.why_it_fails(settings)):
+                return provider
+        except NotSupportedError as error:
+            reason = str(error)
+        reasons.append(reason)
+    raise NotSupportedError(catalog.problem or "; ".join(reasons))
 
 
 @functools.cache
@@ -200,10 +229,14 @@ def _offered(name: str | None, library: Path | None) -> tuple[str, list[Any]]:
     traits = traits_of(name or "")
     if traits.memory == "cuda":
         vendors.load_cuda_libraries()
+    managed = windows_ml.catalog().providers if library is None and name not in (WEBGPU, CUDA, CPU) else ()
     offered = plugged_devices() if library is None else plug_in(library, name)
     names = [full_name(found.ep_name) for found in offered]
     if library is None:
         names += map(full_name, import_runtime().get_available_providers())
+    unusable = next((found for found in managed if found.name == name and name not in names), None)
+    if unusable and not (traits.package and importlib.util.find_spec(traits.package)):
+        raise NotSupportedError(f"in Windows ML, {unusable}")
     if library is None and name and name not in names and traits.package:
         if name == WEBGPU and (reason := why_no_gpu()):
             raise NotSupportedError(reason)

@@ -13,8 +13,8 @@ from ..base import DEVICES, Settings
 from .session import import_runtime
 
 SUFFIX = "ExecutionProvider"
-CPU, CUDA, DIRECTML, OPENVINO, QNN, TENSORRT, WEBGPU = (
-    name + SUFFIX for name in ("CPU", "CUDA", "Dml", "OpenVINO", "QNN", "Tensorrt", "WebGpu")
+CPU, CUDA, DIRECTML, OPENVINO, QNN, TENSORRT, VITIS_AI, WEBGPU = (
+    name + SUFFIX for name in ("CPU", "CUDA", "Dml", "OpenVINO", "QNN", "Tensorrt", "VitisAI", "WebGpu")
 )
 CUDA_PACKAGE = '"onnxruntime-gpu[cuda,cudnn]"'  # The extras bring NVIDIA's libraries.
 INSTALL_CUDA = f"pip uninstall -y onnxruntime; pip install {CUDA_PACKAGE}"
@@ -103,6 +103,8 @@ def completed_options(
             defaults["use_tf32"] = "0"  # TF32 has the 10 bits of precision that float16 has.
     elif provider == OPENVINO:
         defaults = _openvino_options(device, settings, is_plugged)
+    elif provider == VITIS_AI and settings.precision == "exact":
+        raise NotSupportedError("Vitis AI's NPU has no float32")
     elif provider == QNN:
         defaults["offload_graph_io_quantization"] = "0"  # By default that is left to the CPU, which is forbidden.
         defaults["enable_htp_fp16_precision"] = str(int(device == "npu" and settings.precision != "exact"))

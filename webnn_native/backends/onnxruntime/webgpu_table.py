@@ -87,7 +87,9 @@ def webgpu_target(
     """The first two say what the device does right."""
 
     def attends(node: Node) -> bool:
-        length = node.inputs[0].shape[1]
+        (_, length, width), heads = node.inputs[0].shape, node.options["heads"]
+        if dims.number(width) % (4 * heads) or width != node.outputs[0].shape[2]:
+            return False  # Its kernel for those is no faster than the parts, and cannot be captured.
         is_short = isinstance(length, int) and length <= MOST_QUERIES_WITHOUT_TILES
         return transformer.is_multi_head_attention(node) and (is_short or attends_in_tiles())
 
@@ -136,5 +138,5 @@ def webgpu_target(
         fusions=TRANSFORMER_FUSIONS,
         cancels_movement=True,
         packs_weights=True,
-        halved=mixed.LEADING | mixed.NORMS | mixed.FOLLOWING if halves else frozenset(),
+        halved=mixed.LEADING | mixed.NORMS | mixed.FOLLOWING if has_float16 else frozenset(),
     )
