@@ -98,9 +98,10 @@ def test_a_bug_in_a_background_build_surfaces(load):
 
 @pytest.mark.parametrize("takes_names", [False, True])
 @pytest.mark.parametrize(
-    ("slowdown", "is_software", "device"), [(1.1, False, "gpu"), (3, False, "cpu"), (3, True, "gpu")]
+    ("slowdown", "is_software", "device"),
+    [(0.9, False, "gpu"), (1.1, False, "cpu"), (3, False, "cpu"), (3, True, "gpu")],
 )
-def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_names, slowdown, is_software, device):
+def test_a_gpu_is_kept_unless_it_is_slower(load, monkeypatch, takes_names, slowdown, is_software, device):
     def rank(runs, default, most_seconds):
         on_gpu = default if takes_names else "onnxruntime on the GPU"
         return Ranking(default, {name: slowdown if name == on_gpu else 1 for name in runs}, True)
@@ -111,6 +112,39 @@ def test_a_gpu_is_kept_unless_it_is_clearly_slower(load, monkeypatch, takes_name
     model, device_for = load(accelerator)
     model.warmup({"x": noise(1, 4)})
     assert device_for(1) == device
+
+
+def _chain_of_adds(context):
+    b = webnn.MLGraphBuilder(context)
+    y = b.input("x", ["rows", 4])
+    for number in range(5):
+        y = b.relu(y + number)
+    return b.build({"y": y})
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winner"),
+    [((3, 2, 1), "rival"), ((2, 3, 1), "rival"), ((3, 1, 2), "first"), ((1, 3, 2), "onnxruntime")],
+)
+def test_the_fastest_of_the_cpu_and_two_ways_to_the_gpu_ends_up_serving(monkeypatch, seconds, winner):
+    first, rival, context = Accelerator("gpu", takes_names=True), Accelerator("gpu"), needs("onnxruntime")
+    first.name, rival.name = "first", "rival"
+    times = dict(zip(("onnxruntime", "first", "rival"), seconds))
+    serving = ["first"]
+
+    def rank(runs, default, most_seconds):
+        found = {name: times[name.partition(" ")[0] or serving[0]] for name in runs}
+        serving[0] = min(found, key=found.get).partition(" ")[0] or serving[0]
+        return Ranking(default, found, True)
+
+    monkeypatch.setattr(takeover, "rank", rank)
+    context._candidates = Candidates("auto", [[first], context._candidates.chains[0]], False, None, rivals=[[rival]])
+    graph, x = _chain_of_adds(context), np.abs(noise(2, 4))
+    for _ in range(8):
+        np.testing.assert_allclose(context.compute(graph, {"x": x})["y"], x + 10, rtol=1e-6)
+        builds_end()
+    assert {record.backend for record in graph.placement} - {None} == {winner}
+    assert rival.built == [(2, 4)]
 
 
 def test_a_process_exits_during_a_background_build():

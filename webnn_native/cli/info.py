@@ -18,6 +18,7 @@ from ..tools.reports import save_json
 from . import options
 
 _QNN = "onnxruntime-qnn"
+_WITH_EXTRAS = {"onnxruntime-gpu": CUDA_PACKAGE, "onnxruntime-windowsml": windows_ml.PACKAGE}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +68,7 @@ def _clashes(packages: dict[str, str]) -> list[str]:
         installed.remove(_QNN)
     if len(installed) < 2:
         return []
-    wanted = CUDA_PACKAGE if installed[-1] == "onnxruntime-gpu" else installed[-1]
+    wanted = _WITH_EXTRAS.get(installed[-1], installed[-1])
     # Removing either one takes the other's files along, so both go. The one that reaches a device comes back.
     return [
         f"{' and '.join(installed)} are both installed, and overwrite one another's files. To repair that:\n"

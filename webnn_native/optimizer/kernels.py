@@ -29,8 +29,8 @@ def has_precision(backend: Backend, precision: str) -> bool:
     if backend.target is None or precision == "exact":
         return True
     if precision == "float16":
-        return backend.device in backend.float16_devices
-    compresses = precision in ("int8", "int4") and backend.target.compresses_weights
+        return backend.device in backend.float16_devices or bool(backend.target.halved)
+    compresses = precision in ("int8", "int4") and (backend.target.compresses_weights or backend.target.packs_weights)
     return compresses or _KERNELS[precision] in backend.target.kernels
 
 
@@ -46,6 +46,8 @@ def has_kernel(backend: Backend, operator: Operator, precision: str) -> bool:
     """Without one, the weights would be dequantised at each run, and the error would buy nothing."""
     target, name = backend.target, family(precision)
     if name != precision and not _overflows(backend, name):
+        return False
+    if operator.kind is Kind.TABLE and name in ("int8", "int4") and target and target.packs_weights:
         return False
     if operator.kind is Kind.CONVOLUTION and name == "int8" and target and not target.compresses_weights:
         return "_conv2d_dynamic" in target.kernels

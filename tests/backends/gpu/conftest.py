@@ -1,4 +1,6 @@
+import collections
 import ctypes
+import functools
 import importlib.util
 import sys
 
@@ -7,6 +9,8 @@ import pytest
 import webnn_native as webnn
 from webnn_native.backends.gpu import software_allowed, why_no_gpu
 from webnn_native.backends.onnxruntime import directml as dml
+from webnn_native.backends.onnxruntime.binding import Binding
+from webnn_native.backends.onnxruntime.memory import ProviderMemory
 from webnn_native.backends.onnxruntime.session import import_runtime
 
 from ...helpers import require_installed
@@ -48,6 +52,22 @@ def gpu(gpu_backend):
 def webgpu_library():
     needs_gpu("onnxruntime")
     return pytest.importorskip("onnxruntime_ep_webgpu").get_library_path()
+
+
+@pytest.fixture
+def webgpu():
+    """Makes contexts on ONNX Runtime's WebGPU provider."""
+    return functools.partial(webnn.create_context, backend=needs_gpu("onnxruntime"), device="gpu", fallback=False)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the copies to and from a provider's memory, and the replays."""
+    counts = collections.Counter()
+    for kind, name in (ProviderMemory, "upload"), (ProviderMemory, "download"), (Binding, "run_again"):
+        real = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *given, name=name, real=real: counts.update([name]) or real(*given))
+    return counts
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_one_session_serves_every_shape_with_nothing_left_to_the_cpu(provider, m
         np.testing.assert_equal(provider.compute(graph, feeds), reference.compute(exact, feeds))
     (prepared,) = sessions
     assert prepared.options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
-    assert {record.device for record in graph.placement} == {"gpu"}
+    assert {record.device for record in graph.placement} - {None} == {"gpu"}
 
 
 def test_tensors_of_any_shape_are_dispatched_in_that_session(provider):

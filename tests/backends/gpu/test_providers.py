@@ -63,10 +63,10 @@ def unknown_provider(webgpu_library, monkeypatch):
     """WebGPU, treated as a provider that has no table. Returns the graphs that have been tried on it."""
     tried = []
 
-    def table_of(provider, settings):
-        return probed_target(lambda graph: (tried.append(graph), provider.compile(graph, settings)))
+    def table_of(backend, provider):
+        return probed_target(lambda graph: (tried.append(graph), provider.compile(graph, backend.settings)))
 
-    monkeypatch.setattr(runtime, "_target_of", table_of)
+    monkeypatch.setattr(runtime.OnnxRuntimeBackend, "_provider_target", table_of)
     return functools.partial(_context, "gpu", provider_library=webgpu_library), tried
 
 

@@ -81,7 +81,7 @@ def test_auto_finds_cuda_and_loads_its_libraries(machine):
     machine.providers = [vendors.CUDA]
     graph = assert_as_reference(webnn.create_context(), small_network, x=noise(1, 3, 8, 8))
     assert {record.device for record in graph.placement} == {"gpu"}
-    assert machine.started[-1] == (vendors.CUDA, {"use_tf32": "0"})
+    assert machine.started[-1] == (vendors.CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})
 
 
 @pytest.fixture

@@ -43,10 +43,11 @@ def _one_turned_token(b: Rewriter, node: Node) -> Results | None:
         parts = unpacked(b, given["query"], None, None, heads, key_heads)
         given |= {role: b.reshape(x, [1, 1, x.shape[1] * x.shape[3]]) for role, x in zip(_NEW_ROLES, parts)}
     if "cos" in given:
-        turning = b.reshape(given["last_positions"], [1, 1]), *map(given.pop, ("cos", "sin", "interleaved"))
+        turning = {name: given.pop(name) for name in ("cos", "sin", "interleaved")}
+        turning["positions"] = b.reshape(given["last_positions"], [1, 1])
         for role, count in zip(_NEW_ROLES, (heads, key_heads)):
             x = given[role]
-            given[role] = b.reshape(b._rotary(b.reshape(x, [1, count, 1, x.shape[2] // count]), *turning), x.shape)
+            given[role] = b.reshape(b._rotary(b.reshape(x, [1, count, 1, x.shape[2] // count]), **turning), x.shape)
     return b.call(node.op, **given)
 
 

@@ -23,6 +23,8 @@ def with_int8_in_blocks(graph: Graph) -> Graph:
         if node.op != "_matmul_dynamic" or node.inputs[1].data_type != "int8":
             return None
         x, (rows, scales) = node.inputs[0], (value.weight for value in node.inputs[1:])
-        return rows and scales and packed_matmul(b, b.operand(x), IntegerWeights(rows, scales), INT8_ACTIVATIONS)
+        if rows is None or scales is None:
+            return None
+        return packed_matmul(b, b.operand(x), IntegerWeights(rows, scales), INT8_ACTIVATIONS)
 
     return b.rewrite(graph, visit)

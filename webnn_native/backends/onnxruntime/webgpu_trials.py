@@ -32,8 +32,8 @@ class WebGpuDevice:
         b, length = IRBuilder(), MOST_QUERIES_WITHOUT_TILES + 9
         mask = np.zeros((1, 1, length, length), np.float32)
         mask[..., :3], mask[..., -3:] = -np.inf, np.finfo(np.float32).min
-        operands = (b.input(name, [1, length, 64]) for name in "qkv")
-        return self._is_right(b.finish({"y": b._attention(*operands, heads=2, scale=0.2, mask=b.constant(mask))}))
+        q, k, v = (b.input(name, [1, length, 64]) for name in "qkv")
+        return self._is_right(b.finish({"y": b._attention(q, k, v, heads=2, scale=0.2, mask=b.constant(mask))}))
 
     def _is_right(self, graph: Graph) -> bool:
         random, (node,) = np.random.default_rng(0), graph.nodes

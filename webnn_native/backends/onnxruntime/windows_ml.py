@@ -14,10 +14,8 @@ from ...errors import NotSupportedError
 from .plug_ins import plug_in
 from .vendors import SUFFIX, full_name
 
-INSTALL = (
-    "pip uninstall -y onnxruntime onnxruntime-directml onnxruntime-gpu; "
-    'pip install --force-reinstall "windowsml[with-ort]"'
-)
+PACKAGE = '"windowsml[with-ort]"'  # The extra brings the matching onnxruntime-windowsml.
+INSTALL = f"pip uninstall -y onnxruntime onnxruntime-directml onnxruntime-gpu; pip install --force-reinstall {PACKAGE}"
 DOWNLOAD = "webnn-native info --download-providers"
 
 _BAD_EXE_FORMAT = re.compile(r"\berror:? 193\b", re.IGNORECASE)  # The text after the number is translated.

@@ -7,13 +7,14 @@ import numpy as np
 from ....ir.data_types import Array
 from ....ir.graph import Value
 from ....ir.weights import Derived
-from ....ops import Builder, MLOperand
+from ....ops import MLOperand
+from ...rewriter import Rewriter
 from .integers import IntegerWeights
 
 _LEAST_BLOCK, _LARGEST_BLOCK = 32, 128
 
 
-def packed_matmul(b: Builder, x: MLOperand, weights: IntegerWeights, accuracy_level: int = 0) -> MLOperand | None:
+def packed_matmul(b: Rewriter, x: MLOperand, weights: IntegerWeights, accuracy_level: int = 0) -> MLOperand | None:
     """None if the rows do not fill whole blocks."""
     rows, scales = weights
     (columns, depth), bits = rows.shape, 4 if rows.data_type == "int4" else 8
