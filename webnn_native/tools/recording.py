@@ -98,8 +98,11 @@ def record(
         context._candidates = context._candidates._replace(chains=[[backend]])
         copy, run = again_on(target, feeds, context)
         padding = padding_of(feeds, target.outputs) if skip_padding else None
-        outputs = as_arrays(padding.hide(run()) if padding else run())
+        results = run()
         on_host = [origin for origin, site in copy.placement._sites if site.backend == HOST]
+        if disturbed and on_host:  # A random operator may start from the same seed in every session.
+            results = run()
+        outputs = as_arrays(padding.hide(results) if padding else results)
         return Recording(outputs, backend.pieces, on_host, padding)
 
 
