@@ -16,6 +16,8 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.register_profile("long", database=None, deadline=None, max_examples=5000)
 settings.load_profile("seeded")
 
+_ON_CORE_AI = ("test_backends_agree[", "test_a_name_gives_what_its_number_gives[")
+
 
 @pytest.fixture(params=["reference", "onnxruntime", "tflite", "openvino", "coreai"])
 def backend(request):
@@ -35,13 +37,13 @@ def context(backend):
 def pytest_collection_modifyitems(config, items):
     """OpenVINO takes minutes to compile what these build, so they run on it only if `-k` names it.
 
-    So it is with Core AI and all but the random graphs.
+    So it is with Core AI and all but two kinds of random graphs.
     """
     slow = ("test_each_claimed_type_and_rank[", "test_a_long_chain_needs_no_recursion[")
     if "openvino" not in config.option.keyword:
         items[:] = [item for item in items if not (item.name.startswith(slow) and "openvino" in item.name)]
     if "coreai" not in config.option.keyword:
-        items[:] = [item for item in items if not _is_on_core_ai(item) or item.path.parent.name == "fuzz"]
+        items[:] = [item for item in items if not _is_on_core_ai(item) or item.name.startswith(_ON_CORE_AI)]
 
 
 def _is_on_core_ai(item):

@@ -13,6 +13,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Node, Value
 from ...ir.weights import Weight
 from ...passes.analysis import ranges
+from ..sizes import computed
 from .library import ai, dialect, mlir
 
 Tensor: TypeAlias = Any  # A `coreai.authoring.Value`.
@@ -123,8 +124,8 @@ class Emitter:
         if len(values) > 1:
             return self.once(values, lambda: ai.concat(0, [self.sizes([value]) for value in values]))
         if values[0] in self._axes:
-            return self._size_of(values[0]).tensor
-        return self.once(values, lambda: self._computed(values[0]).tensor)
+            return self._size_of(values[0])
+        return self.once(values, lambda: self._computed(values[0]))
 
     def shaped(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Gives `x` the type of that shape, of which Core AI may have inferred less, or more."""
@@ -178,30 +179,15 @@ class Emitter:
             self._shared[key] = make()
         return self._shared[key]
 
-    def _computed(self, dim: Dim) -> _Size:
-        return dims.fold(dim, lambda n: _Size(self.sizes([n])), lambda name: self._size_of(dims.named(name)))
+    def _computed(self, dim: Dim) -> Tensor:
+        def applied(op: str, x: Tensor, y: Tensor) -> Tensor:
+            return getattr(ai, "floor_divide" if op == "floor_div" else op)(x, y)
 
-    def _size_of(self, dim: Dim) -> _Size:
+        return computed(dim, lambda n: self.sizes([n]), lambda name: self._size_of(dims.named(name)), applied)
+
+    def _size_of(self, dim: Dim) -> Tensor:
         source, axis = self._axes[dim]
-        return _Size(
-            self.once(dim, lambda: ai.cast(ai.slice_(ai.get_shape(source), [axis], [axis + 1], [1]), ai.int32))
-        )
-
-
-class _Size:
-    """A one-element tensor, whose arithmetic becomes operations."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __add__(self, other: _Size) -> _Size:
-        return _Size(ai.add(self.tensor, other.tensor))
-
-    def __mul__(self, other: _Size) -> _Size:
-        return _Size(ai.mul(self.tensor, other.tensor))
-
-    def __floordiv__(self, other: _Size) -> _Size:
-        return _Size(ai.floor_divide(self.tensor, other.tensor))
+        return self.once(dim, lambda: ai.cast(ai.slice_(ai.get_shape(source), [axis], [axis + 1], [1]), ai.int32))
 
 
 def _declaration(name: str, inputs: Sequence[str], attributes: Attributes) -> Any:

@@ -11,6 +11,7 @@ from ...ir import dims
 from ...ir.data_types import FLOATS, NIBBLES, STORAGE, Array
 from ...ir.dims import Dim, Shape
 from ...ir.graph import Graph, Value
+from ..sizes import computed
 from .compressed import Compressed
 from .features import held_shape, held_type
 from .library import coremltools
@@ -156,7 +157,9 @@ class Emitter:
                 source, axis = self._axes[key[0]]
                 self._sizes[key] = self.cut(self.op("shape", x=source), 0, axis, axis + 1)
             else:
-                self._sizes[key] = dims.fold(key[0], lambda n: _Size(self, [n]), self._size_named).vector
+                self._sizes[key] = computed(
+                    key[0], lambda n: [n], self._size_named, lambda op, x, y: self.op(op, x=x, y=y)
+                )
         return self._sizes[key]
 
     def cut(self, x: Var, axis: int, start: int, end: int | None, stride: int = 1) -> Var:
@@ -169,10 +172,10 @@ class Emitter:
         to_end = [index != axis or end is None for index in range(x.rank)]
         return self.op("slice_by_index", x=x, begin=begins, end=ends, stride=strides, end_mask=to_end)
 
-    def _size_named(self, name: str) -> "_Size":
+    def _size_named(self, name: str) -> Var:
         if dims.named(name) not in self._axes:
             raise dims.NeedsNumber(f"no input of rank 5 or less has the dimension {name!r}")
-        return _Size(self, self.sizes([dims.named(name)]))
+        return self.sizes([dims.named(name)])
 
     def _held(self, constant: Value) -> Constant:
         return self._constants[constant] if constant.weight is None else constant.weight.array()
@@ -203,25 +206,6 @@ class Emitter:
         if key not in self._conversions:  # The source is kept too, so that no other gets its address.
             self._conversions[key] = array, _converted(array, data_type)
         return self._conversions[key][1]
-
-
-class _Size:
-    """A one-element vector, whose arithmetic becomes operators."""
-
-    def __init__(self, e: Emitter, vector: Var) -> None:
-        self._e, self.vector = e, vector
-
-    def __add__(self, other: "_Size") -> "_Size":
-        return self._with("add", other)
-
-    def __mul__(self, other: "_Size") -> "_Size":
-        return self._with("mul", other)
-
-    def __floordiv__(self, other: "_Size") -> "_Size":
-        return self._with("floor_div", other)
-
-    def _with(self, op: str, other: "_Size") -> "_Size":
-        return _Size(self._e, self._e.op(op, x=self.vector, y=other.vector))
 
 
 def _with_gaps(shape: Sequence[Any]) -> list[int]:

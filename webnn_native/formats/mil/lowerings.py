@@ -14,6 +14,7 @@ from ...ir import dims, windows
 from ...ir.data_types import BYTES, FLOATS, INTEGER_RANGE
 from ...ir.dims import Dim
 from ...ir.graph import Value
+from ..sizes import from_the_end
 from .compressed import Compressed, unpacked
 from .convolutions import conv2d, conv_transpose2d
 from .emitter import Constant, Emitter, Var
@@ -102,17 +103,12 @@ def _clamp(e: Emitter, input: Value, min_value: float, max_value: float) -> Var:
 
 
 def _slice(e: Emitter, input: Value, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sizes) -> Var:
-    def position(place: Dim, length: Dim) -> Dim:
-        """Counted from the end where that makes it a constant."""
-        back = place - length
-        return back if not isinstance(place, int) and isinstance(back, int) and back < 0 else place
-
     ends = [start + size for start, size in zip(starts, sizes)]
     to_end = [end == length for end, length in zip(ends, input.shape)]
-    last = [0 if whole else position(end, length) for whole, end, length in zip(to_end, ends, input.shape)]
+    last = [0 if whole else from_the_end(end, length) for whole, end, length in zip(to_end, ends, input.shape)]
     # A stride beyond the size takes one element as well, and may not fit int32.
     steps = [min(stride, size if isinstance(size, int) else 2**30) for stride, size in zip(strides, sizes)]
-    first = e.sizes(list(map(position, starts, input.shape)))
+    first = e.sizes(list(map(from_the_end, starts, input.shape)))
     masks = {"begin_mask": [start == 0 for start in starts], "end_mask": to_end}
     return e.op("slice_by_index", x=input, begin=first, end=e.sizes(last), stride=steps, **masks)
 

@@ -17,6 +17,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Node
 from ...ir.weights import Derived
 from ...passes.analysis.quantization import Quantization, quantization_of
+from ..sizes import from_the_end
 from .emitter import Emitter, Tensor, as_signed, like
 
 Sizes = Sequence[int]
@@ -234,17 +235,12 @@ def _slice(
     if is_fixed and all(stride == 1 for stride in strides):
         return e.op("SLICE", [input, starts, sizes], out)
 
-    def position(place: Dim, length: Dim) -> Dim:
-        """Counted from the end where that makes it a constant, which XNNPACK needs."""
-        back = place - length
-        return back if not isinstance(place, int) and isinstance(back, int) and back < 0 else place
-
     ends = [start + size for start, size in zip(starts, sizes)]
     whole = [not isinstance(end, int) and end == length for end, length in zip(ends, input.shape)]
-    last = [0 if to_end else position(end, length) for to_end, end, length in zip(whole, ends, input.shape)]
+    last = [0 if to_end else from_the_end(end, length) for to_end, end, length in zip(whole, ends, input.shape)]
     steps = [min(stride, size if isinstance(size, int) else 2**30) for stride, size in zip(strides, sizes)]
     mask = sum(to_end << axis for axis, to_end in enumerate(whole))
-    return e.op("STRIDED_SLICE", [input, list(map(position, starts, input.shape)), last, steps], out, endMask=mask)
+    return e.op("STRIDED_SLICE", [input, list(map(from_the_end, starts, input.shape)), last, steps], out, endMask=mask)
 
 
 def _split(e: Emitter, out: Tensor, input: Tensor, splits: Sizes, axis: int) -> list[Tensor]:

@@ -1,52 +1,30 @@
 """Makes a file work out the sizes that depend on its dynamic dimensions, which our own runner feeds as inputs."""
 
-from __future__ import annotations
-
 import functools
-from dataclasses import dataclass
 
 from ...ir import dims
 from ...ir.dims import Dim
+from ..sizes import computed
 from .emitter import Emitter, Tensor, like
 from .subgraph import Subgraph
-
-
-@dataclass(frozen=True)
-class _Size:
-    """A one-element tensor, whose arithmetic becomes operators."""
-
-    e: Emitter
-    tensor: Tensor
-
-    def __add__(self, other: _Size) -> _Size:
-        return self._with("ADD", other)
-
-    def __mul__(self, other: _Size) -> _Size:
-        return self._with("MUL", other)
-
-    def __floordiv__(self, other: _Size) -> _Size:
-        return self._with("FLOOR_DIV", other)
-
-    def _with(self, code: str, other: _Size) -> _Size:
-        return _Size(self.e, self.e.op(code, [self.tensor, other.tensor], like(self.tensor)))
 
 
 def with_own_sizes(subgraph: Subgraph) -> Subgraph:
     e, sources = Emitter(), dims.name_sources({name: tensor.shape for name, tensor in subgraph.inputs.items()})
 
     @functools.cache
-    def measured(dimension: str) -> _Size:
+    def measured(dimension: str) -> Tensor:
         name, axis = sources[dimension]
         source = subgraph.inputs[name]
         shape = e.op("SHAPE", [source], Tensor((len(source.shape),), "int32"), outType="int32")
-        return _Size(e, e.op("STRIDED_SLICE", [shape, [axis], [axis + 1], [1]], Tensor((1,), "int32")))
+        return e.op("STRIDED_SLICE", [shape, [axis], [axis + 1], [1]], Tensor((1,), "int32"))
 
     @functools.cache
-    def computed(formula: Dim) -> Tensor:
-        return dims.fold(formula, lambda number: _Size(e, e.sizes([number])), measured).tensor
+    def vector(formula: Dim) -> Tensor:
+        return computed(formula, lambda n: e.sizes([n]), measured, lambda op, a, b: e.op(op.upper(), [a, b], like(a)))
 
     def made(fed: Tensor) -> Tensor:
-        parts = [computed(formula) for formula in fed.formulas or ()]
+        parts = [vector(formula) for formula in fed.formulas or ()]
         joined = e.op("CONCATENATION", parts, Tensor((len(parts),), "int32"), axis=0) if parts[1:] else parts[0]
         return joined if joined.shape == fed.shape else e.reshape(joined, fed.shape)
 
