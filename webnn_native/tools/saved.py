@@ -12,7 +12,7 @@ from . import results
 from .reports import FORMAT_VERSIONS
 from .results import Bench, BenchResult, ModelRecord, OfModel, ParitySuite, Result
 
-MAX_BYTES, MAX_ROWS_IN_ALL, MAX_OPERATORS = 16 << 20, 5000, 500
+MAX_BYTES, MAX_ROWS_IN_ALL, MAX_OPERATORS, MAX_CELLS = 16 << 20, 5000, 500, 100_000
 
 _KINDS: dict[str, type[Result]] = {
     "bench": Bench,
@@ -78,6 +78,10 @@ def _parsed(name: str, document: Any) -> SavedFile:
     parts = [_completed(msgspec.convert(part, _KINDS[header.kind], strict=False)) for part in found]
     if sum(len(vars(part).get(key, ())) for part in parts for key in ("results", "baselines")) > MAX_ROWS_IN_ALL:
         raise ValueError(f"it has more than {MAX_ROWS_IN_ALL} rows")
+    if sum(len(part.models) for part in parts if isinstance(part, OfModel)) > MAX_ROWS_IN_ALL:
+        raise ValueError(f"it has more than {MAX_ROWS_IN_ALL} models")
+    if sum(len(p.results) * len(p.operators) for p in parts if isinstance(p, ParitySuite)) > MAX_CELLS:
+        raise ValueError(f"its tables of operators by backends have more than {MAX_CELLS} cells")
     return SavedFile(name, header.kind, parts, header.lost)
 
 

@@ -24,7 +24,10 @@ def share(value: float | None) -> str | None:
 
 def in_words(figures: Mapping[str, Mapping[str, float]]) -> str | None:
     """The worst of the outputs, by each measure that users know."""
-    worst = {kind: max(of[kind] for of in figures.values() if kind in of) for own in figures.values() for kind in own}
+    found = {
+        kind: [own[kind] for own in figures.values() if kind in own] for kind in ("top1", "kl", "cosine", "differing")
+    }
+    worst = {kind: max(values) for kind, values in found.items() if values}
     words = [f"same top class {1 - worst['top1']:.0%}, KL {worst.get('kl', 0):.2g}"] if "top1" in worst else []
     words += [f"cosine {1 - worst['cosine']:.5f}"] if "cosine" in worst else []
     return ", ".join(words + ([f"{worst['differing']:.1%} differ"] if "differing" in worst else [])) or None

@@ -1,6 +1,7 @@
 """Two results of `bench`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..bench.tables import number, share, title
@@ -32,10 +33,18 @@ def compare_benchmarks(old: Bench, new: Bench, limits: Limits, findings: Finding
         findings.fail(model.name, "vanished", "the model has no result now")
     for model in added:
         findings.note(f"{model.name} is new.")
+    old_rows, new_rows = _by_model(old), _by_model(new)
     for was, model in pairs:
         has_shapes, has_values = compare_inputs(was, model, findings)
         rows = _Rows(old, new, limits, findings, is_alike and has_shapes, has_values)
-        rows.compare([r for r in old.results if r.model == was.name], [r for r in new.results if r.model == model.name])
+        rows.compare(old_rows[was.name], new_rows[model.name])
+
+
+def _by_model(result: Bench) -> Mapping[str, list[BenchResult]]:
+    rows = defaultdict[str, list[BenchResult]](list)
+    for row in result.results:
+        rows[row.model].append(row)
+    return rows
 
 
 class _Rows(NamedTuple):
