@@ -4,7 +4,6 @@ The catalogue's own registration does not reach Python's ONNX Runtime, so only e
 """
 
 import functools
-import importlib
 import re
 import sysconfig
 from pathlib import Path
@@ -44,7 +43,9 @@ class Catalog(NamedTuple):
 def catalog() -> Catalog:
     """Registers each provider that is on the machine. It downloads nothing."""
     try:
-        handle = importlib.import_module("windowsml").EpCatalog()
+        from windowsml import EpCatalog
+
+        handle = EpCatalog()
         providers = tuple(map(_registered, handle.find_all_providers()))
     except ImportError:
         return Catalog(problem=f"it is not installed; get it with: {INSTALL}", has_package=False)
@@ -81,7 +82,7 @@ def _registered(entry: Any) -> Managed:
             return found._replace(problem="Windows did not make it ready")
         library = Path(entry.library_path).resolve()
         records = plug_in(library, entry.name)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # The second is for a state that the package does not know.
         return found._replace(problem=f"Windows could not make it ready ({error})")
     except NotSupportedError as error:
         if _BAD_EXE_FORMAT.search(str(error)):
