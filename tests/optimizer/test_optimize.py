@@ -151,6 +151,17 @@ def test_loading_or_unpickling_gives_the_same_model(model, tmp_path, monkeypatch
     assert recorded_backend(metadata) is None and recorded_precisions(metadata)["first"] == "int8"
 
 
+def test_four_bits_are_saved_with_small_scales_and_load_onto_their_kernel(tmp_path):
+    s = Sketch()
+    s("MatMul", "x", s.weights(4096, 2080), name="y")  # Its scales are too many to fold.
+    model = webnn.load(s.model({"x": [1, 4096]}, {"y": [1, 2080]}), needs("tflite"))
+    (example,) = examples = noise_for(model, 0, 1)
+    fast = webnn.optimize(model, examples, precisions=["int4"], backends=["tflite"], max_error=math.inf)
+    fast.save(path := tmp_path / "fast.onnx")
+    assert 8 * path.stat().st_size < 4.6 * 4096 * 2080
+    np.testing.assert_array_equal(webnn.load(path, needs("tflite")).run(example)["y"], fast.run(example)["y"])
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 2, "precisions": {"a": "int8"}}', "[" * 100_000])
 def test_a_record_that_cannot_be_read_is_ignored(text):
     assert recorded_precisions({optimization_record.KEY: text}) == {}
@@ -174,6 +185,18 @@ def test_static_int8_exports_with_no_float_operator_inside(make, tmp_path):
     assert np.linalg.norm(got - exact) < 0.05 * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4", "int8-static"])
+def test_a_nan_is_not_rounded_to_a_number(precision, tmp_path):
+    s = Sketch()
+    s("MatMul", "x", s.weights(32, 32), name="y")
+    model = webnn.load(s.model({"x": [4, 32]}, {"y": [4, 32]}), needs("tflite"))
+    fast = webnn.optimize(model, noise_for(model, 0), precisions=[precision], backends=["tflite"], max_error=math.inf)
+    fast.save(tmp_path / "fast.onnx")
+    for either in (fast, webnn.load(tmp_path / "fast.onnx", needs("tflite"))):
+        with pytest.raises(TypeError, match=r"input 'x' has NaN at index \[0, 0\]"):
+            either.run({"x": np.where(np.eye(4, 32), np.nan, 1)})
+
+
 def test_a_tflite_model_and_a_float16_one(tmp_path):
     context = needs("tflite")
     webnn.load(sound_encoder(), context).build().export(tmp_path / "m.tflite")
@@ -184,6 +207,7 @@ def test_a_tflite_model_and_a_float16_one(tmp_path):
         fast = in_int8(model, noise_for(model, 0), max_error=0.02)
         assert (fast.inputs, fast.outputs) == (model.inputs, model.outputs)
         assert 1e-3 < error_on(noise_for(model, 1), fast, model) < 0.015
+        assert {r.label for r in fast.placement if r.data_type == "int8"} == fast.optimization._precisions.keys()
 
 
 @pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")

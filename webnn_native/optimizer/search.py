@@ -197,6 +197,8 @@ class Search:
         # An operator that cannot bear narrower weights falls back on wider ones, where those are known to fit.
         wider = self._fitting.get(_WIDER.get(precision, ""))
         base, error = (wider.choice, wider.error) if wider else (Choice({}), self._error_when_exact)
+        if precision == "int4":  # Beside reading the weights, smoothing costs nothing.
+            base = base._replace(least_gain=min(_SMOOTHING_GAINS, default=math.inf))
         plans = []
         for backend_name in self._backends:
             backend = self._trials.context(backend_name)._candidates.first
@@ -265,8 +267,10 @@ class Search:
         try:
             model = trials.build(recipe, self._context(plan))
             speedup = self.best.speedup.times(trials.speed(model, rival))
-            # Without regard to speed, the choice that lowers more is the better.
-            lowers_more = not self._speed_decides and _extent(choice) > _extent(self.best.choice)
+            # Without regard to speed, the choice that lowers more is the better. A language model's size counts too.
+            is_as_good = self._is_for_tokens and plan.backend == self.best.plan.backend and plan.precision == "int4"
+            is_as_good &= speedup.ratio * _LEAST_WIN > self.best.speedup.ratio
+            lowers_more = (is_as_good or not self._speed_decides) and _extent(choice) > _extent(self.best.choice)
             wins = lowers_more or speedup.ratio > _LEAST_WIN * self.best.speedup.ratio
             is_first_base = plan.precision in _WIDER.values() and all(t.precision != plan.precision for t in self.log)
             is_measured = wins or always_measures or is_first_base

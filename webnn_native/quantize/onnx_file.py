@@ -14,9 +14,10 @@ from ..importers.onnx.structure import all_graphs, domain_of, names_captured, op
 from ..importers.onnx.tensors import element_type
 from ..ir.graph import Node
 from ..ir.weights import Weight
+from ..passes.optimize.precision.halving import halved
 from ..passes.optimize.precision.integers import INT4_BLOCK, INT8_ACTIVATIONS, IntegerWeights
 from .operators import Limits
-from .recipe import QuantizationParameters, Recipe, Treatment
+from .recipe import ROUNDED, QuantizationParameters, Recipe, Treatment
 from .rewriting import Writer
 
 _MICROSOFT = "com.microsoft"
@@ -75,6 +76,19 @@ def with_recipe(model: EditableModel, recipe: Recipe) -> EditableModel:
     if _MICROSOFT in opsets_of(model.header) or not any(node.domain == _MICROSOFT for node in w.nodes):
         return model
     return model.with_header(lambda header: header.opset_import.add(domain=_MICROSOFT, version=1))
+
+
+def with_halved_scales(model: EditableModel) -> EditableModel:
+    """Those of 4-bit blocks, where float16 holds them exactly. In float32 they are a fifth of the weights' bytes."""
+    casts, weights = [], dict(model.weights)
+    declared = {info.name for info in model.header.graph.input}
+    for name in dict.fromkeys(node.input[2] for node in model.nodes if node.op_type == "MatMulNBits"):
+        own = None if name in declared else weights.get(name)
+        if own and (half := halved(own)) and np.array_equal(half.array(), own.array()):
+            del weights[name]
+            weights[f"{name}/halved"] = half
+            casts.append(helper.make_node("Cast", [f"{name}/halved"], [name], to=onnx.TensorProto.FLOAT))
+    return replace(model, nodes=[*casts, *model.nodes], weights=weights)
 
 
 def _label(node: onnx.NodeProto) -> str:
@@ -145,7 +159,9 @@ class _FileWriter(Writer[str]):
 
     def round_to(self, x: str, grid: QuantizationParameters) -> str:
         parameters = self.array(np.array(grid.scale, np.float32)), self.array(np.array(grid.zero_point, np.uint8))
-        return self._quantization("DequantizeLinear", self._quantization("QuantizeLinear", x, *parameters), *parameters)
+        steps = self._quantization("QuantizeLinear", x, *parameters)
+        self.nodes[-1].name += ROUNDED
+        return self._quantization("DequantizeLinear", steps, *parameters)
 
     def dequantized(self, integers: Weight, scales: Weight, axis: int) -> str:
         shape = (integers.shape[axis],)

@@ -80,3 +80,4 @@ class Recipe(NamedTuple):
 
 
 GATES = "webnn_native.gates"
+ROUNDED = "/rounded"  # Ends the label of each quantise that a recipe adds.

@@ -17,7 +17,7 @@ from ..passes.analysis.constants import transpose_of
 from ..passes.optimize.dead_code import without_dead_nodes
 from ..passes.optimize.precision.graph_writer import GraphWriter
 from ..passes.optimize.precision.integers import INT8_ACTIVATIONS, IntegerWeights
-from .recipe import GATES, Key, Place, QuantizationParameters, Recipe, Treatment
+from .recipe import GATES, ROUNDED, Key, Place, QuantizationParameters, Recipe, Treatment
 
 _T = TypeVar("_T")
 _NEW_WEIGHTS: dict[str, dict[str, Any]] = {"conv2d": {"filter_layout": "oihw"}, "gemm": {"b_transpose": True}}
@@ -213,7 +213,7 @@ class _NodeWriter(Writer[MLOperand]):
         )
         # They are operators of their own, which an integer NPU may leave to the CPU at the model's ends.
         for op in ("quantize_linear", "dequantize_linear"):
-            b.origin = Origin(op, f"{own.label}/rounded", imported=True)
+            b.origin = Origin(op, own.label + ROUNDED, "exact", imported=True)
             x = getattr(b, op)(x, *parameters)
         b.origin = own
         return x

@@ -19,9 +19,9 @@ from ..ir.graph import Graph, SourceGraph, Value
 from ..passes.rewriter import Rewriter
 from ..signature import MLOperandDescriptor
 from ..warner import Warner
-from .onnx_file import limits_of, with_recipe, with_unique_labels
+from .onnx_file import limits_of, with_halved_scales, with_recipe, with_unique_labels
 from .operators import Limits, Structure, graphs_of
-from .recipe import GATES, Recipe
+from .recipe import GATES, ROUNDED, Recipe
 from .rewriting import apply_recipe
 
 _WITH_WEIGHTS = ("Conv", "Gather", "Gemm", "MatMul", "MatMulNBits")
@@ -78,7 +78,9 @@ class QuantizedSource(Source):
             model = converted(self)
             labels = {node.name: node.name.rpartition("#")[0] for node in model.nodes if node.op_type in _WITH_WEIGHTS}
             precisions = {name: precisions[label] for name, label in labels.items() if label in precisions}
-        return replace(model, metadata={**model.metadata, **write_record(precisions, self._backend, self.report)})
+        added = [node.name for node in model.nodes if node.op_type == "QuantizeLinear" and ROUNDED in node.name]
+        record = write_record(precisions | dict.fromkeys(added, "exact"), self._backend, self.report)
+        return with_halved_scales(replace(model, metadata={**model.metadata, **record}))
 
     @property
     def content(self) -> bytes:

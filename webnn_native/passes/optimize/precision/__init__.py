@@ -43,7 +43,7 @@ class _Reducer(GraphWriter):
         self._dequantized = {node.outputs[0]: node for node in graph.nodes if node.op == "dequantize_linear"}
         self._transposed = {n.outputs[0]: n.inputs[0] for n in graph.nodes if n.options.get("permutation") == (1, 0)}
         self._rounded: dict[tuple[Weight, str, bool, int], IntegerWeights | None] = {}
-        constants = Constants(graph)
+        self._constants = constants = Constants(graph)
         # An input that is dequantised belongs to a statically quantised operator, which has a better kernel.
         found = {
             n: own for n in graph.nodes if (own := weighted(n, constants)) and own.operand not in self._dequantized
@@ -63,7 +63,10 @@ class _Reducer(GraphWriter):
             return self._in_bfloat16(node)
         if node.op == "_matmul_packed":
             self.lowered[node.origin] = "int8" if node.options["bits"] == 8 else "int4"
-            return b.call(node.op, **b.arguments(node) | {"accuracy_level": INT8_ACTIVATIONS})[0]
+            # Scales that are stored as float16 may be too many to fold, and kernels need them constant.
+            scales = self._constants.weight(node.input("scales"))
+            changed = {"accuracy_level": INT8_ACTIVATIONS, **({"scales": self.constant(scales)} if scales else {})}
+            return b.call(node.op, **b.arguments(node) | changed)[0]
         choice, found = self._choices.get(node.outputs[0], Choice(wanted)), self._weighted.get(node.outputs[0])
         if found is None or (data_type := found.integer_type(choice.precision)) is None:
             return None
@@ -114,6 +117,7 @@ class _Reducer(GraphWriter):
 
     def _convolution(self, node: Node, own: Weighted) -> MLOperand | None:
         floats = {role: self._as_float32(value) for role, value in zip(node.roles, node.inputs) if role != "filter"}
+        own = own.laid_out("ohwi") if self._target.layout == node.options["input_layout"] == "nhwc" else own
         arguments = {**node.options, **floats, "filter_layout": own.layout}
 
         def by_kernel(found: IntegerWeights) -> MLOperand:
