@@ -9,9 +9,10 @@ YARDSTICKS = {"arithmetic": 1e-4, "memory": 3e-3, "python": 1e-4}
 
 def cost(seconds=0.02, noise=1.02, machine=1.0, **yardsticks):
     """`machine` is how many times as long everything takes."""
+    estimate = {"seconds": seconds * machine, "low": seconds * machine / noise, "high": seconds * machine * noise}
     return {
-        "seconds": seconds * machine,
-        "interval": [seconds * machine / noise, seconds * machine * noise],
+        "cold": estimate,
+        "warm": estimate,
         "clock": "processor",
         "yardsticks": {name: own * yardsticks.get(name, machine) for name, own in YARDSTICKS.items()},
         "mix": {"arithmetic": 0.9, "memory": 0.1, "python": 0},

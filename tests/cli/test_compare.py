@@ -60,6 +60,14 @@ def test_no_alarm_for(compare, new):
     assert status == 0 and "No regression." in text
 
 
+def test_a_short_run_is_judged_warm_and_a_long_one_cold(compare):
+    def timed(cold, warm):
+        return result(row(costs={"run": cost(cold) | {"warm": cost(warm)["warm"]}}))
+
+    assert compare(timed(2e-4, 1e-5), timed(3e-4, 1e-5))[0] == compare(timed(3e-3, 1e-3), timed(3e-3, 2e-3))[0] == 0
+    assert compare(timed(2e-4, 1e-5), timed(2e-4, 2e-5))[0] == compare(timed(3e-3, 1e-3), timed(4e-3, 1e-3))[0] == 1
+
+
 def test_the_limit_is_the_users(compare):
     assert compare(result(row()), result(row(**SLOWER)), "--max-slowdown 0.4")[0] == 0
     assert compare(result(row()), result(row()), "--max-slowdown nan")[0] == 2

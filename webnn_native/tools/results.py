@@ -49,14 +49,22 @@ class ModelRecord:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    seconds: Positive
+    low: Positive
+    high: Positive
+
+
+@dataclass(frozen=True)
 class Cost:
     """The time of a run with the machine's other work kept out, and the yardsticks that were timed in turns with it.
 
-    `mix` is about how much of the run is like each yardstick.
+    A `cold` run finds nothing in the processor's caches, and a `warm` one follows another. `mix` is about how much of
+    the run is like each yardstick.
     """
 
-    seconds: Positive
-    interval: tuple[Positive, Positive]
+    cold: Estimate
+    warm: Estimate
     clock: Literal["processor", "wall"]
     yardsticks: dict[str, Positive]
     mix: dict[str, Share]

@@ -5,9 +5,11 @@ so nothing can correct its time. A run on one thread, on the processor's clock, 
 What is left is the speed of the machine itself, which the yardsticks show.
 
 A neighbour also takes the shared cache, so a model that fits in it would be faster on some days. Every round therefore
-streams through more memory than that holds, and a run starts cold on all days.
+streams through more memory than that holds, and a run starts cold on all days. A very short run is then mostly the
+fetching of its code, so it is timed warm too.
 """
 
+import math
 import sys
 import time
 from collections import defaultdict
@@ -18,15 +20,15 @@ import numpy as np
 import psutil
 
 from ...autotune.timing import take_turns, time_of
-from ..results import Cost
+from ..results import Cost, Estimate
 
 _Key = TypeVar("_Key", bound=Hashable)
 
 # One build of a model may be a tenth slower than the next, by where its weights land in memory. So there are several.
 PASSES = 5
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 2, 16, 0.4  # Of a pass.
-_LEAST_SAMPLE_SECONDS = 0.002
-_SHORT_RUN_SECONDS = 2e-4  # Fetching its code would outweigh it, so another run goes first.
+_WARM_SECONDS = 0.001  # Warm runs are timed together, so many that they take this long.
+_LONG_RUN_SECONDS = 0.004  # A longer run is timed only cold.
 _BEST_OF_A_PASS = 10  # A percentile. Other work only ever adds time.
 _OF_THE_PASSES = 5, 30, 60  # The middle one is the cost, and the others bound it.
 _WAITING = 0.5  # A run that sleeps, and has the processor for less of its time, waits for something else.
@@ -62,22 +64,22 @@ class _Samples:
         before = switches().voluntary
         self.seconds = min(time_of(work.run) for _ in range(2))
         self._sleeps = switches().voluntary - before >= 2
-        self._repeats = max(1, round(_LEAST_SAMPLE_SECONDS / max(self.seconds, 1e-7)))
-        self._times: list[tuple[float, float]] = []
+        self._repeats = math.ceil(_WARM_SECONDS / max(self.seconds, 1e-7))
+        self._times: list[list[float]] = []
 
     def take(self) -> None:
-        run = self._work.run
-        if self.seconds < _SHORT_RUN_SECONDS:
-            run()
-        processor, wall = time.process_time(), time.perf_counter()
-        for _ in range(self._repeats):
-            run()
-        self._times.append((time.process_time() - processor, time.perf_counter() - wall))
+        cold = self._timed(1)
+        self._times.append(cold + (self._timed(self._repeats) if self.seconds < _LONG_RUN_SECONDS else cold))
 
     def best(self) -> list[float]:
-        """On the processor's clock and on the wall's, and whether it sleeps."""
-        best = np.percentile(self._times, _BEST_OF_A_PASS, axis=0) / self._repeats
-        return [*best.clip(1e-9).tolist(), self._sleeps]
+        """Cold and then warm, each on the processor's clock and on the wall's, and last whether it sleeps."""
+        return [*np.percentile(self._times, _BEST_OF_A_PASS, axis=0).clip(1e-9).tolist(), self._sleeps]
+
+    def _timed(self, repeats: int) -> list[float]:
+        run, processor, wall = self._work.run, time.process_time(), time.perf_counter()
+        for _ in range(repeats):
+            run()
+        return [(time.process_time() - processor) / repeats, (time.perf_counter() - wall) / repeats]
 
 
 class CostMeter(Generic[_Key]):
@@ -96,16 +98,18 @@ class CostMeter(Generic[_Key]):
             self._passes[key].append(samples.best())
 
     def cost(self, key: _Key, work: Work) -> Cost:
-        yardsticks = {name: self._percentiles(name, found)[1][1] for name, found in self._yardsticks.items()}
-        clock, (low, seconds, high) = self._percentiles(key, work)
-        python = min(_CALL_SECONDS / seconds, 1)
-        memory = min(work.weight_bytes / _STREAMED_BYTES * yardsticks["memory"] / seconds, 1 - python)
+        fixed = {name: self._estimates(name, found) for name, found in self._yardsticks.items()}
+        yardsticks = {name: (warm if name == "python" else cold).seconds for name, (cold, warm, _) in fixed.items()}
+        cold, warm, clock = self._estimates(key, work)
+        python = min(_CALL_SECONDS / warm.seconds, 1)
+        memory = min(work.weight_bytes / _STREAMED_BYTES * yardsticks["memory"] / cold.seconds, 1 - python)
         mix = {"python": python, "memory": memory, "arithmetic": max(1 - python - memory, 0)}
-        return Cost(seconds, (low, high), clock, yardsticks, mix if work.is_on_cpu else {"python": python})
+        return Cost(cold, warm, clock, yardsticks, mix if work.is_on_cpu else {"python": python})
 
-    def _percentiles(self, key: _Key | str, work: Work) -> tuple[Literal["processor", "wall"], list[float]]:
-        processor, wall, sleeps = np.percentile(self._passes[key], _OF_THE_PASSES, axis=0).T.tolist()
-        waits = min(sleeps) == 1 and processor[1] < _WAITING * wall[1]
+    def _estimates(self, key: _Key | str, work: Work) -> tuple[Estimate, Estimate, Literal["processor", "wall"]]:
+        columns = np.percentile(self._passes[key], _OF_THE_PASSES, axis=0).T.tolist()
+        cold, cold_wall, warm, warm_wall, sleeps = (Estimate(middle, low, high) for low, middle, high in columns)
+        waits = sleeps.low == 1 and warm.seconds < _WAITING * warm_wall.seconds
         if _HAS_FINE_CLOCK and work.is_on_cpu and not waits:
-            return "processor", processor
-        return "wall", wall
+            return cold, warm, "processor"
+        return cold_wall, warm_wall, "wall"

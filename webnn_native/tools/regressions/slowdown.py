@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..results import BenchResult, Cost
 
 _DRIFT = 1.1  # Between two quiet runs on several threads, beyond what either run shows.
+_SHORT_RUN_SECONDS = 5e-4  # Cold, a shorter run is mostly the fetching of its code.
 _MEMORY_DRIFT = 0.05  # The yardstick tells the speed of memory less well than that of arithmetic.
 _LEAST_SECONDS_FOR_THREADS = 1e-3  # A shorter run's time is mostly that of waking its threads.
 
@@ -26,8 +27,9 @@ def machine_change(old: Cost, new: Cost) -> float:
 def of_costs(old: Cost, new: Cost, has_same_yardsticks: bool) -> Slowdown:
     """Another NumPy may have made the yardsticks faster. They can then excuse a run, but not accuse it."""
     machine = machine_change(old, new) if has_same_yardsticks else max(machine_change(old, new), 1)
-    least = new.interval[0] / old.interval[1] / machine / (1 + _MEMORY_DRIFT * old.mix.get("memory", 0))
-    return Slowdown(new.seconds / old.seconds / machine, least)
+    before, after = (old.warm, new.warm) if old.warm.seconds < _SHORT_RUN_SECONDS else (old.cold, new.cold)
+    least = after.low / before.high / machine / (1 + _MEMORY_DRIFT * old.mix.get("memory", 0))
+    return Slowdown(after.seconds / before.seconds / machine, least)
 
 
 def of_medians(old: BenchResult, new: BenchResult) -> Slowdown:
