@@ -197,6 +197,15 @@ def test_a_nan_is_not_rounded_to_a_number(precision, tmp_path):
             either.run({"x": np.where(np.eye(4, 32), np.nan, 1)})
 
 
+def test_the_result_is_applied_built_and_compared_as_any_model(model):
+    fast, (example,) = in_int8(model, sentences(0)), sentences(1, 1)
+    builder = webnn.MLGraphBuilder(needs("tflite"))
+    applied = builder.build(fast.apply(builder, {"ids": builder.input("ids", [1, 24], "int64")}))
+    for graph in (applied, fast.build({"batch": 1, "length": 24})):
+        np.testing.assert_allclose(graph._context.compute(graph, example)["y"], fast.run(example)["y"], atol=1e-5)
+    assert webnn.parity(fast, example, backends=["tflite"], device="cpu").ok
+
+
 def test_a_tflite_model_and_a_float16_one(tmp_path):
     context = needs("tflite")
     webnn.load(sound_encoder(), context).build().export(tmp_path / "m.tflite")

@@ -32,6 +32,7 @@ _CALIBRATION_SHARE = 0.2
 _LEAST_WIN = 1 + LEAST_LEAD
 _LEAST_SHARE = 0.25  # Of the work, for which a backend has to have kernels to be worth a build.
 _MAX_GUESSES = 5
+_BEST = "the best so far"
 # Smoothing that adds operators costs time, so it is brought in by steps, and only if the error needs it.
 _SMOOTHING_GAINS = (2.0, 1.15)
 # 4 bits pay where reading the weights is the limit, which is where each is used for few rows.
@@ -103,6 +104,7 @@ class Search:
             self._calibrate()
             self._start_exact()
             self._search()
+            self._time_the_best()
         except OutOfTime:
             self.ran_out_of_time = True
         return self._model or self._trials.load(self._best_recipe, self._context(self.best.plan))
@@ -164,6 +166,13 @@ class Search:
         for backend in self._backends[1:] if self._speed_decides or not self.best.choice.precisions else ():
             if self.best.speedup.ratio < _MAX_EXACT_SPEEDUP:
                 self._attempt(_Plan(backend, "exact"), Choice({}))
+
+    def _time_the_best(self) -> None:
+        """Each was timed against the best before it, and the intervals of such a chain multiply."""
+        if sum(trial.outcome == _BEST for trial in self.log) > 1:
+            self._trials.doing, best = "timing the result", self._best_model()
+            with self._trials.build(self._write(Choice({})), self._exact_context()) as exact:
+                self.best = self.best._replace(speedup=self._trials.speed(best, exact))
 
     def _pursue(self, plans: Sequence[_Plan]) -> None:
         outcomes = [outcome for plan in plans if (outcome := self._attempt(plan, plan.choice()))]
@@ -279,7 +288,7 @@ class Search:
             self._log_failure(plan, lowered, failure)
             return None
         outcome, fits = Outcome(plan, choice, speedup, error, figures), error is None or error <= self._max_error
-        verdict = "too wrong" if not fits else "the best so far" if wins else "no faster"
+        verdict = "too wrong" if not fits else _BEST if wins else "no faster"
         precision = f"{plan.precision}, {note}" if note else plan.precision
         self.log.append(Trial(plan.backend, precision, lowered, speedup.ratio, error, verdict))
         if error is not None and fits:

@@ -22,6 +22,8 @@ from ..signature import MLOperandDescriptor
 from .examples import BadExample, Examples, split
 
 _TIMED_SHAPES = 3
+# On a busy machine a comparison never settles, and would leave no time for the next ones.
+_MOST_TIMING_SECONDS, _TIMING_SHARE = 10.0, 0.03
 
 
 class OutOfTime(Exception):
@@ -188,7 +190,8 @@ class Trials:
         runs: dict[str, Callable[[], object]] = {
             name: functools.partial(self._run_timed, own) for name, own in (("new", model), ("old", rival))
         }
-        ranking = rank(runs, "old", threads=self.own_backend.settings.threads)
+        seconds = min(_MOST_TIMING_SECONDS, _TIMING_SHARE * self.seconds_left)
+        ranking = rank(runs, "old", threads=self.own_backend.settings.threads, most_seconds=seconds)
         old, new = ranking.bounds["old"], ranking.bounds["new"]
         return Speedup(ranking.seconds["old"] / ranking.seconds["new"], old[0] / new[1], old[1] / new[0])
 

@@ -63,7 +63,7 @@ class QuantizedSource(Source):
             cut_inputs=original.cut_inputs,
             defaults=original.defaults,
         )
-        self.variables, self.home = original.variables, home
+        self.variables, self.stamps, self.home = original.variables, original.stamps, home
         if self.defaults and recipe.treatments:  # A weight that has been replaced can no longer be given.
             kept = {info.name for info in self.model.header.graph.input}
             self.defaults = {name: found for name, found in self.defaults.items() if name in kept}
