@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..bench.tables import Table, number, tables, title
+from ..parity.report import CAUSES
 from ..reports import milliseconds, shortened
 from ..results import Bench, BenchResult, Case, Info, Inspect, OfModel, Optimize, Parity, ParitySuite, Profile, Result
 from ..saved import SavedFile
@@ -128,8 +129,10 @@ def _parity(result: Parity) -> Part:
     found, lines = [Table("", ("backend", "device", "result", "error", "largest error", "note"), rows)], []
     for row in result.results:
         if (fault := row.mismatch) and fault.op:
-            operator = f"{shortened(fault.op)} [{shortened(fault.label or '')}]"
-            lines.append(f"On {row.backend}, the first operator to diverge is {operator}. Cause: {_cut(fault.cause)}.")
+            operator = f"{_cut(fault.op)} [{_cut(fault.label)}]"
+            lines.append(
+                f"On {row.backend}, the first operator to diverge is {operator}. {CAUSES.get(fault.cause, '')}"
+            )
         if fault:
             found.append(Table("", (f"Details on {row.backend}",), [[_cut(d)] for d in fault.details[:_MOST_DETAILS]]))
     agree = ", ".join(row.backend for row in result.results if row.status == "ok") or "none"

@@ -16,7 +16,7 @@ from ..reports import describe_models, save_json
 from ..results import ModelRecord, OffDevice
 from .reproduction import check_destination, write_reproduction
 
-_CAUSES = {
+CAUSES = {
     "operator": "It is wrong by itself: given the same inputs, the reference computes something else.",
     "accumulated": "It is right for the inputs that it got: error built up before it, and passes the tolerance here.",
     "combination": "It is right by itself, and wrong together with the operators before it, as when they are fused.",
@@ -66,7 +66,7 @@ class Mismatch:
     def __str__(self) -> str:
         operator = f"{self.op} [{self.label}]" if self.label else self.op
         title = f"{self.backend}: the first operator to go wrong is {operator}" if self.op else f"{self.backend}:"
-        cause = _CAUSES[self.cause] if self.op else ""
+        cause = CAUSES[self.cause] if self.op else ""
         lines = [title, *(f"  {line}" for line in (cause, *self._details) if line)]
         return "\n".join(map(printable, lines))
 
