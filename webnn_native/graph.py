@@ -58,7 +58,7 @@ class MLGraph:
 
         Dynamic dimensions stay dynamic. `dims` gives any of them a number, or the range or the list of sizes that Core
         ML is to allow. The inputs in `images` take a picture's bytes. With `device="npu"`, Apple's formats are written
-        for the Neural Engine, and so in float16 unless the context's precision is `"exact"`.
+        for the Neural Engine, and so compute in float16.
         """
         from .export.graph import export
 

@@ -55,7 +55,8 @@ class _Request(NamedTuple):
 
     @property
     def apple_computes_in_float16(self) -> bool:
-        return self.precision == "float16" or (self.device == "npu" and self.precision != "exact")
+        """The Neural Engine has nothing wider. A model from `optimize` is on an exact context, whatever it holds."""
+        return self.precision == "float16" or self.device == "npu"
 
     def graph(self, images_as_planes: bool = False) -> Graph:
         graph = self.sizes.graph()

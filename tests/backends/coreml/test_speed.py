@@ -48,12 +48,14 @@ def test_before_macos_15_the_neural_engine_gets_fixed_shapes():
 
 
 @pytest.mark.usefixtures("coremltools")
-@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("precision", ["exact", "int8"])
 def test_a_transformer_has_the_neural_engines_layout(tmp_path, precision):
     graph, feeds = encoder(webnn.create_context(backend="reference", precision=precision)), tokens(2, 9)
     graph.export(tmp_path / "m.mlpackage", device="npu", dims={"batch": 2, "length": [9, 16]})
     package = Package.open(tmp_path / "m.mlpackage")
-    assert error(package.evaluate(feeds)["y"], REFERENCE.compute(encoder(), feeds)["y"]) < (0.03 if precision else 5e-3)
+    assert error(package.evaluate(feeds)["y"], REFERENCE.compute(encoder(), feeds)["y"]) < (
+        0.03 if precision == "int8" else 5e-3
+    )
     layers = package.operations[package.operators.index("conv") :]
     counts = Counter(op.op_type for op in layers)
     assert (counts["conv"], counts["einsum"], counts["matmul"] + counts["linear"]) == (6, 4, 0)
