@@ -3,13 +3,14 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 import webnn_native as webnn
 
 from ...decoding import models
 from ...export.test_dynamic_dimensions import REFERENCE, encoder, tokens
-from ...helpers import noise
+from ...helpers import noise, save_model
 from .evaluator import Package, allowed_shapes, numpy_type
 from .running import build, on_core_ml
 from .simulation import Mac, simulated
@@ -146,3 +147,16 @@ def test_an_rms_norm_does_not_overflow_float16(mac):
     context, feeds = on_core_ml(device="npu"), {"x": noise(4, 8) * np.float32([[1e4], [1], [1e-3], [0]])}
     found = context.compute(build(context, make, **feeds), feeds)["y"]
     np.testing.assert_allclose(found, REFERENCE.compute(build(REFERENCE, make, **feeds), feeds)["y"], 5e-3, 1e-3)
+
+
+@pytest.mark.usefixtures("coremltools")
+def test_what_optimize_made_static_is_float16_between_its_integers(tmp_path):
+    node = onnx.helper.make_node("Conv", ["x", "w", "bias"], ["y"])
+    constants = {"w": noise(64, 16, 3, 3), "bias": noise(64)}
+    path = save_model(tmp_path / "m.onnx", [node], {"x": [1, 16, 8, 8]}, {"y": [1, 64, 6, 6]}, constants)
+    examples = [{"x": noise(1, 16, 8, 8, seed=seed)} for seed in range(4)]
+    static = webnn.optimize(webnn.load(path, REFERENCE), examples, precisions=["int8-static"], max_error=np.inf)
+    static.build().export(tmp_path / "m.mlpackage", device="npu")
+    (conv,) = (op for op in Package.open(tmp_path / "m.mlpackage").operations if op.op_type == "conv")
+    assert (conv.x.op.op_type, numpy_type(conv.x)) == ("dequantize", np.float16)
+    assert [op.op_type for op in conv.outputs[0].child_ops] == ["quantize"]

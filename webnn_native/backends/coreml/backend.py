@@ -129,6 +129,6 @@ class CoreMLBackend(Backend):
 
 def _states(graph: Graph, halved: set[Origin]) -> dict[str, str]:
     """Core ML's are float16, and a function needs an output besides."""
-    in_float16 = {value for node in graph.nodes if node.origin in halved for value in node.outputs}
+    in_float16 = {node.outputs[0] for node in graph.nodes if node.origin in halved or node.data_type == "float16"}
     states = {output: name for output, name in states_of(graph).items() if graph.outputs[output] in in_float16}
     return states if len(states) < len(graph.outputs) else {}

@@ -13,8 +13,10 @@ def computed_in_float16(graph: Graph, keep_widened: bool = False) -> set[Origin]
     working = {node.origin for node in graph.nodes if node.op != "cast"}
 
     def needs_float32(node: Node) -> bool:
+        if node.op == "dequantize_linear":  # A bias is worked out as it is written, and its convolution may be halved.
+            return node.data_type == "int32" and any(value.weight is None for value in node.inputs)
         if node.op != "cast":
-            return node.op == "_matmul_integer" or (node.op, node.data_type) == ("dequantize_linear", "int32")
+            return node.op == "_matmul_integer"
         from_float, to_float = node.data_type in FLOATS, node.outputs[0].data_type in FLOATS
         if from_float and not to_float:
             return True
