@@ -24,7 +24,10 @@ class Float16WhileRight(HostExecutable):
         self._sites, self._serving, self._in_float32 = program.sites, program.executable, in_float32
         self._half: Executable | None = program.executable
         self._whole: Program | None = None
-        self._is_token_step = any(node.op == "_cached_attention" for node in graph.nodes)
+        # A decoder's cache is judged by the logits that come of it.
+        cache = {value for node in graph.nodes if node.op == "_cached_attention" for value in node.outputs[1:]}
+        self._judged = [name for name, value in graph.outputs.items() if value not in cache]
+        self._is_token_step = bool(cache)
         self._is_checked, self._lock = False, threading.Lock()
 
     def run(self, inputs: Feeds) -> Feeds:
@@ -41,7 +44,7 @@ class Float16WhileRight(HostExecutable):
                 self._is_checked = True
                 return results
             expected = whole.executable.run(inputs)
-            if fault := disagreement(results, expected, ("float16",)):
+            if fault := disagreement(results, {name: expected[name] for name in self._judged}, ("float16",)):
                 self._sites.update(whole.noting(f"not in float16, which {fault}").sites)
                 self._serving, self._half = whole.executable, None
                 return expected
@@ -56,8 +59,7 @@ class Float16WhileRight(HostExecutable):
             return super().dispatch(inputs, outputs)
         serving.dispatch(inputs, outputs)
         if serving is self._half and self._is_token_step:  # Which may run again, and writes the same places.
-            donated = set(inputs.values())
-            if not _are_finite({name: buffer.on_host() for name, buffer in outputs.items() if buffer not in donated}):
+            if not _are_finite({name: outputs[name].on_host() for name in self._judged}):
                 super().dispatch(inputs, outputs)
 
 

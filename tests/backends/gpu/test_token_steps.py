@@ -61,8 +61,13 @@ def test_a_token_is_one_replay_of_fused_kernels(webgpu, checkpoint, operators, c
     decoder.feed([1])
     assert calls == {"upload": 2, "run_again": 1, "download": 1}  # The id and its position go in.
     layer = _layer(operators[0])
-    assert layer.total() - layer["Cast"] == 13 and (layer["MatMul"], layer["SimplifiedLayerNormalization"]) == (5, 2)
-    assert {r.data_type for r in decoder.placement if r.op == "matmul"} == {precision.replace("exact", "float32")}
+    assert (
+        layer.total() <= 16
+        and layer.total() - layer["Cast"] == 13
+        and (layer["MatMul"], layer["SimplifiedLayerNormalization"]) == (5, 2)
+    )
+    types = {r.data_type for r in decoder.placement if r.op == "matmul" and "down_proj" not in r.label}
+    assert types == {precision.replace("exact", "float32")}
 
 
 def test_replays_follow_a_cache_that_grows_and_is_cut_back(webgpu, checkpoint):
@@ -83,6 +88,17 @@ def test_integer_weights_stay_packed(webgpu, tmp_path, operators, precision, kin
     expected = _logits(_decoder(path, webnn.create_context(backend="reference", precision=precision)), _PROMPT[:5], [1])
     assert np.linalg.norm(found - expected) < (1e-4 if precision == "exact" else 0.05) * np.linalg.norm(expected)
     assert (_layer(operators[0])["MatMulNBits"], operators[0].count("MatMul")) == (5, 0)
+
+
+@pytest.mark.parametrize("length", [12, 40])
+def test_the_whole_model_on_a_padded_batch(webgpu, checkpoint, length):
+    ids = np.reshape((files.IDS * 3)[: 2 * length], (2, length))
+    context = webgpu()
+    model, exact = (webnn.load(checkpoint, c) for c in (context, webnn.create_context(backend="reference")))
+    inputs = files.inputs_for(model, ids)
+    inputs["attention_mask"][0, :5] = inputs["attention_mask"][1, -3:] = 0
+    for found in model.run(inputs), context.compute(model.build(inputs=inputs), inputs):
+        np.testing.assert_allclose(found["logits"], exact.run(inputs)["logits"], atol=1e-4)
 
 
 def test_on_directml(directml, checkpoint, operators, calls):

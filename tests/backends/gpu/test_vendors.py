@@ -16,6 +16,8 @@ from webnn_native.cli import info
 from webnn_native.errors import NotSupportedError
 from webnn_native.ops.ir_builder import IRBuilder
 
+from ...decoding.models import engine_of
+from ...importers.checkpoint import files
 from .graphs import assert_as_reference, built, noise, small_network
 
 runtime = pytest.importorskip("onnxruntime")
@@ -82,6 +84,22 @@ def test_auto_finds_cuda_and_loads_its_libraries(machine):
     graph = assert_as_reference(webnn.create_context(), small_network, x=noise(1, 3, 8, 8))
     assert {record.device for record in graph.placement} == {"gpu"}
     assert machine.started[-1] == (vendors.CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})
+
+
+@pytest.mark.skipif(session.is_old_release(), reason="it gets no attention with a cache")
+@pytest.mark.parametrize(
+    ("precision", "writer", "error"), [("exact", "GRAPH", 1e-5), ("float16", "KERNEL", 0.02), ("int8", "KERNEL", 0.06)]
+)
+def test_a_decoder_on_cuda(machine, monkeypatch, tmp_path, precision, writer, error):
+    """Its attention with a cache has only float16."""
+    machine.providers, machine.is_preloaded = [vendors.CUDA], True
+    monkeypatch.setitem(vendors._TRAITS, vendors.CUDA, vendors.traits_of(vendors.CUDA)._replace(memory=None))
+    path = files.write_folder(tmp_path / "model")
+    decoder = webnn.Decoder(webnn.load(path, _context("CUDA", "gpu", precision)), max_length=40)
+    decoder.feed(files.IDS[:20]), decoder.feed(files.IDS[20:-1])
+    expected = files.last_logits(webnn.load(path, webnn.create_context(backend="reference")))
+    np.testing.assert_allclose(decoder.feed(files.IDS[-1:]), expected, atol=error * np.abs(expected).max())
+    assert engine_of(decoder).step.writer.name == writer
 
 
 @pytest.fixture

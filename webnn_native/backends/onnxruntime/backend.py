@@ -35,8 +35,9 @@ class OnnxRuntimeBackend(Backend):
         self.target = _cpu_target() if self._provider is None else self._provider_target(self._provider)
         self.takes_dynamic_dimensions = self._provider is None or self._provider.traits.takes_dynamic_dimensions
         self.most_nodes = 5000 if self._provider is None else None
-        self.proven = self._provider is None or (on_webgpu and webgpu_is_proven())
         self.is_software = on_webgpu and only_software_gpu()
+        # The fused kernels, float16 and graph capture have run on no real GPU.
+        self.proven = self._provider is None or (self.is_software and webgpu_is_proven())
         self.in_float16 |= self._provider is not None and asks_for_float16(self._provider.options)
 
     @classmethod
@@ -66,6 +67,14 @@ class OnnxRuntimeBackend(Backend):
         if self._provider.name == WEBGPU and not self._webgpu.attends_in_tiles:
             stepping.widest_step = MOST_QUERIES_WITHOUT_TILES
         return stepping
+
+    def in_float32(self) -> Self:
+        """WebGPU's table drops a guard for float16, which has to come back."""
+        whole = super().in_float32()
+        if self._provider is not None and self._provider.name == WEBGPU and self.target is not None:
+            kernels = {**self.target.kernels, **whole._provider_target(self._provider).kernels}
+            whole.target = replace(self.target, kernels=kernels)
+        return whole
 
     def _provider_target(self, provider: providers.Provider) -> Target:
         trial = functools.partial(provider.compile, settings=replace(self.settings, threads=1))

@@ -58,7 +58,7 @@ class ProviderSession(HostExecutable):
         self._options = self._replays and self._replays.uncaptured
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        if self.in_place:
+        if self.in_place and self._memory:
             return Executable.run(self, inputs)
         with self._access(), self._alone():
             if (memory := self._memory) and (results := self._replayed(memory, inputs, inputs, {})):

@@ -31,6 +31,8 @@ def in_mixed_precision(graph: Graph, halved: frozenset[str], refused: Container[
     b, constants = Rewriter(), Constants(graph)
     halves: dict[Value, MLOperand] = {}
     born_half: set[Value] = set()
+    # A language model's outliers come out of its gates. A sum in float16 loses the other terms beside them.
+    gated: set[Value] = set()
 
     def fits(value: Value) -> bool:
         """A constant that would become infinite, or lose its digits as an epsilon does, keeps its operator wide."""
@@ -52,6 +54,8 @@ def in_mixed_precision(graph: Graph, halved: frozenset[str], refused: Container[
 
     def pays(node: Node) -> bool:
         varying = [v for v in node.inputs if v.data_type == "float32" and constants.weight(v) is None]
+        if node.op in ("gemm", "matmul") and node.inputs[0] in gated:
+            return False
         if node.op in LEADING or not varying:
             return bool(varying)
         if node.op == "mul" and node.inputs[0] is node.inputs[1]:
@@ -63,6 +67,15 @@ def in_mixed_precision(graph: Graph, halved: frozenset[str], refused: Container[
         return (any if is_residual else all)(value in born_half for value in varying)
 
     def visit(node: Node) -> Sequence[MLOperand] | None:
+        results = in_float16(node)
+        is_gate = node.op == "mul" and node.inputs[0].shape == node.inputs[1].shape
+        if (is_gate and not any(map(constants.weight, node.inputs))) or (
+            node.op == "reshape" and node.inputs[0] in gated
+        ):
+            gated.add(results[0]._value if results else node.outputs[0])
+        return results
+
+    def in_float16(node: Node) -> Sequence[MLOperand] | None:
         if node.origin in refused:
             return None
         if node.op == "cast":
