@@ -58,9 +58,10 @@ class Float16WhileRight(HostExecutable):
         if serving is self._half and not self._is_checked:
             return super().dispatch(inputs, outputs)
         serving.dispatch(inputs, outputs)
-        if serving is self._half and self._is_token_step:  # Which may run again, and writes the same places.
-            if not _are_finite({name: outputs[name].on_host() for name in self._judged}):
-                super().dispatch(inputs, outputs)
+        if serving is not self._half or not self._is_token_step:
+            return None
+        if not _are_finite({name: outputs[name].on_host() for name in self._judged}):
+            super().dispatch(inputs, outputs)  # A step may run again, since it writes the same places in its cache.
 
 
 def _are_finite(results: Mapping[str, Array]) -> bool:

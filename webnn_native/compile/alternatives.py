@@ -7,12 +7,14 @@ from ..autotune.candidates import Candidates
 from ..autotune.takeover import Alternative
 from ..autotune.timing import LEAST_LEAD
 from ..backends.base import Backend
+from ..errors import NotSupportedError
 from ..ir.graph import Graph
 from ..runtime.program import Program
 from .empty import for_sizes
 from .program import compile_graph
 
 _LEAST_NODES_FOR_A_RIVAL = 8  # A smaller graph's time is that of its copies, on any runtime.
+_MOST_LEFT_TO_THE_CPU = 0.25
 
 
 def alternatives(graph: Graph, candidates: Candidates, serving: Backend) -> Iterator[Alternative]:
@@ -23,8 +25,11 @@ def alternatives(graph: Graph, candidates: Candidates, serving: Backend) -> Iter
         return for_sizes(graph, sizes, lambda fixed: compile_graph(fixed, chain))
 
     def unasked(chain: Sequence[Backend], sizes: Mapping[str, int]) -> Program:
-        """What it leaves to the CPU is worth no warning. The placement tells."""
-        return for_each_shape(chain, sizes)._replace(refused={})
+        """The little that it may leave to the CPU is worth no warning. The placement tells."""
+        program = for_each_shape(chain, sizes)
+        if len(program.refused) > _MOST_LEFT_TO_THE_CPU * len(program.sites):
+            raise NotSupportedError("it would leave much of the graph to the CPU")
+        return program._replace(refused={})
 
     on_first = functools.partial(for_each_shape, candidates.chains[0])
     if candidates.policy == "fastest":  # The best accelerator, if the autotuner could not include it.
