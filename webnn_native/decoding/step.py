@@ -106,7 +106,7 @@ def _rewritten(analysis: Analysis, backend: Backend, form: Form) -> tuple[Writer
     if kernel is not None and all(mask.is_plain for mask in analysis.masks.values()):
         # CUDA's kernel has only float16, which any lower precision allows.
         is_allowed = backend.precision == "float16" or (backend.precision != "exact" and "float32" not in kernel.types)
-        cache_type = "float16" if is_allowed and "float16" in kernel.types and backend.device == "gpu" else None
+        cache_type = "float16" if is_allowed and "float16" in kernel.types and analysis.target.halved else None
         for rotates in (False,) if analysis.goes_token_by_token else (True, False):
             try:
                 found = rewritten(form._replace(rotates_in_kernel=rotates, cache_type=cache_type))
