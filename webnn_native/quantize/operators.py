@@ -168,6 +168,8 @@ class Structure:
             return None if node.options["accuracy_level"] == INT8_ACTIVATIONS else unseen
         if (found := weighted(node, self.constants)) is None or not self._quantized.isdisjoint(node.inputs):
             return None
+        if self.constants.weight(found.operand) is not None:  # A fixed lookup, as of positions, is done only once.
+            return None
         if not self.is_treatable(node) or self._matmuls[label] > 1:
             return unseen
         count, is_table = found.rows.shape[0], found.kind is Kind.TABLE
