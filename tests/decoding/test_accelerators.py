@@ -13,13 +13,20 @@ from .models import engine_of
 each_form = pytest.mark.parametrize("make", [models.written_out, models.from_genai, models.with_encoder])
 
 
+def assert_greedy_up_to_ties(path, ids, tokens, inputs):
+    """float16 cannot tell apart two logits that are within a few of its steps."""
+    rows = models.baseline_logits(path, ids + tokens[:-1], inputs)[len(ids) - 1 :]
+    assert all(row.max() - row[token] <= 2**-8 * abs(row).max() for row, token in zip(rows, tokens, strict=True))
+
+
 def generated(context, path, in_float16=False):
     inputs = {"encoder_hidden_states": floats(1, 7, 64)} if "encoder" in path.read_text("latin-1") else None
     model = webnn.load(models.in_float16(path) if in_float16 else path, context)
     decoder, ids = webnn.Decoder(model, max_length=100), models.prompt(9)
-    models.assert_greedy(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
+    check = assert_greedy_up_to_ties if in_float16 else models.assert_greedy
+    check(path, ids, list(decoder.generate(ids, max_new_tokens=12, inputs=inputs)), inputs)
     decoder.reset(4)
-    models.assert_greedy(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
+    check(path, ids[:4], list(decoder.generate([], max_new_tokens=3)), inputs)
     assert len(engine_of(decoder).step.compiled._by_shape._entries) <= 2
     return decoder
 
