@@ -15,7 +15,6 @@ from ...importers.checkpoint import files
 from .conftest import needs_gpu
 
 _PROMPT = (files.IDS * 2)[:40]  # Long enough for the attention that works in tiles.
-_MOVING = ("Reshape", "Transpose")  # Of one token, a transpose moves nothing either.
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def operators(monkeypatch):
 
 def _layer(ops):
     first, second = (index for index, op in enumerate(ops) if op == "GroupQueryAttention")
-    return collections.Counter(op for op in ops[first:second] if op not in _MOVING)
+    return collections.Counter(op for op in ops[first:second] if op != "Reshape")
 
 
 def _logits(decoder, prompt=_PROMPT, tokens=files.IDS[:8]):

@@ -20,7 +20,7 @@ from .vendors import CUDA, DIRECTML, WEBGPU
 
 def with_cached_attention(target: Target, provider: str) -> Target:
     if provider == DIRECTML:
-        return replace(target, kernels={**target.kernels, "_cached_attention": _ON_DIRECTML})
+        return replace(target, kernels={**target.kernels, "_cached_attention": _ON_DIRECTML}, cancels_movement=True)
     has_float16 = "float16" in target.kernels["cast"].types
     types: Types = ("float16",) if provider == CUDA else FLOATS if has_float16 else ("float32",)
     kernels = {**target.kernels, "_cached_attention": Support(types, when=_is_plain)}
