@@ -71,6 +71,10 @@ class Weight:
     def reshaped(self, shape: tuple[int, ...]) -> Weight:
         return Weight(self._load, shape, self.data_type, self.location)
 
+    def reinterpreted(self, shape: tuple[int, ...], data_type: str) -> Weight:
+        """The same bytes as another type."""
+        return Weight(self._load, shape, data_type)
+
     def identity(self) -> Hashable:
         """Equal for weights that are known to be equal without reading a large one."""
         stored = self._load()
@@ -110,6 +114,11 @@ class Derived(Weight):
 
     def reshaped(self, shape: tuple[int, ...]) -> Weight:
         return Derived(lambda array: array, "reshaped", [self], shape, self.data_type)
+
+    def reinterpreted(self, shape: tuple[int, ...], data_type: str) -> Weight:
+        same = Derived(lambda array: array, "reinterpreted", [self], shape, data_type)
+        same._load = self._load
+        return same
 
     def identity(self) -> Hashable:
         return self  # The address of its bytes would not do: the next one may be computed in the same memory.

@@ -14,8 +14,9 @@ from ...passes.support import Support
 from ...passes.target import TRANSFORMER_FUSIONS, Target
 from .biases import with_biases_in_matmuls
 from .halved_bytes import with_bytes_halved
+from .merged_matmuls import with_matmuls_merged
 from .saturation import adds_neighbours, without_saturation
-from .token_steps import is_token_step, with_int8_in_blocks
+from .token_steps import is_token_step, with_integers_in_blocks
 
 _SUMS_OF_FUNCTIONS = ("reduce_l1", "reduce_l2", "reduce_log_sum", "reduce_sum_square")
 
@@ -43,7 +44,13 @@ CPU_TARGET = Target(
     cancels_movement=True,
     limits_pairs=adds_neighbours,
     rounds_in_blocks=is_token_step,
-    late_passes=(with_int8_in_blocks, with_bytes_halved, without_saturation, with_biases_in_matmuls),
+    late_passes=(
+        with_integers_in_blocks,
+        with_matmuls_merged,
+        with_bytes_halved,
+        without_saturation,
+        with_biases_in_matmuls,
+    ),
 )
 
 

@@ -14,13 +14,13 @@ def is_token_step(graph: Graph) -> bool:
     return any(node.op == "_cached_attention" for node in graph.nodes)
 
 
-def with_int8_in_blocks(graph: Graph) -> Graph:
+def with_integers_in_blocks(graph: Graph) -> Graph:
     if not is_token_step(graph):
         return graph
     b = Rewriter()
 
     def visit(node: Node) -> MLOperand | None:
-        if node.op != "_matmul_dynamic" or node.inputs[1].data_type != "int8":
+        if node.op != "_matmul_dynamic" or node.inputs[1].data_type == "uint8":
             return None
         x, (rows, scales) = node.inputs[0], (value.weight for value in node.inputs[1:])
         if rows is None or scales is None:

@@ -96,7 +96,7 @@ def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value, bia
     if weights.data_type == "int4":
         shape = (columns, blocks, depth // blocks // 2)
         nibbles = Derived(lambda array: array + np.int8(8), "unsigned", [weights.weight], weights.sizes, "uint4")
-        return _matmul_packed(e, input, Value.of(Weight(nibbles.stored_bytes, shape, "uint8")), scales, 4, 4)
+        return _matmul_packed(e, input, Value.of(nibbles.reinterpreted(shape, "uint8")), scales, 4, 4)
     shift = 128 if weights.data_type == "uint8" else 0
     integers, row_scales, lowest_and_ones = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
     product = e.op(

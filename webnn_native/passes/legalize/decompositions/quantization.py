@@ -5,7 +5,6 @@ import numpy as np
 from ....ir import dims
 from ....ir.data_types import INTEGER_RANGE
 from ....ir.graph import Value
-from ....ir.weights import Weight
 from ....ops import MLOperand
 from ...rewriter import Rewriter
 from .movement import part, take
@@ -99,7 +98,7 @@ def _matmul_packed(
     def unpacked(packed: MLOperand) -> MLOperand:
         *lead, count = dims.numbers(packed.shape)
         if bits == 4 and (weight := packed._value.weight) is not None:
-            nibbles = Weight(weight.stored_bytes, (*lead, 2 * count), "uint4")
+            nibbles = weight.reinterpreted((*lead, 2 * count), "uint4")
             return builder.cast(builder._operand(Value.of(nibbles)), a.data_type)
         shifted = builder.floor(
             builder.reshape(builder.cast(packed, a.data_type), [*lead, count, 1]) / 2.0 ** np.arange(0, 8, bits)
