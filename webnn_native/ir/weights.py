@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -20,11 +20,13 @@ from .external_data import ExternalData
 _COMPARED_BYTES = 1024
 _STRIP = 64
 
+_Found = TypeVar("_Found")
+
 
 class Weight:
     """Read-only data with a shape and a type. Holding the handle keeps the memory's owner alive."""
 
-    __slots__ = ("_load", "data_type", "known_key", "location", "shape")
+    __slots__ = ("_load", "_notes", "data_type", "known_key", "location", "shape")
 
     def __init__(
         self,
@@ -34,6 +36,7 @@ class Weight:
         location: tuple[Path, int] | None = None,
     ) -> None:
         self._load = load
+        self._notes: dict[Hashable, Any] = {}
         self.location = location  # The file and the offset that it was read from, if it lies there as it is.
         self.known_key: str | None = None  # Its `content_key`, once that has been found.
         self.shape = shape
@@ -74,6 +77,12 @@ class Weight:
     def reinterpreted(self, shape: tuple[int, ...], data_type: str) -> Weight:
         """The same bytes as another type."""
         return Weight(self._load, shape, data_type)
+
+    def noted(self, key: Hashable, find: Callable[[], _Found]) -> _Found:
+        """Something small that takes reading all of it to find, and that each shape of a graph would find again."""
+        if key not in self._notes:
+            self._notes[key] = find()
+        return self._notes[key]
 
     def identity(self) -> Hashable:
         """Equal for weights that are known to be equal without reading a large one."""
@@ -119,6 +128,11 @@ class Derived(Weight):
         same = Derived(lambda array: array, "reinterpreted", [self], shape, data_type)
         same._load = self._load
         return same
+
+    def noted(self, key: Hashable, find: Callable[[], _Found]) -> _Found:
+        if len(self.sources) != 1:
+            return super().noted(key, find)
+        return self.sources[0].noted((key, self.how, self.shape, self.data_type), find)  # Which outlives the passes.
 
     def identity(self) -> Hashable:
         return self  # The address of its bytes would not do: the next one may be computed in the same memory.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from ...cache.folders import from_cache_or_temporary, in_temporary_folder
+from ...cache.store import size_limit
 from ...errors import OperationError, WebNNError
 from ...formats.tflite.subgraph import Subgraph, emit
 from ...formats.tflite.table import COUNTING, TFLITE_TARGET
@@ -49,6 +50,7 @@ NPU_TARGET = replace(
     compresses_weights=False,
 )
 
+_DECODER_SHAPES = 16
 _MODEL = "model.tflite"
 # With this in a file, XNNPACK computes in float16 on a processor that has the instructions.
 _ALLOWS_FLOAT16 = {"reduced_precision_support": "fp16accfp16"}
@@ -56,6 +58,7 @@ _ALLOWS_FLOAT16 = {"reduced_precision_support": "fp16accfp16"}
 
 class TfliteBackend(Backend):
     name = "tflite"
+    _is_for_tokens = False
     option_names = (*NPU_LIBRARIES, "delegate", "delegate_options")
     float16_devices = ("gpu", "npu")
     takes_empty_operands = False
@@ -106,6 +109,11 @@ class TfliteBackend(Backend):
         sharing._has_many_shapes, sharing._packer = True, None
         return sharing
 
+    def for_token_steps(self) -> Self:
+        stepping = copy.copy(self)
+        stepping._is_for_tokens = True
+        return stepping
+
     def compile(self, graph: Graph) -> Executable:
         from . import packed
 
@@ -125,8 +133,8 @@ class TfliteBackend(Backend):
             return self._packer.load(folder / _MODEL, graph, shared)
 
         write = functools.partial(self._write, subgraph, list(shared.numbers), {})
-        # A file for every shape that came by would push all else out of the cache.
-        if self._has_many_shapes:
+        # A file for every shape that came by would push all else out of the cache. A decoder has only a few.
+        if self._has_many_shapes and not (self._is_for_tokens and _DECODER_SHAPES * shared.nbytes < size_limit()):
             return in_temporary_folder(write, load)
         return from_cache_or_temporary(graph, self.settings.cache_dir, self._cache_key, write, load)
 

@@ -42,15 +42,20 @@ def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False, rota
             rows = rotated(array[start : start + step].astype(np.float32, copy=False), rotation)
             yield slice(start, start + step), rows.reshape(len(rows), blocks, -1)
 
-    values, scales = weight.array(), np.empty((weight.shape[0], blocks), np.float32)
-    if analyses_signals(values):
+    def find_scales() -> Weight | None:
+        values, scales = weight.array(), np.empty((weight.shape[0], blocks), np.float32)
+        if analyses_signals(values):
+            return None
+        with np.errstate(all="ignore"):
+            for part, rows in parts(values):
+                found = scales_for(rows.min(2), rows.max(2), data_type)
+                scales[part] = np.maximum(found, scales_for_pairs(rows[:, 0])) if limits_pairs else found
+        return Weight.copying(scales, "float32") if np.isfinite(scales).all() else None
+
+    how = f"rounded to {data_type}{' in pairs' * limits_pairs}{f' after a rotation of {rotation}' * (rotation > 1)}"
+    if (noted := weight.noted(how, find_scales)) is None:
         return None
-    with np.errstate(all="ignore"):
-        for part, rows in parts(values):
-            found = scales_for(rows.min(2), rows.max(2), data_type)
-            scales[part] = np.maximum(found, scales_for_pairs(rows[:, 0])) if limits_pairs else found
-    if not np.isfinite(scales).all():
-        return None
+    scales = noted.array()
     lowest, highest = (-8, 7) if data_type == "int4" else (-127, 127)
 
     def rounded(array: Array) -> Array:
@@ -60,8 +65,7 @@ def to_integers(weight: Weight, data_type: str, limits_pairs: bool = False, rota
             integers[part] = np.rint(steps, out=steps).clip(lowest, highest, out=steps)
         return integers
 
-    how = f"rounded to {data_type}{' in pairs' * limits_pairs}{f' after a rotation of {rotation}' * (rotation > 1)}"
-    return IntegerWeights(Derived(rounded, how, [weight], weight.shape, data_type), Weight.copying(scales, "float32"))
+    return IntegerWeights(Derived(rounded, how, [weight], weight.shape, data_type), noted)
 
 
 def analyses_signals(weights: Array) -> bool:
