@@ -154,7 +154,7 @@ def test_onnx_runtime_builds_once(onnxruntime, decoder, monkeypatch):
     assert not is_built_for_each_shape(model)
 
 
-def test_export_keeps_the_names_or_asks_for_numbers(onnxruntime, decoder, tmp_path):
+def test_export_keeps_dynamic_dimensions(onnxruntime, decoder, tmp_path):
     graph = webnn.load_onnx(decoder, onnxruntime).build()
     graph.export(tmp_path / "out.onnx")
     dimensions = onnx.load(tmp_path / "out.onnx").graph.input[0].type.tensor_type.shape.dim
@@ -162,8 +162,8 @@ def test_export_keeps_the_names_or_asks_for_numbers(onnxruntime, decoder, tmp_pa
     feeds = {"ids": integers(0, 11, 3, 2), "cache": floats(3, 5, 8)}
     assert_same(baseline(tmp_path / "out.onnx", feeds), baseline(decoder, feeds))
     pytest.importorskip("ai_edge_litert")
-    with pytest.raises(webnn.NotSupportedError, match="--dim"):
-        graph.export(tmp_path / "out.tflite")
+    graph.export(tmp_path / "out.tflite")
+    assert_same(webnn.load(tmp_path / "out.tflite", onnxruntime).run(feeds), baseline(decoder, feeds))
 
 
 FOLLOWED = {

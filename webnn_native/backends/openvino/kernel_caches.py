@@ -37,6 +37,7 @@ def limit_shared_cache() -> None:
         try:
             x = ov.opset13.parameter([2, 2], np.float32)
             model = ov.Model([ov.opset13.matmul(x, x, False, False)], [x])
-            library.core().compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False})
+            config = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False, "INFERENCE_PRECISION_HINT": "f32"}
+            library.core().compile_model(model, "CPU", config)
         finally:
             del os.environ[_VARIABLE]

@@ -9,7 +9,7 @@ import numpy as np
 from ...ir.graph import Graph, Node, Origin, Value
 from ...ops.ir_builder import IRBuilder
 from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
-from . import library
+from . import kernel_caches, library
 from .emitter import MATMULS
 from .model import write_model
 
@@ -25,6 +25,7 @@ def has_bfloat16() -> bool:
     """
     if "BF16" not in library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return False
+    kernel_caches.limit_shared_cache()  # Before the first kernel is made.
     b = IRBuilder()
     written = write_model(b.finish({"y": b.input("x", [16, 64]) @ b.constant(np.ones((64, 64), np.float32))}))
     try:
@@ -83,6 +84,7 @@ def may_use_integer_kernels(graph: Graph, device: str) -> bool:
 
 @functools.cache
 def saturates() -> bool:
+    kernel_caches.limit_shared_cache()
     b, depth = IRBuilder(), 64
     one, zeros = b.constant(np.ones((1, 1, 1, 1))), np.zeros((1, 1, 1, 1), np.uint8)
     image = b.quantize_linear(b.input("x", [1, depth, 4, 4]), one, b.constant(zeros, "uint8"))

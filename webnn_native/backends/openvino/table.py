@@ -84,7 +84,7 @@ def _turns_whole_halves(node: Node) -> bool:
 
 
 TABLE: Table = {
-    **each("cos gelu gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
+    **each("cos gemm hard_swish leaky_relu log matmul pow sigmoid sin softmax", Support(_FLOAT)),
     **each("softsign sqrt tan tanh _gelu_tanh _rms_norm _swish", Support(_FLOAT)),
     **each("ceil clamp floor relu round_even sign", Support(FLOATS)),
     **each("add cumulative_sum mul sub", Support(_WORDS)),
@@ -119,6 +119,8 @@ TABLE: Table = {
     "exp": Support(_FLOAT, guard=accuracy.away_from_overflow),
     "instance_normalization": Support(_FLOAT, when=having(layout="nchw")),
     "layer_normalization": Support(_FLOAT, when=conditions.normalizes_last_axes),
+    # With AVX-512 its kernel overflows in the last binade.
+    "gelu": Support(_FLOAT, guard=accuracy.decomposed_outside_layers),
     "max_pool2d": Support(_FLOAT, when=_pools_plainly, guard=accuracy.keeping_infinity),
     "pad": Support(_MOVED, min_rank=1, when=_pads_exactly),
     "prelu": Support(_FLOAT, min_rank=1, when=_has_constant_slope),
