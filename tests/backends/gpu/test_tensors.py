@@ -106,6 +106,8 @@ def test_threads_build_and_dispatch_at_once(gpu):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_can_exit_and_is_told_why_it_cannot_run(gpu_backend, tmp_path):
+def test_a_forked_child_can_exit_and_is_told_why_it_cannot_run(gpu_backend, tmp_path, monkeypatch):
+    # Mesa's exit handler waits for shaders that are still being saved, by a thread that the child does not have.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
     save_small_model(tmp_path / "model.onnx")
     assert "before this process was forked" in in_new_process(FORKING, tmp_path / "model.onnx", gpu_backend, "gpu")

@@ -1,12 +1,16 @@
 import json
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
 
 import webnn_native as webnn
+from webnn_native.backends.onnxruntime import lent_weights
+from webnn_native.passes.optimize.precision import quantized_files
 
 from ...decoding.models import assert_close, copies_its_cache
+from ...helpers import needs
 from . import files
 from .files import IDS, inputs_for, last_logits, weights, write_folder, write_gguf
 
@@ -163,3 +167,17 @@ def test_an_id_that_the_model_lacks(tmp_path):
     for path in (write_folder(tmp_path), write_gguf(tmp_path / "m.gguf", "Q4_0")):
         with pytest.raises(IndexError):
             last_logits(webnn.load(path), [files.VOCABULARY])
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_converted_weights_go_through_a_file_if_there_is_room(folder, monkeypatch, has_room):
+    monkeypatch.setattr(lent_weights, "_MOST_COMPUTED_BYTES_IN_MEMORY", 20_000)
+    monkeypatch.setattr(tempfile, "tempdir", str(folder if has_room else folder / "missing"))
+    assert_close(last_logits(webnn.load(folder, needs("onnxruntime"))), EXPECTED)
+
+
+def test_blocks_that_are_unpacked_at_each_run_are_not_taken_for_one_another(tmp_path, monkeypatch):
+    """Each is computed when it is read, and so may lie where the one before did."""
+    monkeypatch.setattr(quantized_files, "MAX_UNPACKED_BYTES", 0)
+    model = webnn.load(write_gguf(tmp_path / "m.gguf", "Q4_0"), needs("tflite"))
+    assert_close(last_logits(model), plain_llama(files.rounded(weights(), "Q4_0"), IDS))
