@@ -45,7 +45,7 @@ class Weight:
     @classmethod
     def borrowing(cls, array: Array, data_type: str) -> Weight:
         """A handle on `array`, which is contiguous, aligned and in the type's storage."""
-        stored = np.asarray(_native.borrow(_pack(array) if data_type in NIBBLES else array))
+        stored = np.asarray(_native.borrow(pack_nibbles(array) if data_type in NIBBLES else array))
         return cls(lambda: stored, array.shape, data_type)
 
     @classmethod
@@ -91,7 +91,8 @@ class Weight:
         return self.data_type, self.shape, content
 
 
-def _pack(values: Array) -> Array:
+def pack_nibbles(values: Array) -> Array:
+    """Flat bytes, each with the first of two 4-bit values in its low half."""
     nibbles = values.reshape(-1).view(np.uint8)
     packed = nibbles[0::2] & 0x0F
     packed[: nibbles.size // 2] |= nibbles[1::2] << 4
@@ -115,7 +116,7 @@ class Derived(Weight):
     ) -> None:
         def load() -> Array:
             values = _contiguous(compute(*(source.array() for source in sources)))
-            return _pack(values) if data_type in NIBBLES else values.reshape(-1).view(np.uint8)
+            return pack_nibbles(values) if data_type in NIBBLES else values.reshape(-1).view(np.uint8)
 
         super().__init__(load, shape, data_type)
         self.how, self.sources = how, sources

@@ -43,6 +43,14 @@ class Rewriter(IRBuilder):
         """Any builder method by name, with its results as a list."""
         return as_list(getattr(self, op)(**arguments, label=self.origin.label))
 
+    def cast_back(self, result: MLOperand, data_type: str, uncast: dict[Value, MLOperand]) -> MLOperand:
+        """`result` in the type that the graph had. `uncast` learns what it was cast from, for later readers."""
+        if result.data_type == data_type:
+            return result
+        restored = self.cast(result, data_type)
+        uncast[restored._value] = result
+        return restored
+
     def accept(self, node: Node) -> Sequence[Value]:
         """Take a node that an operator's method has made, and return the values that stand for its outputs."""
         return self.keep(node)

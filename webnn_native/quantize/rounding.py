@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.data_types import Array
-from ..ir.weights import Weight
+from ..ir.weights import Weight, pack_nibbles
 from ..passes.optimize.precision.integers import INT4_BLOCK, PAIR_LIMIT, IntegerWeights, scales_for, scales_for_pairs
 from ..passes.optimize.precision.weighted import Kind
 from .calibration import Channels
@@ -67,8 +67,7 @@ def round_weights(
         bias = lost if bias is None else bias + lost
     stored: Array = integers
     if bits == 4:
-        nibbles = (integers + np.int8(8)).view(np.uint8).reshape(count, -1, INT4_BLOCK)
-        stored = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+        stored = pack_nibbles(integers + np.int8(8)).reshape(count, -1, INT4_BLOCK // 2)
     found_scales = Weight.copying(np.concatenate(scales), "float32")
     return Rounded(IntegerWeights(Weight.copying(stored, stored.dtype.name), found_scales), bias)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
-from ...ir.weights import Derived, Weight
+from ...ir.weights import Derived, Weight, pack_nibbles
 from ...ops import MLOperand
 from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
 from ...passes.rewriter import Rewriter
@@ -53,5 +53,4 @@ def with_bytes_halved(graph: Graph) -> Graph:
 def _halves(values: Array) -> Array:
     """Each row's high halves and then its low ones, two to a byte."""
     rows = values.reshape(len(values), -1)
-    nibbles = np.hstack([rows >> 4, rows & 15])
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return pack_nibbles(np.hstack([rows >> 4, rows & 15])).reshape(rows.shape)

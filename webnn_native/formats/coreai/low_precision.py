@@ -45,7 +45,7 @@ def _matmul_packed(
     zeros = np.full(scales.sizes, 2 ** (bits - 1), np.uint8)
     if zero_points is not None:  # Each row of these is padded to whole bytes.
         packed = _weight(zero_points)
-        zeros[:] = Weight(packed.stored_bytes, (columns, packed.shape[1] * 8 // bits), data_type).array()[:, :blocks]
+        zeros[:] = packed.reinterpreted((columns, packed.shape[1] * 8 // bits), data_type).array()[:, :blocks]
     steps = e.stored(_weight(b), [columns, dims.number(a.shape[-1])], data_type)
     rows = _decompressed(e, steps, scales, e.stored(Weight.borrowing(zeros, data_type)))
     return ai.broadcasting_batch_matmul(e[a], ai.transpose(rows, unsigned(1, 0)))

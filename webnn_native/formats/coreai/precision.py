@@ -52,22 +52,15 @@ def in_float16(graph: Graph, operators: Container[Origin], states: Mapping[str, 
             halves[value] = b.cast(b.operand(value), "float16") if weight is None else b.operand(_rounded(weight))
         return halves.get(value) or b.operand(value)
 
-    def widened(result: MLOperand, data_type: str) -> MLOperand:
-        if result.data_type == data_type:
-            return result
-        whole = b.cast(result, data_type)
-        halves[whole._value] = result
-        return whole
-
     def visit(node: Node) -> Sequence[MLOperand] | None:
         if node.op == "cast" and (node.data_type, node.outputs[0].data_type) == ("float16", "float32"):
-            return [widened(b.operand(node.inputs[0]), "float32")]
+            return [b.cast_back(b.operand(node.inputs[0]), "float32", halves)]
         if node.op == "cast" or node.origin not in operators or all(v.data_type != "float32" for v in node.inputs):
             return None
         arguments = node.arguments(half)
         if (mask := arguments.get("mask")) is not None:
             arguments["mask"] = b.max(mask, b.constant(HIDDEN_IN_FLOAT16, "float16"))
-        return [widened(y, value.data_type) for y, value in zip(b.call(node.op, **arguments), node.outputs)]
+        return [b.cast_back(y, value.data_type, halves) for y, value in zip(b.call(node.op, **arguments), node.outputs)]
 
     rewritten = b.rewrite(graph, visit)
     outputs = {**rewritten.outputs, **{name: halves[rewritten.outputs[name]]._value for name in halved_states}}

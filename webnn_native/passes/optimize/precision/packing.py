@@ -6,7 +6,7 @@ import numpy as np
 
 from ....ir.data_types import Array
 from ....ir.graph import Value
-from ....ir.weights import Derived
+from ....ir.weights import Derived, pack_nibbles
 from ....ops import MLOperand
 from ...rewriter import Rewriter
 from .integers import IntegerWeights
@@ -31,5 +31,4 @@ def packed_matmul(b: Rewriter, x: MLOperand, weights: IntegerWeights, accuracy_l
 
 
 def _two_to_a_byte(steps: Array) -> Array:
-    unsigned = (steps + np.int8(8)).view(np.uint8)
-    return unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+    return pack_nibbles(steps + np.int8(8))

@@ -34,17 +34,10 @@ def widen_float16(graph: Graph, target: Target) -> Graph:
             wide[value] = b.cast(b.operand(value), "float32")
         return wide.get(value) or b.operand(value)
 
-    def narrowed(result: MLOperand, data_type: str) -> MLOperand:
-        if result.data_type == data_type:
-            return result
-        half = b.cast(result, data_type)
-        wide[half._value] = result
-        return half
-
     def visit(node: Node) -> Sequence[MLOperand] | None:
         if not widens(node) or constants.weight(node.outputs[0]) is not None:
             return None
         results = b.call(node.op, **node.arguments(widened))
-        return [narrowed(result, value.data_type) for result, value in zip(results, node.outputs)]
+        return [b.cast_back(result, value.data_type, wide) for result, value in zip(results, node.outputs)]
 
     return without_dead_nodes(b.rewrite(graph, visit))
