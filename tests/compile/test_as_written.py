@@ -102,6 +102,32 @@ def test_no_division_kills_the_process(context, tmp_path, type):
     model, least = webnn.load(save(tmp_path, text), context), np.iinfo(type).min
     results = model.run({"a": [least, 7, -7, 7], "b": [-1, -1, 2, -2]})
     assert (results["q"].tolist(), results["r"].tolist()) == ([least, -7, -3, -3], [0, 0, 1, -1]) and is_whole(model)
+    assert model.run({"a": [7, 7], "b": [0, 2]})["q"].tolist() == [0, 3]
+
+
+HIDDEN_DIVISIONS = {
+    "after another domain": "{ u = com.microsoft.ExpandDims(a, zero) v = com.microsoft.ExpandDims(b, zero)"
+    "q = Div(u, v) i = NonZero(a) }",
+    "in a function": '{ q = local.Ratio(a, b) i = NonZero(a) } <domain: "local", opset_import: ["": 21]>'
+    "Ratio (u, v) => (w) { w = Div(u, v) }",
+    "beside a constant of its name": "{ i = NonZero(a) top = ReduceMax<keepdims=0>(a) c = Cast<to=9>(top) q = If(c) <"
+    "then_branch = t () => (r) { d = Identity(b) r = Div(a, d) },"
+    "else_branch = e () => (r) { d = Constant<value = TYPE {2}>() r = Div(a, d) }> }",
+    "of a rank from data": "{ i = NonZero(a) row = Slice(i, start, start) axes = Reshape(row, flat) "
+    "u = Unsqueeze(a, axes) q = Div(u, b) }",
+}
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "reference"])
+@pytest.mark.parametrize("type", ["int32", "float"])
+@pytest.mark.parametrize("name", HIDDEN_DIVISIONS)
+def test_nor_does_one_whose_type_is_hidden(context, tmp_path, name, type, backend):
+    text = f"g ({type}[4] a, {type}[4] b) => (q, i) {HIDDEN_DIVISIONS[name].replace('TYPE', type)}"
+    path = save(tmp_path, text, zero=np.int32(0), start=np.int64([0]), flat=np.int64([-1]))
+    model, least = webnn.load(path, needs(backend)), -(2**31)
+    quotients = model.run({"a": [least, 7, -8, 0], "b": [-1, -1, 2, 5]})["q"]
+    assert quotients.ravel().tolist() == [least if type == "int32" else -least, -7, -4, 0]
+    assert is_whole(model) == (backend == "onnxruntime")
 
 
 @pytest.mark.parametrize("op", ["MatMulInteger", "ConvInteger"])

@@ -26,7 +26,7 @@ def compiled(function, **arguments):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     module, _, name = project["entry-points"]["torch_dynamo_backends"]["webnn"].partition(":")
     backend = getattr(importlib.import_module(module), name)
-    return torch.compile(function, backend=backend, **{"options": {"device": "cpu", "threads": 1}, **arguments})
+    return torch.compile(function, **{"backend": backend, "options": {"device": "cpu", "threads": 1}, **arguments})
 
 
 def assert_close(actual, expected):
@@ -41,7 +41,9 @@ def assert_like_eager(function, *makers, **arguments):
         for run in (fast, function):
             torch.manual_seed(seed)
             inputs = make()
-            seen.append([*tree_leaves(run(*inputs)), *inputs, torch.rand(3)])
+            results = run(*inputs)
+            after = [given.state() if isinstance(given, nn.Module) else given for given in inputs]
+            seen.append(tree_leaves([results, after, torch.rand(3)]))
         assert_close(*seen)
         np.testing.assert_equal(*map(_memory, seen))
 

@@ -15,6 +15,7 @@ from ...ir.dims import Dim
 from ...ir.graph import Value
 from ..plan import Host, HostStep
 from . import structure
+from .divisions import guard_divisions
 from .file import OnnxFile
 from .node import Invalid
 from .tensors import Tensor, array_of, tensor_proto, type_name, type_proto, with_weights_inside
@@ -209,4 +210,5 @@ def merged(nodes: Sequence[HostNode], wanted: Container[Value]) -> HostStep:
         model.graph.node[-1].name = f"{node.proto.name}#{len(model.graph.node)}"
     first = model.graph.node[0]
     appends = len(nodes) == 1 and first.op_type == "SequenceInsert" and not any(first.input[2:]) and len(inputs) == 2
+    guard_divisions(model)
     return HostStep(model.SerializeToString(), inputs, outputs, types, tuple(first.input[:2]) if appends else ())
