@@ -300,3 +300,42 @@ def test_a_graph_outlives_its_cache_entry(tmp_path, files, name):
         apply("overwrite", file, files[1])
         apply("truncate", file, None)
     assert_same(context.compute(graph, feeds)["y"], np.full((1, 1100), 1024))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_never_runs_a_rewritten_cache_entry(tmp_path):
+    needs("onnxruntime")
+    code = """
+        import os, pathlib, sys, numpy as np, webnn_native as webnn
+        cache = pathlib.Path(sys.argv[2])
+        model = webnn.load(sys.argv[1], webnn.create_context(backend="onnxruntime", device="cpu", cache_dir=cache))
+        feed = {"x": np.ones((1, 512))}
+        model.run(feed)
+        (weights,) = cache.rglob("weights.bin")
+        for _ in range(2):
+            if not os.fork():
+                try:
+                    print(model.run(feed)["y"][0, 0], flush=True)
+                except webnn.OperationError as error:
+                    print("refused" * ("has changed" in str(error)), flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0
+            weights.chmod(0o600)
+            weights.write_bytes(bytes(weights.stat().st_size))"""
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], {"w": np.ones((ROWS, ROWS), np.float32)}
+    path = save_model(tmp_path / "m.onnx", nodes, {"x": [1, ROWS]}, {"y": [1, ROWS]}, weights)
+    assert in_new_process(code, path, tmp_path / "cache").split() == ["512.0", "refused"]
+
+
+@on_linux
+@pytest.mark.parametrize("change", ["overwrite", "truncate"])
+def test_a_session_that_is_left_to_onnx_runtime_keeps_its_answers(tmp_path, change):
+    needs("onnxruntime")
+    (path, data), (_, other) = save(tmp_path / "a", 1, "external"), save(tmp_path / "b", 2, "external")
+    require_lease(other)
+    options = pytest.importorskip("onnxruntime").SessionOptions()
+    options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
+    with pytest.warns(webnn.FallbackWarning, match="own engine"):
+        session = webnn.InferenceSession(path, options, ["CPUExecutionProvider"])
+    apply(change, data, other)
+    assert_same(session.run(None, {"x": np.ones((1, ROWS), np.float32)})[0], np.full((1, ROWS), ROWS + 1))

@@ -88,7 +88,7 @@ def from_cache(
         warnings.warn(f"building without the cache in {cache_dir}: {error}", stacklevel=1)
         return None
     if isinstance(loaded, Executable):
-        guard_mapped_files(folder, loaded)
+        guard_mapped_files(folder.rglob("*"), loaded)
     return loaded
 
 

@@ -1,5 +1,6 @@
 """The model that a session is given, read as its `SessionOptions` say."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,15 @@ def open_model(model: Path | bytes, options: Any, context: MLContext) -> tuple[M
         return Model(source.with_dims(dims or None), context), header
     except (OperationError, ValidationError) as error:  # ONNX Runtime checks less, and some of that only in a run.
         raise NotSupportedError(str(error)) from error
+
+
+def files_of(model: Path | bytes, options: Any) -> list[Path]:
+    """Those that ONNX Runtime's own engine may map."""
+    own = [model] if isinstance(model, Path) else []
+    folders = filter(None, [*(path.parent for path in own), session_options.data_folder(options)])
+    with contextlib.suppress(NotSupportedError):
+        return own + [folder / location for folder in folders for location in _header(model).data_files]
+    return own
 
 
 def _header(model: Path | bytes) -> Header:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.onnxruntime.session import import_runtime, original_session_class
+from ..cache.guards import guard_mapped_files
 from ..context import MLContext, create_context
 from ..errors import FallbackWarning, NotSupportedError, OperationError
 from ..file_changes import check_unchanged
@@ -27,7 +28,7 @@ from .description import ModelMetadata, NodeArg, fills_in_names, model_metadata,
 from .errors import invalid_argument, like_original
 from .feeds import FeedReader
 from .grafts import grafted, ungrafted
-from .opening import open_model
+from .opening import files_of, open_model
 from .profile import Profile
 from .providers import CPU, Providers, context_for, forgiven, is_placed, providers_in_use, read_providers
 from .values import ort_value, write_into
@@ -84,6 +85,7 @@ class InferenceSession:
             model, header = open_model(found, sess_options, context)
         except NotSupportedError as error:
             self._become_original(error, context)
+            guard_mapped_files(files_of(found, sess_options), self)
             return
         except OperationError as error:
             kind = "NoSuchFile" if isinstance(found, Path) and not found.exists() else "InvalidProtobuf"
@@ -336,7 +338,10 @@ class InferenceSession:
             raise like_original("Fail", NotSupportedError, f"{why}; merge it into the model")
         Warner()(FallbackWarning, f"{why}. Such runs are left to ONNX Runtime's own engine.")
         check_unchanged(self._webnn_model._interface.stamps)
-        return self._new_original_session()
+        original = self._new_original_session()
+        found = self._model_bytes or Path(self._model_path or "")
+        guard_mapped_files(files_of(found, self._sess_options_initial), original)
+        return original
 
     @functools.cached_property
     def _sess_options(self) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...cache.folders import HeldFolder, in_temporary_folder
 from ...errors import OperationError
+from ...file_changes import Stamp, check_unchanged
 from ...formats.options import PLAIN, FileOptions
 from ...ir.data_types import Array
 from ...ir.graph import Graph
@@ -54,6 +55,7 @@ class Prepared(NamedTuple):
     lent: object  # The session reads this memory or folder, but does not hold it.
     disabled_optimizers: Sequence[str] = optimizers.ALWAYS_DISABLED
     size_inputs: Mapping[str, "SizeInput"] = {}  # See `fed_sizes`.
+    stamps: Mapping[Path, Stamp] = {}  # Of the files that each start reads by name.
 
 
 def session_options(settings: Settings, graph: Graph | None = None) -> Any:
@@ -142,8 +144,9 @@ class Session(HostExecutable):
     def _started(self) -> Any:
         """The `InferenceSession`. A forked child starts one of its own when it first needs it."""
         if self._session is None:
+            check_unchanged(self._prepared.stamps)
             try:
-                self._session = original_session_class()(
+                session = original_session_class()(
                     self._prepared.model,
                     self._prepared.options,
                     providers=self._providers,
@@ -152,6 +155,8 @@ class Session(HostExecutable):
                 )
             except Exception as error:  # Its exceptions have no common base.
                 raise OperationError(f"ONNX Runtime could not compile the graph: {error}") from error
+            check_unchanged(self._prepared.stamps)
+            self._session = session
             if isinstance(self._prepared.lent, LentWeights):
                 self._prepared.lent.drop_pages()
         return self._session
