@@ -80,6 +80,35 @@ def test_a_model_that_reads_its_padding_runs_whole(tmp_path, fault, precision):
         np.testing.assert_equal(skipping.run(feeds), whole.run(feeds))
 
 
+@pytest.mark.parametrize("fault", UNSAFE)
+def test_a_first_batch_of_one_row_with_little_padding_excuses_no_model(tmp_path, fault):
+    path = encoder(tmp_path, *UNSAFE[fault])
+    skipping, whole = (webnn.load(path, needs("tflite", precision="int8", skip_padding=on)) for on in (True, False))
+    for lengths in ([38, 40], [23, 40]) if "length" in fault else ([20, 40],):
+        skipping.run({name: array[:1] for name, array in batch(lengths).items()})
+    np.testing.assert_equal(skipping.run(batch()), whole.run(batch()))
+
+
+@pytest.mark.parametrize(("name", "length"), [("target", "t"), ("decoder_input_ids", "s")])
+@pytest.mark.parametrize("lengths", [(40, 3, 5), (40, 39)])
+def test_a_second_text_of_the_same_length_has_no_padding(tmp_path, name, length, lengths):
+    text = f"""g (int64[b, s] input_ids, int64[b, s] attention_mask, int64[b, {length}] {name})
+        => (float[b, {length}, 32] logits) {{
+        x = Gather(table, input_ids) first = Gather<axis=1>(x, zero) y = Gather(table, {name}) logits = Add(y, first)}}"""
+    path, feeds = save(tmp_path, text, table=floats(50, 32), zero=[0]), batch(lengths)
+    feeds[name] = np.full_like(feeds["input_ids"], 7)
+    found = webnn.load(path, needs("reference", skip_padding=True)).run(feeds)
+    np.testing.assert_allclose(found["logits"], baseline(path, feeds)["logits"], atol=1e-6)
+
+
+@pytest.mark.parametrize("hidden", [0, -1e4])
+def test_the_zeros_of_an_additive_mask_hide_nothing(tmp_path, hidden):
+    text = "g (float[b, s] x, float[b, s] attention_mask) => (float[b, s] y) { z = Add(x, attention_mask) y = Exp(z) }"
+    feeds = {"x": floats(2, 30), "attention_mask": np.float32(hidden) * (1 - batch([30, 4])["attention_mask"])}
+    found = webnn.load(save(tmp_path, text), needs("reference", skip_padding=True)).run(feeds)
+    np.testing.assert_allclose(found["y"], np.exp(feeds["x"] + feeds["attention_mask"]), rtol=1e-5)
+
+
 def test_a_pickle_and_the_drop_in_skip_too(tmp_path):
     path = encoder(tmp_path)
     assert_skipped(

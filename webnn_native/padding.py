@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ from .signature import MLOperandDescriptor
 
 MASK = "attention_mask"
 
+_BESIDE_MASK = (MASK, "input_ids", "position_ids", "token_type_ids")  # Whatever their dimensions are called.
+_OF_ANOTHER_TEXT = ("decoder_", "encoder_")
 _TOKENS_FOR_A_RUN = 16  # Reading an encoder's weights once takes about as long as computing so many positions.
-_SHORT_ROWS_TRIED = 2
 
 Group = tuple[Array, int]  # Rows, and the length that they are cut to.
 
@@ -39,9 +40,9 @@ class Padding(NamedTuple):
 
 
 def padding_of(inputs: Any, outputs: Mapping[str, MLOperandDescriptor]) -> Padding | None:
-    """None if nothing is hidden."""
+    """None if nothing is hidden, and for a mask that is added to the scores, whose zeros hide nothing."""
     mask = np.asarray(inputs.get(MASK, 1) if isinstance(inputs, Mapping) else 1)
-    if mask.ndim != 2 or mask.dtype.kind not in "biuf" or mask.all():
+    if mask.ndim != 2 or mask.dtype.kind not in "biuf" or mask.all() or not mask.any() or mask.min() < 0:
         return None
     return Padding(mask != 0, frozenset(name for name, found in outputs.items() if _is_dynamic(found, 1)))
 
@@ -50,14 +51,26 @@ def _is_dynamic(found: MLOperandDescriptor, axis: int) -> bool:
     return axis < len(found.shape) and not isinstance(found.shape[axis], int)
 
 
+def _axes_along_mask(inputs: Mapping[str, MLOperandDescriptor]) -> dict[str, int]:
+    """How many of each input's first axes are the mask's. Equal sizes do not show that: two texts may be as long."""
+    known = [inputs[name].shape for name in _BESIDE_MASK if name in inputs]
+
+    def is_shared(name: str, axis: int) -> bool:
+        found = inputs[name]
+        if not _is_dynamic(found, axis) or (axis and name.startswith(_OF_ANOTHER_TEXT)):
+            return False
+        return any(shape[axis : axis + 1] == found.shape[axis : axis + 1] for shape in known)
+
+    return {name: 1 + is_shared(name, 1) if is_shared(name, 0) else 0 for name in inputs}
+
+
 class PaddingSkipper:
     """Only the padding at the end of a row is cut, so no position changes its number."""
 
     def __init__(self, model: CompiledModel, inputs: Mapping[str, MLOperandDescriptor]) -> None:
-        self._model, self._inputs = model, inputs
-        self._is_allowed = MASK in inputs and all(_is_dynamic(inputs[MASK], axis) for axis in (0, 1))
-        # A model may change its ways with the length, so each power of two has its own trial.
-        self._tried: set[int] = set()
+        self._model, self._axes = model, _axes_along_mask(inputs)
+        self._is_allowed = self._axes.get(MASK) == 2
+        self._tried: set[Hashable] = set()
         self._trying = threading.Lock()
 
     def run(self, inputs: Any) -> dict[str, Array]:
@@ -65,33 +78,46 @@ class PaddingSkipper:
             return self._model.run(inputs)
         feeds, (count, width) = self._model.read_inputs(inputs), padding.visible.shape
         lengths = width - padding.visible[:, ::-1].argmax(1)  # A row that is all hidden keeps its width.
+        # A model may change its ways with the length, so each power of two has its own trial.
+        kind = width.bit_length(), frozenset((name, self._rank_along(name, x, padding)) for name, x in feeds.items())
+        if kind not in self._tried:
+            with self._trying:  # A trial that passes must not undo one that has just failed.
+                if self._is_allowed and kind not in self._tried:
+                    self._is_allowed = self._passes_trial(feeds, padding, lengths)
+                    self._tried.add(kind)
+        if not self._is_allowed:
+            return self._model.run(feeds)
         groups = _groups(lengths) if self._model.candidates.first.takes_dynamic_dimensions else _buckets(lengths, width)
-        if lengths.min() < width and not (len(groups) == 1 and groups[0][1] == width):
-            if width.bit_length() not in self._tried:
-                with self._trying:  # A trial that passes must not undo one that has just failed.
-                    if self._is_allowed and width.bit_length() not in self._tried:
-                        self._is_allowed = self._passes_trial(feeds, padding, lengths)
-                        self._tried.add(width.bit_length())
-            if not self._is_allowed:
-                return self._model.run(feeds)
-            if (results := self._in_groups(feeds, padding, groups, count)) is not None:
-                return results
-        return padding.hide(self._model.run(feeds))
+        gains = lengths.min() < width and not (len(groups) == 1 and groups[0][1] == width)
+        return (gains and self._in_groups(feeds, padding, groups, count)) or padding.hide(self._model.run(feeds))
 
     def _passes_trial(self, feeds: Mapping[str, Array], padding: Padding, lengths: Array) -> bool:
-        """On a few rows, neither what the padding holds nor cutting it off changes what is visible."""
-        order = np.argsort(lengths)
-        rows = np.unique([*order[:_SHORT_ROWS_TRIED], order[-1]])
-        some = self._cut(feeds, padding, (rows, padding.visible.shape[1]))
-        padding = padding._replace(visible=padding.visible[rows])
-        expected = padding.hide(self._model.run(some))
+        """On a few rows, neither what the padding holds nor cutting it off changes what is visible.
+
+        The verdict serves later batches, which may have more rows and more padding. So the last row is made up: the
+        start and the end token of the fullest one, and then mostly padding.
+        """
+        order, width, fullest = np.argsort(lengths), padding.visible.shape[1], padding.visible.sum(1).argmax()
+        rows, places = np.array([*np.unique([order[0], order[-1]]), fullest]), np.flatnonzero(padding.visible[fullest])
+        some, lengths = self._cut(feeds, padding, (rows, width)), lengths[rows]
+        places = np.append(places[:-1][: width // 4], places[-1])
+        lengths[-1], first_hidden = len(places), divmod(padding.visible.argmin(), width)
+        for name in (name for name, array in feeds.items() if self._rank_along(name, array, padding) == 2):
+            some[name][-1] = feeds[name][first_hidden]
+            some[name][-1, : len(places)] = feeds[name][fullest, places]
+        padding = padding._replace(visible=some[MASK] != 0)
+        try:
+            expected = padding.hide(self._model.run(some))
+        except (TypeError, IndexError, OperationError):
+            self._model.run(feeds)  # If it is the user's inputs that are at fault, this says so and decides nothing.
+            return False
         refilled = {name: array.copy() for name, array in some.items() if self._rank_along(name, array, padding) == 2}
         for array in (array for name, array in refilled.items() if name != MASK):
             array[~padding.visible] = np.resize(array[padding.visible], array[~padding.visible].shape)
         # Rounding to few bits would excuse a leak in the second comparison, but it is the same on both sides of this.
         if disagreement(padding.hide(self._model.run(some | refilled)), expected, ()):
             return False
-        alone = self._in_groups(some, padding, [(np.array([i]), n) for i, n in enumerate(lengths[rows])], len(rows))
+        alone = self._in_groups(some, padding, [(np.array([i]), n) for i, n in enumerate(lengths)], len(rows))
         precisions = {str(site.data_type) for _, site in self._model.sites()}
         return alone is not None and not disagreement(alone, expected, precisions)
 
@@ -130,9 +156,8 @@ class PaddingSkipper:
 
     def _rank_along(self, name: str, value: Any, padding: Padding) -> int:
         """2 for an input that has a value for each position, 1 for each row, and otherwise 0."""
-        declared, sizes = self._inputs.get(name), zip(getattr(value, "shape", ()), padding.visible.shape)
-        fits = (declared and _is_dynamic(declared, axis) and a == b for axis, (a, b) in enumerate(sizes))
-        return len(list(itertools.takewhile(bool, fits)))
+        sizes = zip(getattr(value, "shape", ())[: self._axes.get(name, 0)], padding.visible.shape)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], sizes)))
 
 
 def _groups(lengths: Array) -> list[Group]:
