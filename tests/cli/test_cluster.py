@@ -69,5 +69,5 @@ def test_bench_survives_a_worker_that_dies(command, workers, monkeypatch):
         f"bench m.onnx --backend reference --runs 1 --scheduler {workers.scheduler_address} --json b.json"
     )
     saved = json.loads(Path("b.json").read_text())
-    assert status == 0 and "Worker 0 gave no result" in text and saved["lost"][0]["worker"] == "0"
+    assert status == 1 and "Worker 0 gave no result" in text and saved["lost"][0]["worker"] == "0"
     assert [part["results"][0]["runs"] for part in saved["workers"]] == [1]

@@ -47,7 +47,7 @@ def show_and_save(args: argparse.Namespace, report: "BenchReport | ProfileReport
 
 
 def run_on_cluster(args: argparse.Namespace, kind: str, job: "Job", subjects: Sequence["Subject"]) -> int:
-    """A worker that dies is named, and fails nothing unless it was the last."""
+    """A worker that dies is named, and the others' results are kept. A gate must not pass without it."""
     from ..tools.cluster import on_each_worker
 
     require("distributed", "--scheduler needs Dask", "distributed")
@@ -64,7 +64,7 @@ def run_on_cluster(args: argparse.Namespace, kind: str, job: "Job", subjects: Se
     workers = [{"worker": found.worker, **found.saved} for found in outcomes if found.saved]
     if not workers:
         raise OperationError("no worker gave a result")
-    is_ok = all(found.is_ok is not False for found in outcomes)
+    is_ok = all(found.is_ok for found in outcomes)
     if args.json:
         lost = [{"worker": found.worker, "reason": found.text} for found in outcomes if not found.saved]
         read = [file for subject in subjects for file in files_of(subject.target)]

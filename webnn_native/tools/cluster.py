@@ -32,12 +32,12 @@ Job: TypeAlias = Callable[[Sequence[Subject], Path | None], tuple[Report, bool]]
 
 
 class Outcome(NamedTuple):
-    """`saved` is the report's JSON. Without one, `text` says why, and `is_ok` is None if the worker was lost."""
+    """`saved` is the report's JSON. Without one, `text` says why."""
 
     worker: str
     text: str
     saved: dict[str, Any] | None = None
-    is_ok: bool | None = None
+    is_ok: bool = False
 
 
 class _Parcel(NamedTuple):
@@ -117,7 +117,7 @@ class _Worker:
         except TypeError:  # The user's options are wrong, on any worker.
             raise
         except Exception as error:  # Whatever a worker raises costs only its own result, as when it lacks the package.
-            return Outcome(self._name, str(error) if isinstance(error, WebNNError) else repr(error), None, False)
+            return Outcome(self._name, str(error) if isinstance(error, WebNNError) else repr(error))
 
     def _sent(self, content: bytes) -> Any:
         self._check_present()
