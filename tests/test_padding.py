@@ -94,7 +94,8 @@ def test_a_first_batch_of_one_row_with_little_padding_excuses_no_model(tmp_path,
 def test_a_second_text_of_the_same_length_has_no_padding(tmp_path, name, length, lengths):
     text = f"""g (int64[b, s] input_ids, int64[b, s] attention_mask, int64[b, {length}] {name})
         => (float[b, {length}, 32] logits) {{
-        x = Gather(table, input_ids) first = Gather<axis=1>(x, zero) y = Gather(table, {name}) logits = Add(y, first)}}"""
+        x = Gather(table, input_ids) first = Gather<axis=1>(x, zero) y = Gather(table, {name})
+        logits = Add(y, first)}}"""
     path, feeds = save(tmp_path, text, table=floats(50, 32), zero=[0]), batch(lengths)
     feeds[name] = np.full_like(feeds["input_ids"], 7)
     found = webnn.load(path, needs("reference", skip_padding=True)).run(feeds)

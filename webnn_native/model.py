@@ -25,7 +25,7 @@ from .importers.hub import name_of
 from .importers.optimization_record import KEY as RECORD_KEY
 from .importers.optimization_record import recorded_backend, recorded_report
 from .importers.source import Source
-from .importers.state import State, has_state
+from .importers.state import PlainVariables, State, declare_state, has_state
 from .ir.data_types import Array
 from .ir.graph import SourceGraph
 from .ops import MLOperand
@@ -174,7 +174,9 @@ class Model:
         check_unchanged(source.stamps)
         found = source.content or str(source.path)
         arguments = self._token, found, source.fixed, source.chosen_outputs, self._context._arguments
-        return _unpickle, arguments, {"_optimization": self.optimization}
+        # The bytes of an optimised model say neither where its tokenizer is, nor which of its inputs are state.
+        home, variables = source.home and str(source.home), self._state.as_plain_data() if self._state else {}
+        return _unpickle, (*arguments, home, variables), {"_optimization": self.optimization}
 
     def __repr__(self) -> str:
         return f"<Model {self._name} {list(self._inputs)} -> {list(self._outputs)}>"
@@ -196,6 +198,13 @@ class Model:
 
     def _with_state(self, inputs: Any) -> Any:
         return inputs if (state := self._state) is None else state.feeds(inputs)
+
+    def _with_own_state(self) -> Model:
+        """A copy that shares all that is compiled, and begins with the initial state."""
+        twin = object.__new__(Model)
+        vars(twin).update(vars(self), _state=State(self._source))
+        self._context._adopt(twin)
+        return twin
 
     def _live(self) -> tuple[Source, CompiledModel]:
         if (parts := self._parts) is None:
@@ -220,7 +229,13 @@ _unpickling = threading.Lock()
 
 
 def _unpickle(
-    token: str, source: str | bytes, dims: dict[str, int], outputs: Sequence[str] | None, arguments: dict[str, Any]
+    token: str,
+    source: str | bytes,
+    dims: dict[str, int],
+    outputs: Sequence[str] | None,
+    arguments: dict[str, Any],
+    home: str | None = None,
+    variables: PlainVariables | None = None,
 ) -> Model:
     """A pool sends the model again with each task, so a worker keeps the last few that it has loaded."""
     key = token, os.getpid()  # A runtime's threads do not survive a fork.
@@ -228,6 +243,10 @@ def _unpickle(
         model = _unpickled.get(key)
         if model is None or model._parts is None:  # The last task may have destroyed it.
             context, found = create_context(**arguments), Path(source) if isinstance(source, str) else source
-            model = _unpickled[key] = Model(open_source(found, outputs, context).with_dims(dims), context)
+            opened = open_source(found, outputs, context)
+            opened.home = Path(home) if home else opened.home
+            if variables and not has_state(opened):
+                declare_state(opened, variables)
+            model = _unpickled[key] = Model(opened.with_dims(dims), context)
             model._token = token
-    return model
+    return model if model._state is None else model._with_own_state()

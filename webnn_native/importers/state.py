@@ -11,14 +11,27 @@ from typing import Any
 import numpy as np
 
 from ..ir.data_types import Array
+from ..ir.weights import Weight
 from ..signature import check_names
-from .source import Source, StateInput
+from .source import Source, StateInput, Variable, inner_type
 
 _Run = Callable[[Mapping[str, Any]], dict[str, Array]]
+PlainVariables = Mapping[str, tuple[str, Array, bool]]  # The fields of each `Variable`, as a pickle has them.
 
 
 def has_state(source: Source) -> bool:
     return any(isinstance(declared, StateInput) for declared in source.inputs.values())
+
+
+def declare_state(source: Source, variables: PlainVariables) -> None:
+    """For a source that has just been read from a format which has no state."""
+    source.variables = {
+        name: Variable(output, Weight.copying(initial, inner_type(source.inputs[name].type)), is_transient)
+        for name, (output, initial, is_transient) in variables.items()
+    }
+    declared = source._declared_inputs
+    source._declared_inputs = {**declared, **{name: StateInput(*declared[name]) for name in variables}}
+    source._fix(source.fixed)
 
 
 class State:
@@ -35,6 +48,9 @@ class State:
         with self._lock:
             # With the shapes of the inputs that led to it. The pair is replaced whole, and never changed.
             self.held: tuple[Mapping[str, Array], list[tuple[int, ...]] | None] = self._initial, None
+
+    def as_plain_data(self) -> PlainVariables:
+        return {name: (found.output, self._initial[name], found.is_transient) for name, found in self.variables.items()}
 
     def feeds(self, inputs: Any) -> Mapping[str, Any]:
         """The user's inputs and the state."""

@@ -40,6 +40,7 @@ def read_examples(model: Model, examples: Any, tokenizer: TokenizerName) -> Exam
         )
     found: list[Mapping[str, Any]] = []
     strings: list[str] = []
+    stream = model if model._state is None else model._with_own_state()
     for index, example in enumerate(examples):
         if index == MAX_EXAMPLES:
             raise TypeError(f"optimize: there may be {MAX_EXAMPLES} examples at most; a few dozen are usually enough")
@@ -49,7 +50,9 @@ def read_examples(model: Model, examples: Any, tokenizer: TokenizerName) -> Exam
         if strings or isinstance(example, str):
             raise BadExample(index, "is of another kind than those before it; give either texts or input dicts")
         try:
-            inputs = model._read_inputs(example)
+            inputs = stream._read_inputs(example)
+            if stream is not model:  # Each example has the state that those before it lead to.
+                stream.run(example)
         except (TypeError, OverflowError, IndexError) as error:
             raise BadExample(index, f"does not fit the model: {error}") from error
         for name, array in inputs.items():

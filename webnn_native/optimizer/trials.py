@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -148,19 +148,19 @@ class Trials:
         if self._evaluate is None:
             return None
         self._require(self.evaluating_seconds)
-        lost = (self._exact_score - as_number(self._evaluate(model), "evaluate")) / abs(self._exact_score)
+        lost = (self._exact_score - self._score(model)) / abs(self._exact_score)
         return math.inf if math.isnan(lost) else max(lost, 0.0)
 
     def learn_exact(self, model: Model) -> Verdict:
         """Keeps the results that all others are held against. A metric need not give 0 for these."""
-        for example in self.examples:
-            self.exact.append(self.judged(self.run(model, example), example))
+        for index, results in self._results(model, range(len(self.examples))):
+            self.exact.append(self.judged(results, self.examples[index]))
             self.judge.observe(self.exact[-1])
         if self.texts is not None:
             self._timed = [self.texts.timed(model, self.examples)]
         if self._evaluate is not None:
             start = time.monotonic()
-            self._exact_score = as_number(self._evaluate(model), "evaluate")
+            self._exact_score = self._score(model)
             self.evaluating_seconds = time.monotonic() - start
             if not 0 < abs(self._exact_score) < math.inf:
                 raise TypeError(
@@ -172,10 +172,8 @@ class Trials:
         """On the examples that calibration did not see. The others have to be within `max_error` too."""
 
         def on(indices: Sequence[int], is_bound: bool) -> Verdict:
-            return self.judge.verdict(
-                ((self.judged(self.run(model, self.examples[i]), self.examples[i]), self.exact[i]) for i in indices),
-                is_bound,
-            )
+            pairs = ((self.judged(got, self.examples[i]), self.exact[i]) for i, got in self._results(model, indices))
+            return self.judge.verdict(pairs, is_bound)
 
         verdict = on(self.held_out, is_bound=True)
         if (lost := self.lost_score(model)) is not None:
@@ -184,6 +182,25 @@ class Trials:
             seen = on(self.calibrating, is_bound=False)
             return seen if seen.error > max_error else verdict
         return verdict
+
+    def _results(self, model: Model, indices: Sequence[int]) -> Iterator[tuple[int, Results]]:
+        """A model with state goes through all the examples in order, so the errors that its state gathers count."""
+        if model._state is None:
+            yield from ((index, self.run(model, self.examples[index])) for index in indices)
+            return
+        stream, wanted, variables = model._with_own_state(), set(indices), model._state.variables
+        for index, example in enumerate(self.examples[: max(indices) + 1]):
+            results = self.run(stream, {name: value for name, value in example.items() if name not in variables})
+            if index in wanted:
+                yield index, results
+
+    def _score(self, model: Model) -> float:
+        assert self._evaluate is not None
+        try:
+            return as_number(self._evaluate(model), "evaluate")
+        finally:
+            if model._state is not None:
+                model._state.reset()
 
     def speed(self, model: Model, rival: Model) -> Speedup:
         """How many times as fast as `rival`."""
@@ -203,7 +220,7 @@ class Trials:
         try:
             return model.run(inputs)
         except (ValidationError, IndexError) as error:  # Some faults show only in a run, such as an unknown token.
-            if len(self.exact) == len(self.examples):
+            if len(self.exact) == len(self.examples) or model._state is not None:  # Its examples have all run.
                 raise OperationError(str(error)) from error
             index = next(index for index, example in enumerate(self.examples) if example is inputs)
             raise BadExample(index, f"does not fit the model: {error}") from error

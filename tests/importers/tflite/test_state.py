@@ -1,5 +1,6 @@
 """Variables, which last from one run to the next."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import webnn_native as webnn
 
-from ...helpers import assert_same, floats, noise
+from ...helpers import assert_same, floats, needs, noise
 from .models import Writer, assert_as_baseline, ints, on_reference
 from .test_operators import lstm
 
@@ -89,6 +90,32 @@ def test_a_graph_has_the_state_as_an_input_and_an_output(tmp_path):
     feeds = {"i": 2, **model.state}
     for results in (model._context.compute(model.build(), feeds), on_reference(tmp_path / "m.onnx").run(feeds)):
         assert {name: array.tolist() for name, array in results.items()} == {"y": [13, 14], "next_state:sum": [13, 14]}
+
+
+def test_each_pickled_copy_has_a_state_of_its_own():
+    model = on_reference(accumulator().content())
+    for kept in (model, webnn.optimize(model, [{"i": 1}, {"i": 2}], backends=["reference"], precisions=["exact"])):
+        first, second = (pickle.loads(pickle.dumps(kept)) for _ in range(2))
+        assert list(first.inputs) == ["i"] and list(first.outputs) == ["y"]
+        assert [copy.run({"i": 1})["y"][0] for copy in (first, first, second, kept)] == [11, 12, 11, 11]
+
+
+def test_optimize_judges_a_stream_of_examples():
+    """The output is the state before the run, so no single run shows what rounding does to it."""
+    w, weights = once(), noise(64, 64) / 8
+    variable, x = handle(w), w.input(noise(1, 64), name="x")
+    before = w.op("READ_VARIABLE", variable, out=w.tensor(shape=[1, 64]))
+    change = w.op("FULLY_CONNECTED", x, weights, out=w.tensor(shape=[1, 64]), table="FullyConnected")
+    assign(w, variable, w.op("ADD", before, change, out=w.tensor(shape=[1, 64]), table="Add"))
+    w.op("ADD", before, floats([1]), out=w.tensor(shape=[1, 64], name="y"), table="Add")
+    model = webnn.load(with_initializer(w, sum=np.zeros((1, 64), np.float32)).content(), needs("tflite"))
+    examples = [{"x": noise(1, 64, seed=seed)} for seed in range(12)]
+    loose, tight = (
+        webnn.optimize(model, examples, backends=["tflite"], precisions=["int8"], max_error=limit)
+        for limit in (0.1, 1e-4)
+    )
+    assert loose.optimization.error > 1e-3 and not tight.optimization._precisions
+    assert not any(array.any() for one in (model, loose) for array in one.state.values())
 
 
 def test_the_tools_compare_runs_from_one_state(backend):
