@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from .compile.fixed_inputs import FixedInputs
 from .compile.graph import CompiledGraph
 from .errors import InvalidStateError
 from .export.images import ImageInput
@@ -18,12 +19,12 @@ from .warner import Warner
 class MLGraph:
     """A compiled graph, from `MLGraphBuilder.build`. Its context runs it, with `compute` or `dispatch`."""
 
-    def __init__(self, context: Owner, source: SourceGraph) -> None:
+    def __init__(self, context: Owner, source: SourceGraph, fixed: FixedInputs | None = None) -> None:
         self._context = context
         self._inputs, self._outputs = describe(source.graph.inputs), describe(source.graph.outputs)
         self._last_placement = Placement(())  # Kept past `destroy`.
         with context._lost_with_the_device():
-            self._compiled: CompiledGraph | None = CompiledGraph(source, context._candidates, Warner())
+            self._compiled: CompiledGraph | None = CompiledGraph(source, context._candidates, Warner(), checks=fixed)
         context._adopt(self)
 
     @property

@@ -16,6 +16,7 @@ from .autotune.candidates import Candidates, find_candidates
 from .backends.registry import named_backend
 from .builder import MLGraphBuilder
 from .cache.sources import RememberedSource
+from .compile.fixed_inputs import FixedInputs
 from .compile.model import CompiledModel
 from .context import MLContext, create_context
 from .errors import InvalidStateError, NotSupportedError
@@ -132,10 +133,14 @@ class Model:
         """The model as a graph, in which bool is uint8. `dims` fixes dynamic dimensions, and the rest stay named.
 
         `inputs` is example data instead. It fixes every shape, and the value of any input that decides one.
+        The graph then refuses any other value.
         """
         source = self._interface.with_dims(dims)
         if inputs is not None:
-            return self._graph_of(source.translate_for(source.read_inputs(self._read_inputs(inputs))).source)
+            feeds = source.read_inputs(self._read_inputs(inputs))
+            built = source.translate_for(feeds).source
+            values = {name: feeds[name].copy() for name in built.fixed_inputs}
+            return self._graph_of(built, FixedInputs(values) if values else None)
         translation, obstacle = source.try_in_general()
         if translation is None:
             raise TypeError(
@@ -190,8 +195,8 @@ class Model:
     def _interface(self) -> Source:
         return self._live()[0]
 
-    def _graph_of(self, source: SourceGraph) -> MLGraph:
-        return MLGraph(self._context, replace(source, metadata=self._metadata))
+    def _graph_of(self, source: SourceGraph, fixed: FixedInputs | None = None) -> MLGraph:
+        return MLGraph(self._context, replace(source, metadata=self._metadata), fixed)
 
     def _read_inputs(self, inputs: Any) -> dict[str, Array]:
         return self._live()[1].read_inputs(self._with_state(inputs))

@@ -108,9 +108,16 @@ def _query_read_again(b, x):
     return total * total
 
 
+def _image_of_int32_steps(b, x):
+    scales = np.array([0.5, -0.25], np.float32).reshape(1, 2, 1, 1)
+    image = b.dequantize_linear(x, b.constant(scales), b.constant(np.zeros_like(scales, np.int32)))
+    return b.conv2d(image, b.constant(noise(3, 7, 3, 1)), padding=[2, 1, 2, 1], input_layout="nhwc")
+
+
 _HIGH_BIT_OR_NOT = np.tile(np.array([2**32 - 1, 0, 2**31, 5], np.uint32), 70).reshape(5, 8, 7)
 
 MISREAD = {
+    "image of int32 steps": ((noise(4, 2, 1, 7) * 9).astype(np.int32), _image_of_int32_steps),
     "image scaled by column": (
         noise(5, 5, 8, 3),
         lambda b, x: b.conv2d(x * noise(5, 1, 3), b.constant(noise(2, 5, 3, 3))),

@@ -44,3 +44,11 @@ def test_a_channels_last_image_that_is_also_reshaped_into_an_output(backend):
     found = results(needs(backend, threads=1))
     for name, expected in results(needs("reference")).items():
         np.testing.assert_allclose(found[name], expected, 1e-4, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "tflite"])
+@pytest.mark.parametrize("write", [lambda b, x: b.exp(x), lambda b, x: b.reduce_log_sum_exp(x, axes=[1])])
+def test_an_exponential_keeps_nan_on_the_default_backends(name, write):
+    x = noise(2, 40)
+    x[0, 3] = np.nan
+    assert_as_reference(needs(name, threads=1), write, x)

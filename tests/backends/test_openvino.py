@@ -52,8 +52,7 @@ class WatchedCore:
 @pytest.fixture
 def core(monkeypatch):
     needs("openvino")
-    kernel_caches.limit_shared_cache()  # Which compiles a model of its own.
-    watched = WatchedCore(library.core())
+    watched = WatchedCore(kernel_caches.core_for("cpu"))  # Whose first call compiles a model of its own.
     monkeypatch.setattr(library, "core", lambda: watched)
     return watched
 

@@ -110,3 +110,45 @@ def test_core_ml_gets_ranges_or_lists(tmp_path, dims, allowed, version):
 def test_bad_sizes(tmp_path, dims, error, message):
     with pytest.raises(error, match=message):
         encoder().export(tmp_path / "m.mlpackage", dims=dims)
+
+
+def _quantized_in_blocks(b, x):
+    parameters = b.constant(np.array([[0.25, 0.5]], np.float32)), b.constant(np.array([[3, -2]], np.int8))
+    return b.dequantize_linear(b.quantize_linear(x, *parameters), *parameters)
+
+
+def _scattered_elements(b, x):
+    indices = b.expand(b.constant(np.array([[3, 0]], np.int32)), [x.shape[0], 2])
+    return b.scatter_elements(x, indices, -b.slice(x, [0, 0], indices.shape), axis=1)
+
+
+WITH_A_BATCH = {
+    "quantised in blocks": _quantized_in_blocks,
+    "edges repeated": lambda b, x: b.pad(x, [0, 5], [0, 1], mode="edge"),
+    "a row scattered": lambda b, x: b.scatter_nd(x, b.constant([[-1]], "int32"), b.constant(noise(1, 4))),
+    "elements scattered": _scattered_elements,
+}
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".mlpackage"])
+@pytest.mark.parametrize("case", WITH_A_BATCH)
+def test_decompositions_keep_a_batch(tmp_path, case, suffix):
+    require_format(suffix)
+    b = webnn.MLGraphBuilder(REFERENCE)
+    graph = b.build({"y": WITH_A_BATCH[case](b, b.input("x", ["batch", 4]))})
+    graph.export(path := tmp_path / f"m{suffix}")
+    for feeds in ({"x": noise(1, 4)}, {"x": noise(5, 4)}):
+        np.testing.assert_array_equal(baseline(path, feeds)["y"], REFERENCE.compute(graph, feeds)["y"])
+
+
+def test_a_refusal_blames_the_dimensions_only_if_numbers_would_help(tmp_path):
+    require_format(".tflite")
+    b = webnn.MLGraphBuilder(REFERENCE)
+    graph = b.build({"y": b.pad(b.input("x", ["n", 4]), [2, 0], [0, 0], mode="edge", label="margin")})
+    with pytest.raises(webnn.NotSupportedError, match=r"dimensions \['n'\], .* fixed sizes: pad \[margin\]; give"):
+        graph.export(tmp_path / "m.tflite")
+    graph.export(tmp_path / "m.tflite", dims={"n": 3})
+    b = webnn.MLGraphBuilder(REFERENCE)
+    graph = b.build({"y": b.input("x", ["n"], "uint64") / b.input("z", ["n"], "uint64")})
+    with pytest.raises(webnn.NotSupportedError, match=r"has no div for uint64: div$"):
+        graph.export(tmp_path / "m.tflite")

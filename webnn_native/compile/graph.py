@@ -30,6 +30,7 @@ from ..signature import Signature
 from ..warner import Warner
 from .alternatives import alternatives
 from .empty import for_sizes, never_empty
+from .fixed_inputs import FixedInputs
 from .lowered import describe_refusals
 from .program import compile_graph
 from .shape_cache import ShapeCache
@@ -46,7 +47,7 @@ class CompiledGraph(Executable):
         candidates: Candidates,
         warn: Warner,
         why_one_shape: str = "",
-        index_checks: IndexChecks | None = None,
+        checks: IndexChecks | FixedInputs | None = None,
     ) -> None:
         """`why_one_shape` is for a graph that was translated for one set of shapes alone."""
         self.source, graph = source, source.graph
@@ -55,7 +56,7 @@ class CompiledGraph(Executable):
         self._candidates = candidates.with_each(lambda b: b.for_many_shapes()) if self._is_dynamic else candidates
         self._autotunes = candidates.policy == "fastest" and len(candidates.chains) > 1
         self._warn, self._warn_of_fallback = warn, functools.partial(warn, FallbackWarning)
-        self._why_one_shape, self._index_checks = why_one_shape, index_checks
+        self._why_one_shape, self._checks = why_one_shape, checks
         self._why_not_general = f"{candidates.first.name} needs numbers for dimensions"
         names = (name_of(f.parent if f.suffix == ".safetensors" else f) for f in source.files if f.suffix in _MODELS)
         self._model = next(names, None)
@@ -86,8 +87,8 @@ class CompiledGraph(Executable):
     def run(self, inputs: Any) -> Feeds:
         """Takes inputs as a user gives them."""
         feeds, sizes = self.signature.read(inputs)
-        if self._index_checks is not None:
-            self._index_checks.verify(feeds, sizes)
+        if self._checks is not None:
+            self._checks.verify(feeds, sizes)
         recent_sizes, program = self._recent
         if recent_sizes is not sizes or program.sites is not self._sites:
             program = self.program(sizes, feeds)
@@ -99,7 +100,7 @@ class CompiledGraph(Executable):
     def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
         check_mappings()
         sizes = self.signature.sizes(inputs)
-        if (checks := self._index_checks) is not None:
+        if (checks := self._checks) is not None:
             checks.verify({name: inputs[name].on_host() for name in checks.inputs}, sizes)
         is_on_host = self._awaits_inputs and all(buffer.device is None for buffer in inputs.values())
         program = self.program(sizes, {name: b.on_host() for name, b in inputs.items()} if is_on_host else None)

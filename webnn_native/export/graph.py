@@ -22,11 +22,12 @@ from ..formats.mil.flexible import counted_sizes
 from ..formats.mil.table import core_ml_target
 from ..formats.onnx.table import ONNX_TARGET
 from ..formats.options import FileOptions
-from ..formats.tflite.table import COUNTING, TFLITE_TARGET
+from ..formats.tflite.table import TFLITE_FILE_TARGET
 from ..ir.dims import NeedsNumber, evaluate
 from ..ir.graph import Graph, SourceGraph, collector_paused_for
 from ..passes.legalize.integer_limits import LARGEST_COUNT
 from ..passes.optimize.precision.half_operators import computed_in_float16
+from ..passes.specialize import specialize
 from ..passes.target import Target
 from ..warner import Warner
 from .images import ImageInput, check_images, with_image_inputs
@@ -78,7 +79,9 @@ def export(
         raise NotSupportedError('no format is written in bfloat16; export at "float16", or with no precision')
     if source.fixed_inputs:
         cause = "they decide shapes or branches, so their example values are built in. Model.save keeps them"
-        Warner()(UserWarning, f"{path.name} ignores the inputs {sorted(source.fixed_inputs)}: {cause}")
+        Warner()(UserWarning, f"{path.name} leaves out the inputs {sorted(source.fixed_inputs)}: {cause}")
+        read = {name: value for name, value in source.graph.inputs.items() if name not in source.fixed_inputs}
+        source = replace(source, graph=Graph(read, source.graph.nodes, source.graph.outputs))
     if suffix == ".mlpackage" and isinstance(dims, Mapping):  # Core ML takes one picture at a time.
         batches = (source.graph.inputs[name].shape[0] for name in images)
         dims = {str(batch): 1 for batch in batches if str(batch) in source.graph.dimension_names()} | dict(dims)
@@ -102,9 +105,7 @@ def _tflite(request: _Request) -> None:
         raise NotSupportedError(f"writing .tflite needs LiteRT: {reason}")
     from ..formats.tflite import flatbuffer
 
-    graph = _lowered(
-        request, request.graph(), replace(TFLITE_TARGET, kernels={**TFLITE_TARGET.kernels, **COUNTING})
-    ).graph
+    graph = _lowered(request, request.graph(), TFLITE_FILE_TARGET).graph
     with staged(request.path) as target:
         flatbuffer.write(graph, target, request.options, request.sizes.default())
 
@@ -155,11 +156,15 @@ _WRITERS: dict[str, Callable[[_Request], None]] = {
 
 
 def _lowered(request: _Request, graph: Graph, target: Target) -> Lowered:
-    lowered, suffix = lower(graph, target, request.precision or "exact"), request.suffix
-    if lowered.refused:
-        names = sorted(graph.dimension_names())
-        advice = f". The dynamic dimensions {names} may be the cause; {_GIVE_NUMBERS}" if names else ""
-        raise NotSupportedError(f"{suffix} has {describe_refusals(lowered.refused)}{advice}")
+    precision, suffix = request.precision or "exact", request.suffix
+    lowered = lower(graph, target, precision)
+    if refused := lowered.refused:
+        if names := sorted(graph.dimension_names()):  # Would numbers for them help?
+            refused = lower(specialize(graph, request.sizes.default()), target, precision).refused
+        if refused:
+            raise NotSupportedError(f"{suffix} has {describe_refusals(refused)}")
+        needs = describe_refusals(dict.fromkeys(lowered.refused, "these operators need fixed sizes"))
+        raise NotSupportedError(f"{suffix} cannot keep the dynamic dimensions {names}, since {needs}; {_GIVE_NUMBERS}")
     for name in unheld_outputs(lowered.graph, target):
         data_type = lowered.graph.outputs[name].data_type
         raise NotSupportedError(f"{suffix} has no {data_type}, and the output {name!r} may not fit int32")

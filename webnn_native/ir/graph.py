@@ -133,7 +133,7 @@ class SourceGraph:
     conditions: Mapping[Condition, Origin]  # What each run has to check about the dynamic dimensions.
     files: Collection[Path]  # What it was read from, which exporting it must not replace.
     metadata: Mapping[str, str] = field(default_factory=dict)  # That of the model, which exporting keeps.
-    fixed_inputs: Collection[str] = ()  # Inputs whose example values were built in, so that the graph ignores them.
+    fixed_inputs: Collection[str] = ()  # Inputs whose example values were built in, so that no node reads them.
 
 
 @contextlib.contextmanager

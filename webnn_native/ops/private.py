@@ -20,7 +20,7 @@ class PrivateOps(BuilderBase):
         call = self._call("_arange", label)
         return call.result((call.keep("count", count),), "int64")
 
-    def _last_positions(self, input: MLOperand, count: int, *, label: str = "") -> MLOperand:
+    def _last_positions(self, input: MLOperand, count: Dim, *, label: str = "") -> MLOperand:
         """For each number below `count`, its last position in the int32 vector `input`; negative if it has none."""
         call = self._call("_last_positions", label)
         call.operand("input", input, ("int32",), rank=1)

@@ -181,7 +181,7 @@ _RULES = [
 ]
 
 
-_ADDING_UP = ("einsum", "layer_norm", "reduce_mean", "softmax")
+_IN_SEVERAL_STEPS = ("einsum", "layer_norm", "reduce_mean", "sigmoid", "softmax")
 
 
 def _through_float32(x):
@@ -220,8 +220,8 @@ def _evaluate(op, arrays):
         op.keep_dims._sym_val.val = bool(given["keep_dims"])
     try:
         for var in before:
-            # NumPy would add up float16 in float16 along some axes, and in float32 along others.
-            is_widened = op.op_type in _ADDING_UP and var.dtype is types.fp16
+            # NumPy would round each step to float16, and add up in float16 along some axes but not others.
+            is_widened = op.op_type in _IN_SEVERAL_STEPS and var.dtype is types.fp16
             var._sym_type = (
                 types.tensor(types.fp32 if is_widened else var.dtype, arrays[var].shape) if var.rank else var.sym_type
             )

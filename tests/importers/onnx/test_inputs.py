@@ -80,8 +80,12 @@ def test_an_empty_request_that_cannot_be_split(reference, tmp_path):
         webnn.load_onnx(save(tmp_path, text, one=[1]), reference).run({"x": floats(0)})
 
 
-def test_export_warns_of_an_input_that_it_ignores(reference, tmp_path):
+def test_a_value_that_is_built_in_cannot_be_given_another(reference, tmp_path):
     path = save(tmp_path, "g (float[4] x, int64[2] s) => (y) { y = Reshape(x, s) }")
     graph = webnn.load_onnx(path, reference).build(inputs={"x": floats(4), "s": [2, 2]})
-    with pytest.warns(UserWarning, match=r"ignores the inputs \['s'\]"):
+    assert reference.compute(graph, {"x": floats(4), "s": [2, 2]})["y"].shape == (2, 2)
+    with pytest.raises(TypeError, match=r"input 's' .* only for its example value \[2 2\]; got \[4 1\]"):
+        reference.compute(graph, {"x": floats(4), "s": [4, 1]})
+    with pytest.warns(UserWarning, match=r"leaves out the inputs \['s'\]"):
         graph.export(tmp_path / "out.onnx")
+    assert list(webnn.load(tmp_path / "out.onnx", reference).inputs) == ["x"]

@@ -59,8 +59,6 @@ class OpenVinoBackend(Backend):
         if graph.dimension_names() and any(node.rank > _MAX_NAMED_RANK for node in graph.nodes):
             raise NeedsNumber(f"OpenVINO takes dynamic dimensions only up to rank {_MAX_NAMED_RANK}")
         config = self._config(graph)
-        if self.device == "cpu":
-            kernel_caches.limit_shared_cache()
 
         def write(folder: Path) -> None:
             request = self._compile(graph, config)  # It holds the weights that were lent, which the export reads.
@@ -68,9 +66,9 @@ class OpenVinoBackend(Backend):
 
         def load(folder: Path) -> Request:
             blob = np.asarray(_native.map_file(folder / _BLOB, 0, (folder / _BLOB).stat().st_size))
-            tensor = library.tensor_over(blob)
+            core, tensor = kernel_caches.core_for(self.device), library.tensor_over(blob)
             try:
-                return self._request(library.core().import_model(tensor, self._device_name, config), graph, blob)
+                return self._request(core.import_model(tensor, self._device_name, config), graph, blob)
             except RuntimeError as error:
                 raise OperationError(f"OpenVINO could not load the compiled graph: {error}") from error
 
@@ -95,13 +93,14 @@ class OpenVinoBackend(Backend):
             raise OperationError(f"OpenVINO could not compile the graph: {error}") from error
 
     def _compile_model(self, model: Any, config: dict[str, Any]) -> Any:
+        core = kernel_caches.core_for(self.device)
         try:
-            return library.core().compile_model(model, self._device_name, config)
+            return core.compile_model(model, self._device_name, config)
         except RuntimeError as error:
             if self.device != "cpu" or "snippets" not in str(error):
                 raise
         # Its kernel generator takes on some graphs that it then fails on, such as two gemms with scalar addends.
-        return library.core().compile_model(model, self._device_name, config | {"SNIPPETS_MODE": "DISABLE"})
+        return core.compile_model(model, self._device_name, config | {"SNIPPETS_MODE": "DISABLE"})
 
     def _request(self, compiled: Any, graph: Graph, lent: object) -> Request:
         return Request(compiled, graph, lent, precision.narrow_types(graph, compiled, self.device))

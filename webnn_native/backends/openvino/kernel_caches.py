@@ -6,6 +6,7 @@ They are held twice: by each compiled model, up to 5,000 of each kind, and by on
 import functools
 import os
 import threading
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,15 @@ def capacity(graph: Graph) -> int:
     return min(max(_LEAST_KEPT, len(graph.nodes), affordable), _MOST_KEPT)
 
 
+def core_for(device: str) -> Any:
+    """The core with which to compile or import a model, so that no kernel is made before the limit is set."""
+    if device == "cpu":
+        _limit_shared_cache()
+    return library.core()
+
+
 @functools.cache
-def limit_shared_cache() -> None:
+def _limit_shared_cache() -> None:
     """oneDNN reads the variable when it makes its first kernel. It is then unset, for PyTorch has a oneDNN too."""
     ov = library.import_runtime()
     with _setting:

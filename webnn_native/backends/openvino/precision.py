@@ -25,11 +25,12 @@ def has_bfloat16() -> bool:
     """
     if "BF16" not in library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return False
-    kernel_caches.limit_shared_cache()  # Before the first kernel is made.
     b = IRBuilder()
     written = write_model(b.finish({"y": b.input("x", [16, 64]) @ b.constant(np.ones((64, 64), np.float32))}))
     try:
-        compiled = library.core().compile_model(written.model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+        compiled = kernel_caches.core_for("cpu").compile_model(
+            written.model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"}
+        )
     except RuntimeError:
         return False
     kernels = (kernel.get_rt_info()["primitiveType"].astype(str) for kernel in compiled.get_runtime_model().get_ops())
@@ -84,14 +85,13 @@ def may_use_integer_kernels(graph: Graph, device: str) -> bool:
 
 @functools.cache
 def saturates() -> bool:
-    kernel_caches.limit_shared_cache()
     b, depth = IRBuilder(), 64
     one, zeros = b.constant(np.ones((1, 1, 1, 1))), np.zeros((1, 1, 1, 1), np.uint8)
     image = b.quantize_linear(b.input("x", [1, depth, 4, 4]), one, b.constant(zeros, "uint8"))
     kernel = b.constant(np.full((16, depth, 1, 1), 127, np.int8))
     y = b.conv2d(*(b.dequantize_linear(x, one, b.constant(zeros, x.data_type)) for x in (image, kernel)))
     written = write_model(b.finish({"y": y}), integer_kernels=True)
-    compiled = library.core().compile_model(written.model, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
+    compiled = kernel_caches.core_for("cpu").compile_model(written.model, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
     return bool((compiled(np.full((1, depth, 4, 4), 255, np.float32))[0] != 255 * 127 * depth).any())
 
 

@@ -40,9 +40,11 @@ def quantizes_to_bytes(node: Node) -> bool:
 def dequantizes_to_float32(node: Node) -> bool:
     if node.outputs[0].data_type != "float32" or quantization_attributes(*node.inputs[:2]) is None:
         return False
-    zero_point = node.input("zero_point").weight
-    # ONNX defines int32, which biases have, only for a zero point of 0.
-    return node.data_type in (*BYTES, *NIBBLES) or (zero_point is not None and not zero_point.array().any())
+    if node.data_type in (*BYTES, *NIBBLES):
+        return True
+    # ONNX defines int32 for biases, with a zero point of 0. Behind any other, the runtime may quantise to int32 again.
+    steps, _, zero_point = (value.weight for value in node.inputs)
+    return steps is not None and zero_point is not None and not zero_point.array().any()
 
 
 def plain_lstm(node: Node) -> bool:

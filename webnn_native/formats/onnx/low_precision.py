@@ -10,6 +10,8 @@ from ...ir.graph import Value
 from ...ir.weights import Derived, Weight
 from ...passes.analysis.constants import transpose_of
 from ...passes.analysis.quantization import Quantization
+from ...passes.optimize.precision.integers import INT8_ACTIVATIONS
+from ...passes.optimize.precision.packing import packed_int4
 from .emitter import Emitter, Lowering, Operand, Sizes, direct, onnx_pads
 
 
@@ -94,9 +96,7 @@ def _matmul_dynamic(e: Emitter, input: Value, weights: Value, scales: Value, bia
     assert weights.weight is not None and scales.weight is not None
     (columns, depth), blocks = weights.sizes, scales.sizes[1]
     if weights.data_type == "int4":
-        shape = (columns, blocks, depth // blocks // 2)
-        nibbles = Derived(lambda array: array + np.int8(8), "unsigned", [weights.weight], weights.sizes, "uint4")
-        return _matmul_packed(e, input, Value.of(nibbles.reinterpreted(shape, "uint8")), scales, 4, 4)
+        return _matmul_packed(e, input, Value.of(packed_int4(weights.weight, blocks)), scales, 4, INT8_ACTIVATIONS)
     shift = 128 if weights.data_type == "uint8" else 0
     integers, row_scales, lowest_and_ones = e.once(("rows in 8 bits", input), lambda: _quantized_rows(e, input))
     product = e.op(

@@ -256,10 +256,13 @@ def _reverse(e: Emitter, out: Tensor, input: Tensor, axes: Sizes) -> Tensor:
     return input
 
 
-def _last_positions(e: Emitter, out: Tensor, input: Tensor, count: int) -> Tensor:
-    return e.op(
-        "UNSORTED_SEGMENT_MAX", [e.constant(np.arange(dims.number(input.shape[0])), "int32"), input, count], out
-    )
+def _last_positions(e: Emitter, out: Tensor, input: Tensor, count: Dim) -> Tensor:
+    (length,) = input.shape
+    if isinstance(length, int):
+        positions = e.constant(np.arange(length), "int32")
+    else:
+        positions = e.op("RANGE", [0, length, 1], like(input))
+    return e.op("UNSORTED_SEGMENT_MAX", [positions, input, count], out)
 
 
 def _top_k(e: Emitter, out: Tensor, input: Tensor, k: int, **_: Any) -> list[Tensor]:

@@ -6,6 +6,7 @@ infinities, so they are kept to the ranks that XNNPACK takes. TRANSPOSE aborts a
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,6 +56,10 @@ def _splits_in_xnnpack(node: Node) -> bool:
     """It takes up to four equal parts. Any other split of floats would cut its graph in two, which slices do not."""
     splits = node.options["splits"]
     return node.data_type != "float32" or (len(set(splits)) == 1 and len(splits) <= 4) or len(splits) > _MOST_SLICES
+
+
+def _has_fixed_sizes(node: Node) -> bool:
+    return all(isinstance(size, int) for value in (*node.inputs, *node.outputs) for size in value.shape)
 
 
 def _on_last_axis(node: Node) -> bool:
@@ -176,7 +181,7 @@ CPU_TABLE: Table = {
     **each("reduce_max reduce_min", Support(_SIGNED, max_rank=6, when=has_axes)),
     "_conv2d_dynamic": Support(_FLOAT, when=having(input_layout="nhwc", filter_layout="ohwi", groups=1)),
     "_matmul_dynamic": Support(_FLOAT, min_rank=2, max_rank=6, when=_has_dynamic_kernel),
-    "_last_positions": Support(("int32",)),
+    "_last_positions": Support(("int32",), when=_has_fixed_sizes),
     "_matmul_integer": Support(("int8",), max_rank=5, when=_without_zero_points),
     "_quantized": Support(BYTES, max_rank=4, when=_has_integer_kernel),
     "_top_k": Support(_SIGNED, when=lambda node: node.options["largest"] and _on_last_axis(node)),
@@ -223,3 +228,5 @@ CPU_TABLE: Table = {
 # For a model that has dynamic dimensions, which a GPU and an NPU never get.
 COUNTING: Table = each("_arange _dimensions", Support(("int64",)))
 TFLITE_TARGET = Target(CPU_TABLE, "nhwc", defers_weights=True, compresses_weights=True, late_passes=(fold_when_read,))
+# For a dynamic scatter the backend can compile a model for each shape, and a file cannot.
+TFLITE_FILE_TARGET = replace(TFLITE_TARGET, kernels={**CPU_TABLE, **COUNTING, "_last_positions": Support(("int32",))})

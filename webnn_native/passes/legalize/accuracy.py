@@ -55,12 +55,12 @@ def away_from_overflow(b: Rewriter, node: Node) -> Results | None:
 
     The excess is split off and handled apart. For ordinary values it is neutral, so they lose no bits.
     """
-    if node.origin.op not in (node.op, "pow"):  # Inside a softmax or a normalisation, values do not come so near.
+    if node.origin.op not in (node.op, "pow", "reduce_log_sum_exp"):  # In a softmax or a norm, none comes so near.
         return None
     x = b.operand(node.inputs[0])
     if node.op == "exp":
         excess = b.clamp(x - 87, min_value=0, max_value=1)
-        return b.exp(x - excess) * b.exp(excess)
+        return b.exp(x - excess) * b.exp(excess) + excess  # The sum changes no number, and keeps NaN from becoming 0.
     excess = b.clamp(x, min_value=2.0**125, max_value=2.0**127) * 2.0**-125
     return b.sqrt(x / excess) * b.sqrt(excess)
 

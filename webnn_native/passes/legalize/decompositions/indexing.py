@@ -1,6 +1,7 @@
 """Decompositions of gathers and scatters into one `gather` of rows."""
 
 from ....ir import dims
+from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....ops.movement import with_size
 from ...rewriter import Rewriter
@@ -31,17 +32,19 @@ def _element_numbers(b: Rewriter, x: MLOperand, indices: MLOperand, axis: int) -
 
 def _with_rows(b: Rewriter, matrix: MLOperand, rows: MLOperand, updates: MLOperand) -> MLOperand:
     """Read each row from the last update that names it, or else from where it was. Nothing is added or multiplied."""
-    count = dims.number(matrix.shape[0])
+    count = matrix.shape[0]
     writers = b._last_positions(rows, count)
-    sources = b.where(b.lesser(writers, b.constant(0)), positions(b, count), writers + count)
+    sources = b.where(
+        b.lesser(writers, b.constant(0)), positions(b, count), writers + size_operand(b, [count], "int32")
+    )
     return b.gather(b.concat([matrix, b.reshape(updates, with_size(matrix.shape, 0, rows.shape[0]))], 0), sources)
 
 
 @decomposes("_last_positions")
-def _last_positions(b: Rewriter, input: MLOperand, count: int) -> MLOperand | None:
+def _last_positions(b: Rewriter, input: MLOperand, count: Dim) -> MLOperand | None:
     """Compares each number with each element, which suits a few updates, as to a decoder's cache."""
     (length,) = dims.numbers(input.shape)
-    if count * length > _MAX_COMPARISONS:
+    if dims.number(count) * length > _MAX_COMPARISONS:
         return None
     matches = b.equal(b.reshape(positions(b, count), [count, 1]), b.reshape(input, [1, length]))
     return b.reduce_max(b.where(matches, positions(b, length), b.constant(-1)), axes=[1])
@@ -68,3 +71,10 @@ def _scatter_nd(b: Rewriter, input: MLOperand, indices: MLOperand, updates: MLOp
 def _scatter_elements(b: Rewriter, input: MLOperand, indices: MLOperand, updates: MLOperand, axis: int) -> MLOperand:
     flat = b.reshape(input, [dims.product(input.shape)])
     return b.reshape(_with_rows(b, flat, _element_numbers(b, input, indices, axis), updates), input.shape)
+
+
+@decomposes("scatter_elements")
+def _as_scatter_nd(b: Rewriter, input: MLOperand, indices: MLOperand, updates: MLOperand, axis: int) -> MLOperand:
+    flat, new = (b.reshape(x, [dims.product(x.shape)]) for x in (input, updates))
+    places = b.reshape(_element_numbers(b, input, indices, axis), [*new.shape, 1])
+    return b.reshape(b.scatter_nd(flat, places, new), input.shape)

@@ -42,8 +42,9 @@ def _reverse(b: Rewriter, input: MLOperand, axes: Sequence[int]) -> MLOperand:
 
 @decomposes("tile")
 def _tile(b: Rewriter, input: MLOperand, repetitions: Sequence[int]) -> MLOperand:
-    for axis, (size, count) in enumerate(zip(dims.numbers(input.shape), repetitions)):
-        input = take(b, input, axis, np.arange(size * count) % size)
+    for axis, (size, count) in enumerate(zip(input.shape, repetitions)):
+        if count != 1:
+            input = take(b, input, axis, np.arange(dims.number(size * count)) % dims.number(size))
     return input
 
 
@@ -56,12 +57,14 @@ def _pad(
     mode: str,
     value: float,
 ) -> MLOperand:
-    for axis, (size, before, after) in enumerate(zip(dims.numbers(input.shape), beginning_padding, ending_padding)):
+    for axis, (size, before, after) in enumerate(zip(input.shape, beginning_padding, ending_padding)):
+        if before == after == 0:
+            continue
         if mode != "constant":
-            positions = np.arange(-before, size + after)
-            inside = positions.clip(0, size - 1)
+            positions = np.arange(-dims.number(before), dims.number(size + after))
+            inside = positions.clip(0, dims.number(size) - 1)
             input = take(b, input, axis, inside if mode == "edge" else 2 * inside - positions)
-        elif before or after:
+        else:
             head, tail = (
                 [b.expand(scalar(b, value, input), with_size(input.shape, axis, width))] if width else []
                 for width in (before, after)

@@ -13,9 +13,9 @@ from .registry import decomposes
 
 def _per_element(b: Rewriter, parameter: MLOperand, x: MLOperand) -> MLOperand:
     """Repeat each value over its block, along the axes where broadcasting would not."""
-    for axis, (blocks, size) in enumerate(zip(dims.numbers(parameter.shape), dims.numbers(x.shape))):
-        if blocks > 1:
-            parameter = take(b, parameter, axis, np.arange(size) // (size // blocks))
+    for axis, (blocks, size) in enumerate(zip(parameter.shape, x.shape)):
+        if blocks not in (1, size):
+            parameter = take(b, parameter, axis, np.arange(dims.number(size)) // dims.number(size // blocks))
     return parameter
 
 

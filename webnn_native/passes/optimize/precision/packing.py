@@ -6,7 +6,7 @@ import numpy as np
 
 from ....ir.data_types import Array
 from ....ir.graph import Value
-from ....ir.weights import Derived, pack_nibbles
+from ....ir.weights import Derived, Weight, pack_nibbles
 from ....ops import MLOperand
 from ...rewriter import Rewriter
 from .integers import IntegerWeights
@@ -23,11 +23,16 @@ def packed_matmul(b: Rewriter, x: MLOperand, weights: IntegerWeights, accuracy_l
         return None
     shape = (columns, depth // block)
     if bits == 4:
-        packed = Derived(_two_to_a_byte, "unsigned, two to a byte", [rows], (*shape, block // 2), "uint8")
+        packed = packed_int4(rows, shape[1])
     else:
         packed = Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [rows], (*shape, block), "uint8")
         scales = Derived(lambda array: array.repeat(shape[1], 1), "for each block", [scales], shape, "float32")
     return b._matmul_packed(x, b.operand(Value.of(packed)), b.operand(Value.of(scales)), bits, accuracy_level)
+
+
+def packed_int4(rows: Weight, blocks: int) -> Weight:
+    columns, depth = rows.shape
+    return Derived(_two_to_a_byte, "unsigned, two to a byte", [rows], (columns, blocks, depth // blocks // 2), "uint8")
 
 
 def _two_to_a_byte(steps: Array) -> Array:
