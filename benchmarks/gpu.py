@@ -21,14 +21,16 @@ from tabulate import tabulate
 from timing import baseline_session, interleave, relative_error, speed
 
 import webnn_native as webnn
+from webnn_native.backends.onnxruntime.providers import why_not_cuda
 
 ENCODERS = random_models.minilm, random_models.resnet50, random_models.whisper_encoder
-ON_WEBGPU, ON_CUDA, ON_CPU = "ONNX Runtime on WebGPU", "transformers on CUDA", "ours on the CPU"
+ON_WEBGPU, ON_CUDA = "ONNX Runtime on WebGPU", "ONNX Runtime on CUDA"
+TRANSFORMERS, ON_CPU = "transformers on CUDA", "ours on the CPU"
 # How many times as fast as its peer a path has to be.
 FLOORS = {
     ("auto, exact", ON_WEBGPU): 2,
     ("auto, float16", ON_WEBGPU): 3,
-    ("auto, exact", ON_CUDA): 3,
+    ("auto, exact", TRANSFORMERS): 3,
     ("auto, exact", ON_CPU): 1.5,
 }
 RUNS_TO_SETTLE = 6  # By then a shape has been captured.
@@ -49,6 +51,18 @@ def baseline_on_webgpu(path: Path) -> Any:
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == "WebGpuExecutionProvider"]
     options.add_provider_for_devices(devices[:1], {})
     return onnxruntime.InferenceSession(path, options)
+
+
+def baselines_on_gpu(path: Path) -> dict[str, Any]:
+    """On the provider that ours takes. CUDA's default is TF32, which rounds a matmul's factors as float16 does."""
+    import onnxruntime
+
+    if why_not_cuda():
+        return {ON_WEBGPU: baseline_on_webgpu(path)}
+    return {
+        name: onnxruntime.InferenceSession(path, providers=[("CUDAExecutionProvider", options)])
+        for name, options in {ON_CUDA: {}, f"{ON_CUDA}, without TF32": {"use_tf32": "0"}}.items()
+    }
 
 
 def transformers_on_cuda(folder: Path) -> Run | None:
@@ -120,10 +134,8 @@ def contexts(backends: list[str], precisions: list[str], threads: int | None) ->
 
 
 def encoder_rows(path: Path, inputs: random_models.Inputs, backends: list[str], args: Any) -> Iterator[Row]:
-    sessions = {
-        "ONNX Runtime on the CPU": baseline_session(path, args.threads or 0),
-        ON_WEBGPU: baseline_on_webgpu(path),
-    }
+    peers = baselines_on_gpu(path)
+    sessions = {"ONNX Runtime on the CPU": baseline_session(path, args.threads or 0), **peers}
     runs: dict[str, Run] = {
         name: functools.partial(lambda session: {"y": session.run(None, inputs)[0]}, session)
         for name, session in sessions.items()
@@ -133,7 +145,7 @@ def encoder_rows(path: Path, inputs: random_models.Inputs, backends: list[str], 
     for name, model in models.items():
         model.warmup(inputs)
         runs[name] = functools.partial(model.run, inputs)
-    return rows(path.stem, runs, models, [ON_WEBGPU], args.rounds)
+    return rows(path.stem, runs, models, list(peers), args.rounds)
 
 
 def decoder_rows(folder: Path, backends: list[str], args: Any) -> Iterator[Row]:
@@ -144,11 +156,11 @@ def decoder_rows(folder: Path, backends: list[str], args: Any) -> Iterator[Row]:
     decoders = {name: webnn.Decoder(webnn.load(folder, context), max_length=256) for name, context in chosen.items()}
     runs = {name: tokens_of(decoder) for name, decoder in decoders.items()}
     if peer := transformers_on_cuda(folder):
-        runs[ON_CUDA] = peer
+        runs[TRANSFORMERS] = peer
     else:
         print("Leaving out transformers on CUDA, which is not installed.", file=sys.stderr)
     del decoders[ON_CPU]
-    peers = [name for name in (ON_CUDA, ON_CPU) if name in runs]
+    peers = [name for name in (TRANSFORMERS, ON_CPU) if name in runs]
     return rows("a token of SmolLM2", runs, decoders, peers, max(1, args.rounds // 3), len(TOKENS))
 
 

@@ -44,3 +44,10 @@ _DEFINED = [(case, FILLERS[1]) for case in MASKED] + [
 @pytest.mark.parametrize(("case", "filler"), _DEFINED)
 def test_a_row_that_is_masked_whole(forgiving, case, filler):
     assert_as_reference(forgiving, lambda *given: MASKED[case](*given, filler), X, VISIBLE)
+
+
+@pytest.mark.parametrize("bounds", [{}, {"min_value": -1}, {"min_value": -1, "max_value": 2}])
+def test_clamp_keeps_nan(webgpu, bounds):
+    x = floats([np.nan, -np.inf, -3, 0.5, 3, np.inf])
+    expected = np.clip(x, bounds.get("min_value", -np.inf), bounds.get("max_value", np.inf))
+    np.testing.assert_array_equal(run(webgpu(), lambda b, x: b.clamp(x, **bounds), x), expected)

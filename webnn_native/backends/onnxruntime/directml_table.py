@@ -17,7 +17,7 @@ from ...ir import dims
 from ...ir.data_types import ALL, BYTES, FLOATS, INTEGER_RANGE, NIBBLES, STANDARD
 from ...ir.graph import Node
 from ...ops import MLOperand
-from ...passes.legalize import guards
+from ...passes.legalize import accuracy, guards
 from ...passes.optimize.precision import mixed
 from ...passes.rewriter import Results, Rewriter
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
@@ -33,8 +33,10 @@ def _pads_with_a_float(node: Node) -> bool:
     return node.data_type in FLOATS or abs(node.options["value"]) <= 2 ** (np.finfo(np.float32).nmant + 1)
 
 
-def _open_bounds_in_float32(b: Rewriter, node: Node) -> Results | None:
-    """In float16 an infinite bound becomes the largest finite value."""
+def _whole_range_clamp(b: Rewriter, node: Node) -> Results | None:
+    """The kernel drops NaN, and in float16 an infinite bound becomes the largest finite value."""
+    if (selected := accuracy.keeping_nan(b, node)) is not None:
+        return selected
     if node.data_type != "float16" or all(np.isfinite(bound) for bound in node.options.values()):
         return None
     return b.cast(b.clamp(b.cast(b.operand(node.inputs[0]), "float32"), **node.options), "float16")
@@ -113,7 +115,7 @@ DIRECTML_TABLE: Table = {
     "_top_k": Support(STANDARD),
     "batch_normalization": Support(FLOATS, min_rank=3, when=having(axis=1)),
     "cast": Support(ALL, guard=_wrapped_into_bytes),
-    "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_open_bounds_in_float32),
+    "clamp": Support((*FLOATS, *BYTES, "int32", "uint32"), guard=_whole_range_clamp),
     "conv2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="oihw")),
     "conv_transpose2d": Support(FLOATS, when=having(input_layout="nchw", filter_layout="iohw")),
     "cumulative_sum": Support(_SUMMED),

@@ -89,6 +89,17 @@ def keeping_infinity(b: Rewriter, node: Node) -> Results | None:
     return b.call(node.op, **node.options, input=x * 0.5)[0] * 2
 
 
+def keeping_nan(b: Rewriter, node: Node) -> Results | None:
+    """For a clamp whose kernel turns NaN into a bound. Behind a matmul or a convolution it stays, to be fused there."""
+    if node.origin.op != "clamp" or node.data_type not in FLOATS or not may_be_extreme(node.inputs[0], b.nodes):
+        return None
+    x = result = b.operand(node.inputs[0])
+    for name, is_beyond in ("min_value", b.lesser), ("max_value", b.greater):
+        bound = b.constant(node.options[name], node.data_type)
+        result = b.where(is_beyond(x, bound), bound, result)
+    return result
+
+
 def below_ten_thousand(b: Rewriter, node: Node) -> Results | None:
     """For a pool whose maximum starts from -10,000. A second pool, of values scaled into range, adds the rest."""
     source = node.inputs[0]
