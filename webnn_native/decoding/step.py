@@ -104,9 +104,8 @@ def _rewritten(analysis: Analysis, backend: Backend, form: Form) -> tuple[Writer
 
     kernel = analysis.target.kernels.get("_cached_attention")
     if kernel is not None and all(mask.is_plain for mask in analysis.masks.values()):
-        # CUDA's kernel has only float16, which any lower precision allows.
-        is_allowed = backend.precision == "float16" or (backend.precision != "exact" and "float32" not in kernel.types)
-        cache_type = "float16" if is_allowed and "float16" in kernel.types and analysis.target.halved else None
+        is_halved = backend.precision == "float16" and "float16" in kernel.types and analysis.target.halved
+        cache_type = "float16" if is_halved else None
         for rotates in (False,) if analysis.goes_token_by_token else (True, False):
             try:
                 found = rewritten(form._replace(rotates_in_kernel=rotates, cache_type=cache_type))

@@ -87,11 +87,8 @@ def test_auto_finds_cuda_and_loads_its_libraries(machine):
 
 
 @pytest.mark.skipif(session.is_old_release(), reason="it gets no attention with a cache")
-@pytest.mark.parametrize(
-    ("precision", "writer", "error"), [("exact", "GRAPH", 1e-5), ("float16", "KERNEL", 0.02), ("int8", "KERNEL", 0.06)]
-)
-def test_a_decoder_on_cuda(machine, monkeypatch, tmp_path, precision, writer, error):
-    """Its attention with a cache has only float16."""
+@pytest.mark.parametrize(("precision", "error"), [("exact", 1e-5), ("float16", 0.02), ("int8", 0.06)])
+def test_a_decoder_on_cuda(machine, monkeypatch, tmp_path, precision, error):
     machine.providers, machine.is_preloaded = [vendors.CUDA], True
     monkeypatch.setitem(vendors._TRAITS, vendors.CUDA, vendors.traits_of(vendors.CUDA)._replace(memory=None))
     path = files.write_folder(tmp_path / "model")
@@ -99,7 +96,7 @@ def test_a_decoder_on_cuda(machine, monkeypatch, tmp_path, precision, writer, er
     decoder.feed(files.IDS[:20]), decoder.feed(files.IDS[20:-1])
     expected = files.last_logits(webnn.load(path, webnn.create_context(backend="reference")))
     np.testing.assert_allclose(decoder.feed(files.IDS[-1:]), expected, atol=error * np.abs(expected).max())
-    assert engine_of(decoder).step.writer.name == writer
+    assert engine_of(decoder).step.writer.name == "KERNEL"
 
 
 @pytest.fixture

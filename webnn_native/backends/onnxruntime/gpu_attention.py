@@ -21,16 +21,23 @@ from .vendors import CUDA, DIRECTML, WEBGPU
 def with_cached_attention(target: Target, provider: str) -> Target:
     if provider == DIRECTML:
         return replace(target, kernels={**target.kernels, "_cached_attention": _ON_DIRECTML}, cancels_movement=True)
-    has_float16 = "float16" in target.kernels["cast"].types
-    types: Types = ("float16",) if provider == CUDA else FLOATS if has_float16 else ("float32",)
-    kernels = {**target.kernels, "_cached_attention": Support(types, when=_is_plain)}
+    types: Types = FLOATS if "float16" in target.kernels["cast"].types else ("float32",)
+    kernels = {**target.kernels, "_cached_attention": Support(types, when=_on_cuda if provider == CUDA else _is_plain)}
     return replace(target, kernels=kernels, late_passes=(with_projections_joined, *target.late_passes))
+
+
+def _is_in_place(node: Node) -> bool:
+    return transformer.keeps_its_capacity(node) and node.inputs[0].shape[0] == 1 and "mask" not in node.roles
 
 
 def _is_plain(node: Node) -> bool:
     """WebGPU ignores a softcap."""
-    is_in_place = transformer.keeps_its_capacity(node) and node.inputs[0].shape[0] == 1
-    return is_in_place and transformer.is_group_query_attention(node) and not node.options["softcap"]
+    return _is_in_place(node) and transformer.is_group_query_attention(node) and not node.options["softcap"]
+
+
+def _on_cuda(node: Node) -> bool:
+    """For float32, see `scattered_attention`."""
+    return _is_in_place(node) if node.data_type == "float32" else _is_plain(node)
 
 
 def _one_turned_token(b: Rewriter, node: Node) -> Results | None:

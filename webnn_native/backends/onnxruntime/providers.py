@@ -56,8 +56,9 @@ class Provider:
         from .fed_sizes import FedSizes, with_counts_as_inputs
         from .gpu_attention import LOWERINGS
         from .provider_session import ProviderSession
+        from .scattered_attention import with_float32_attention_in_parts
 
-        counted = with_counts_as_inputs(graph)
+        counted = with_counts_as_inputs(with_float32_attention_in_parts(graph) if self.name == CUDA else graph)
         may_record = is_only_thread if self.name == CUDA and not self._is_told_to_capture else lambda: True
         form = FileOptions(feeds_sizes=True, lowerings=LOWERINGS.get(self.name, {}))
 
