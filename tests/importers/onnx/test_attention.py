@@ -213,3 +213,17 @@ def test_fused_gemm(check):
 def test_fused_conv(check, options):
     inputs = [floats(1, 2, 4, 4), floats(3, 2, 3, 3), floats(3), floats(1, 3, 2, 2)]
     check(MS + "FusedConv", inputs, fed=(0, 3), **options)
+
+
+LOWEST = float(np.finfo(np.float32).min)
+LEFT_PADDING = np.array([[0, 0, 1], [0, 0, 0]], np.int32)
+LOWEST_BIAS = np.where(LEFT_PADDING, 0, LOWEST).astype(np.float32)[:, None, None].repeat(3, 2)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_queries_whose_keys_all_have_the_lowest_float(check, causal):
+    qkv, options = [floats(2, 3, 8, seed=seed) for seed in range(3)], {"num_heads": 2, "unidirectional": causal}
+    projections = [qkv[0], floats(8, 24) / 3, floats(24), LEFT_PADDING]
+    check(MS + "Attention", projections, fed=(0, 3), mask_filter_value=LOWEST, **options)
+    check(MS + "MultiHeadAttention", [*qkv, None, None, LOWEST_BIAS], fed=(0, 5), **options)
+    check("Attention", [*qkv, LOWEST_BIAS], fed=(0, 3), opset=23, q_num_heads=2, kv_num_heads=2, is_causal=causal)

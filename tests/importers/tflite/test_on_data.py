@@ -164,11 +164,12 @@ def test_non_max_suppression(host, version, least):
     assert_as_baseline(w)
 
 
-def detector(quantized=False, classes=3, background=1, **options):
+def detector(quantized=False, classes=3, background=1, ties=False, **options):
     w, random = Writer(), np.random.default_rng(0)
     anchors = np.hstack([random.uniform(0.2, 0.8, (60, 2)), random.uniform(0.2, 0.4, (60, 2))]).astype(np.float32)
     # Scores in 256ths meet the threshold, and tie, exactly.
     levels = [random.permutation(256)[: classes + background] for _ in range(60)]
+    levels = np.array(levels) // 32 * 32 if ties else levels
     scores, boxes = np.uint8([levels]), random.integers(0, 256, (1, 60, 6), np.uint8)
     if quantized:
         inputs = [w.input(boxes, quantization=scales(1 / 64, 128)), w.input(scores, quantization=scales(1 / 256))]
@@ -191,6 +192,8 @@ def detector(quantized=False, classes=3, background=1, **options):
         {"max_detections": 50, "nms_score_threshold": 240 / 256, "nms_iou_threshold": 1.0},
         {"nms_score_threshold": 2.0},
         {"classes": 1},
+        {"classes": 40, "ties": True},
+        {"use_regular_nms": True, "max_detections": 25, "ties": True},
         {"use_regular_nms": True, "max_detections": 25, "quantized": True},
         {"use_regular_nms": True, "detections_per_class": 2},
         {"use_regular_nms": True, "nms_score_threshold": 2.0},

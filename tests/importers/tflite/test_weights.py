@@ -54,6 +54,39 @@ def test_int16_activations():
     assert_as_baseline(w, atol=3e-4)
 
 
+INT16_OPERATORS = [  # With the least input, and the largest result.
+    ("EXP", -2, 8, [], {}),
+    ("GELU", -2, 2, [], {"table": "Gelu"}),
+    ("GELU", -2, 2, [], {"table": "Gelu", "approximate": True}),
+    ("LOG", -2, 6, [], {}),
+    ("RSQRT", 0, 20, [], {}),
+    ("PRELU", -2, 2, [np.arange(-120, 120, 30, dtype=np.int8)], {}),
+    ("REDUCE_PROD", 1, 250, [np.int32([3])], {"table": "Reducer"}),
+    *(
+        ("RESIZE_BILINEAR", -2, 2, [np.int32([50, 7])], {"table": "ResizeBilinear", **options})
+        for options in ({}, {"alignCorners": True}, {"halfPixelCenters": True})
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning")
+@pytest.mark.parametrize(("code", "least", "largest", "others", "options"), INT16_OPERATORS)
+def test_int16_is_within_a_step(context, code, least, largest, others, options):
+    w, x, step = Writer(), np.random.default_rng(0).uniform(least, 2, (1, 23, 19, 8)), largest / 32767
+    x = w.op("QUANTIZE", w.input(np.float32(x)), out=w.tensor("int16", quantization=scales(2 / 32767)))
+    others = [w.constant(a, quantization=scales(1 / 127)) if a.dtype == np.int8 else a for a in others]
+    w.op("DEQUANTIZE", w.op(code, x, *others, out=w.tensor("int16", quantization=scales(step)), **options))
+    (ours,), (theirs,) = webnn.load(w.content(), context).run(w.feeds).values(), baseline(w.content(), w.feeds).values()
+    assert np.abs(np.rint((ours - theirs) / step)).max() <= 1
+
+
+def test_the_logarithm_of_a_quantized_negative_is_the_least_result(context):
+    w = Writer()
+    x = w.input(np.int8([-5, 0, 1, 100]), quantization=scales(0.1))
+    w.op("LOG", x, out=w.tensor("int8", quantization=scales(0.05, 3)))
+    assert_as_baseline(w, context=context)
+
+
 @pytest.mark.parametrize("steps", [[0.1], [0.1, 0.2, 0.3]])
 def test_a_quantized_table_is_read_by_rows(steps):
     w = Writer()

@@ -266,7 +266,8 @@ class Translator:
         if body is None:
             raise Unsupported("with these types and attributes")
         start = len(self._recorder.steps)
-        results = self._inline(body, proto, n.inputs, scope, n.b.label)
+        inputs = operators.attention.with_lowest_as_hidden(n) if n.op == "Attention" else n.inputs
+        results = self._inline(body, proto, inputs, scope, n.b.label)
         if steps := [step for step in with_inner(self._recorder.steps[start:]) if isinstance(step.step, HostNode)]:
             raise Unsupported(next((f"for its {s.origin.op} {s.why}".strip() for s in steps if s.origin and s.why), ""))
         return results

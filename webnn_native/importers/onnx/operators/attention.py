@@ -5,7 +5,10 @@ Each attribute and input is honoured or refused. Where the operators' text is si
 
 import math
 
+import numpy as np
+
 from ....ir import dims
+from ....ir.data_types import FLOATS
 from ....ir.dims import Dim
 from ....ops import MLOperand
 from ....passes.legalize.decompositions.elementwise import scalar
@@ -18,6 +21,7 @@ from ....passes.legalize.decompositions.transformer import (
     unpacked,
 )
 from ..node import Invalid, OnnxNode, Unsupported, lowers
+from ..tensors import Tensor
 from .elementwise import converted
 from .quantization import integer_matmul
 
@@ -57,22 +61,46 @@ def _visible(n: OnnxNode, mask: MLOperand, batch: Dim, total: Dim) -> MLOperand:
     return b.logical_and(b.lesser(keys, ends), b.greater_or_equal(keys, starts[0])) if starts else b.lesser(keys, ends)
 
 
+def _lowest(x: MLOperand) -> float:
+    return float(np.finfo(x.data_type).min)
+
+
+def with_lowest_as_hidden(n: OnnxNode) -> list[Tensor | None]:
+    """The inputs of ONNX's own Attention. To its kernel, the lowest float in a mask hides as minus infinity does.
+
+    So a query from which it hides every key gives zeros. If the scores are an output, the mask stays as it shows there.
+    """
+    inputs = list(n.inputs)
+    if n.has(3) and n.tensor(3).type in FLOATS and not n.tensor(3).is_empty and not n.wants(3):
+        b, mask = n.b, n[3]
+        mask = b.where(b.equal(mask, scalar(b, _lowest(mask), mask)), scalar(b, -math.inf, mask), mask)
+        inputs[3] = Tensor(mask.data_type, mask.shape, operand=mask)
+    return inputs
+
+
 def _attended(
     n: OnnxNode, q: MLOperand, k: MLOperand, v: MLOperand, past: Dim, padding: MLOperand | None, mask: MLOperand | None
 ) -> MLOperand:
     """`past` of the keys come from a cache."""
     b, heads, (batch, length, width), total = n.b, _heads(n), q.shape, k.shape[-2]
+    lowest, filtered = _lowest(q), n.attribute("mask_filter_value", -10000.0)
+    hidden = None
     if padding is not None:
-        filtered = scalar(b, n.attribute("mask_filter_value", -10000.0), q)
-        hidden = b.where(_visible(n, padding, batch, total), scalar(b, 0, q), filtered)
-        mask = hidden if mask is None else mask + hidden
+        low = scalar(b, max(filtered, lowest) if math.isfinite(filtered) else filtered, q)
+        hidden = b.where(_visible(n, padding, batch, total), scalar(b, 0, q), low)
     causal = n.attribute("unidirectional", 0) == 1
-    if causal and total != past + length:
-        # The kernel lines the first query up with the first new key, and hides nothing from the last query.
+    # The kernel gives later keys the lowest float, so a query whose own keys are all as low attends to those too.
+    may_tie = q.data_type == "float32" and (mask is not None or (padding is not None and filtered <= lowest))
+    if causal and (may_tie or total != past + length):
         own = counting_from(b, past, length)
-        is_last = b.equal(own, dimension(b, past + length - 1, "int32"))
-        own = b.where(is_last, dimension(b, total, "int32"), own)
-        mask, causal = causal_mask(b, own, total, mask, q.data_type), False
+        if total != past + length:
+            # The kernel lines the first query up with the first new key, and hides nothing from the last query.
+            is_last = b.equal(own, dimension(b, past + length - 1, "int32"))
+            own = b.where(is_last, dimension(b, total, "int32"), own)
+        hidden = causal_mask(b, own, total, hidden, q.data_type, hiding=lowest if may_tie else -math.inf)
+        causal = False
+    if hidden is not None:
+        mask = hidden if mask is None else mask + hidden
     return b._attention(q, k, v, heads, _scale(n, width // heads), mask, causal)
 
 

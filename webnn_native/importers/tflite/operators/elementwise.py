@@ -12,10 +12,11 @@ from ..flatbuffer import Damaged
 from ..node import TfliteNode, lowers
 from ..quantization import saturates_within
 from ..tensors import Unsupported
+from .lookup_tables import is_looked_up, looked_up
 
 _UNARY = {
-    "ABS": "abs", "CEIL": "ceil", "COS": "cos", "ELU": "elu", "EXP": "exp", "FLOOR": "floor",
-    "HARD_SWISH": "hard_swish", "LOG": "log", "LOGICAL_NOT": "logical_not", "LOGISTIC": "sigmoid", "NEG": "neg",
+    "ABS": "abs", "CEIL": "ceil", "COS": "cos", "ELU": "elu", "FLOOR": "floor",
+    "HARD_SWISH": "hard_swish", "LOGICAL_NOT": "logical_not", "LOGISTIC": "sigmoid", "NEG": "neg",
     "RELU": "relu", "ROUND": "round_even", "SIGN": "sign", "SIN": "sin", "SQRT": "sqrt", "TANH": "tanh",
 }  # fmt: skip
 _BINARY = {
@@ -61,8 +62,23 @@ def _add_n(n: TfliteNode) -> MLOperand:
     return functools.reduce(n.b.add, map(n.x, range(1, n.count)), n.x())
 
 
+@lowers("EXP")
+def _exp(n: TfliteNode) -> MLOperand:
+    return looked_up(n) if is_looked_up(n) else n.b.exp(n.x())
+
+
+@lowers("LOG")
+def _log(n: TfliteNode) -> MLOperand:
+    """That of a quantised number below zero is the least result."""
+    if is_looked_up(n):
+        return looked_up(n)
+    return n.b.log(n.b.relu(n.x()) if n.outputs[0].is_quantized else n.x())
+
+
 @lowers("GELU")
 def _gelu(n: TfliteNode) -> MLOperand:
+    if is_looked_up(n):
+        return looked_up(n)
     return n.b._gelu_tanh(n.x()) if n.option("approximate") else n.b.gelu(n.x())
 
 
@@ -73,7 +89,7 @@ def _leaky_relu(n: TfliteNode) -> MLOperand:
 
 @lowers("RSQRT")
 def _rsqrt(n: TfliteNode) -> MLOperand:
-    return n.b.reciprocal(n.b.sqrt(n.x()))
+    return looked_up(n) if is_looked_up(n) else n.b.reciprocal(n.b.sqrt(n.x()))
 
 
 @lowers("SQUARE", "SQUARED_DIFFERENCE")

@@ -129,7 +129,8 @@ def _resize(n: TfliteNode) -> MLOperand:
     if len(sizes) != 2 or any(dims.exceeds(1, size) for size in sizes):
         raise Damaged(f"its new sizes are {sizes}")
     linear = n.code == "RESIZE_BILINEAR"
-    if linear and n.option("half_pixel_centers"):
+    is_fixed_point = linear and n.tensor(0).type == "int16"
+    if linear and n.option("half_pixel_centers") and not is_fixed_point:
         return b.resample2d(x, mode="linear", sizes=sizes, axes=(1, 2))
     enlarges = all(isinstance(new // old, int) and new % old == 0 for old, new in zip(x.shape[1:3], sizes))
     if not linear and enlarges and not n.option("align_corners") and x.data_type in FLOATS:
@@ -138,7 +139,7 @@ def _resize(n: TfliteNode) -> MLOperand:
     for axis, old, new in zip((1, 2), dims.numbers(x.shape[1:3]), dims.numbers(sizes)):
         if new > MAX_RESIZED_SIDE:
             raise Unsupported(f"to a side of over {MAX_RESIZED_SIDE:,}")
-        places = _places(n, old, new)
+        places = _places_in_1024ths(n, old, new) if is_fixed_point else _places(n, old, new)
         lower = np.floor(places + 0.5 if n.option("align_corners") and not linear else places).astype(np.int32)
         taken = b.gather(x, b.constant(lower.clip(0, old - 1)), axis=axis)
         if linear:
@@ -153,6 +154,13 @@ def _places(n: TfliteNode, old: int, new: int) -> Array:
     corners = int(n.option("align_corners") and new > 1)
     scale = np.float32(old - corners) / np.float32(new - corners)
     return (np.arange(new, dtype=np.float32) + np.float32(n.option("half_pixel_centers") / 2)) * scale
+
+
+def _places_in_1024ths(n: TfliteNode, old: int, new: int) -> Array:
+    """The kernel for int16 rounds the distance between two, so they drift along the axis."""
+    corners = int(n.option("align_corners") and new > 1)
+    stride = (1024 * (old - corners) + (new - corners) // 2) // (new - corners)
+    return (np.arange(new) * stride + (stride // 2 - 512 if n.option("half_pixel_centers") else 0)) / 1024
 
 
 @lowers("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")

@@ -1,5 +1,7 @@
 """Operators that combine the elements along axes."""
 
+import math
+
 from ....ir import dims
 from ....ir.data_types import FLOATS
 from ....ops import MLOperand
@@ -24,7 +26,18 @@ def _reduce(n: TfliteNode) -> MLOperand:
     if n.code == "MEAN" and (x.data_type not in FLOATS or may_be_empty):
         total = n.b.reduce_sum(x, axes=axes, keep_dimensions=keep)
         return total / dimension(n.b, count if x.data_type in FLOATS else dims.number(count), x.data_type)
-    return getattr(n.b, _REDUCTIONS[n.code])(x, axes=axes, keep_dimensions=keep)
+    result = getattr(n.b, _REDUCTIONS[n.code])(x, axes=axes, keep_dimensions=keep)
+    is_rescaled = n.code == "REDUCE_PROD" and n.outputs[0].type == "int16" and x.data_type in FLOATS
+    return result * _drift_of_product(n, count) if is_rescaled and isinstance(count, int) else result
+
+
+def _drift_of_product(n: TfliteNode, count: int) -> float:
+    """LiteRT rescales after each factor, by a number that it has rounded to 15 bits."""
+    scale, result_scale = float(n.tensor(0).scales[0]), float(n.outputs[0].scales[0])
+    if not all(0 < step < math.inf for step in (scale, result_scale)):
+        raise Damaged(f"it has the scales {scale} and {result_scale}")
+    fraction = math.frexp(scale / result_scale ** (1 / count))[0] * 2**15
+    return (min(round(fraction), 2**15 - 1) / fraction) ** min(count, 1 << 20)
 
 
 @lowers("ARG_MAX", "ARG_MIN")

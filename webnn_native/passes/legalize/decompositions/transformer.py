@@ -69,9 +69,15 @@ def attend(
 
 
 def causal_mask(
-    b: Builder, own: MLOperand, count: Dim, mask: MLOperand | None, type: str, window: int | None = None
+    b: Builder,
+    own: MLOperand,
+    count: Dim,
+    mask: MLOperand | None,
+    type: str,
+    window: int | None = None,
+    hiding: float = -math.inf,
 ) -> MLOperand:
-    """`mask`, with minus infinity for each of `count` keys that lies after a query or before its window.
+    """`mask`, with `hiding` for each of `count` keys that lies after a query or before its window.
 
     `own` has the queries' positions, as `[batch or 1, length]`.
     """
@@ -79,7 +85,7 @@ def causal_mask(
     visible = b.lesser_or_equal(keys, own)
     if window is not None:
         visible = b.logical_and(visible, b.greater(keys, own - window))
-    return b.where(visible, b.constant(0, type) if mask is None else mask, b.constant(-math.inf, type))
+    return b.where(visible, b.constant(0, type) if mask is None else mask, b.constant(hiding, type))
 
 
 def counting_from(b: Builder, start: Dim, count: Dim) -> MLOperand:
