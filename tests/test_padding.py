@@ -7,6 +7,7 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.compile.model import CompiledModel
+from webnn_native.tools.accuracy import Example, accuracy
 
 from .helpers import needs
 from .importers.onnx.models import baseline, floats, save
@@ -108,6 +109,8 @@ def test_the_zeros_of_an_additive_mask_hide_nothing(tmp_path, hidden):
     feeds = {"x": floats(2, 30), "attention_mask": np.float32(hidden) * (1 - batch([30, 4])["attention_mask"])}
     found = webnn.load(save(tmp_path, text), needs("reference", skip_padding=True)).run(feeds)
     np.testing.assert_allclose(found["y"], np.exp(feeds["x"] + feeds["attention_mask"]), rtol=1e-5)
+    exact = {"y": found["y"][..., None]}
+    assert accuracy([Example(feeds, exact, {"y": exact["y"] * 2})], {}).error > 0.5
 
 
 def test_a_pickle_and_the_drop_in_skip_too(tmp_path):

@@ -24,6 +24,8 @@ SCHEMA = {
     "$defs": {"kind": {"enum": ["日本", "</s>", None]}},
 }
 
+HOT = {"temperature": 50, "max_new_tokens": 1900}
+
 
 def assert_fits(text):
     found = json.loads(text)
@@ -93,6 +95,8 @@ def nested(count, wrap):
         (nested(5000, lambda inner: {"items": inner}), "at most"),
         (nested(40, lambda inner: {"anyOf": [inner, inner]}), "at most"),
         ({"properties": dict.fromkeys(range(6000), True)}, "at most"),
+        ({"enum": [{"id": 2**60 + 1}]}, "exact only"),
+        ({"type": "integer", "minimum": 2**60 + 1}, "exact only"),
         ("[" * 10**5, "at most"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "schema",
@@ -115,6 +119,22 @@ def test_an_object_has_only_the_properties_that_it_lists(chat):
     assert generate({"type": "array", "items": first, "minItems": 9, "maxItems": 9}) == [{"a": 1}] * 9
     assert generate({"allOf": [first, second], "maxProperties": 2}) == {"a": 1, "b": 1}
     assert generate(first | {"anyOf": [second], "maxProperties": 2}) == {"a": 1, "b": 1}
+
+
+def test_a_map(chat):
+    values = {"type": "integer", "minimum": 2**53 - 2, "maximum": 2**63 - 1}
+    free = {"type": "object", "additionalProperties": values, "minProperties": 1, "maxProperties": 1}
+    found = json.loads(webnn.LanguageModel(chat.model, max_length=2000).generate("a", json_schema=free, **HOT, seed=0))
+    assert len(found) == 1 and all(2**53 - 2 <= value < 2**63 for value in found.values())
+    pair = {"patternProperties": {"^[ab]$": {"const": 1}}, "additionalProperties": False, "minProperties": 2}
+    outcomes = set()
+    for seed in range(12):
+        try:
+            text = chat.generate("a", json_schema=free | pair | {"maxProperties": 2}, **HOT, seed=seed)
+            outcomes.add(len(json.loads(text)))
+        except webnn.OperationError as error:
+            outcomes.add("repeated a key" in str(error))
+    assert outcomes == {2, True}
 
 
 def test_a_damaged_schema_gives_json_or_an_error_of_ours(chat):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ _Result = TypeVar("_Result")
 _STACK_BYTES = 128 << 20  # Each of a schema's parts takes up to 4 KiB. Pages that are not reached cost nothing.
 _STACK_SIZE_LOCK = threading.Lock()
 _SPECIAL = b"\xff"  # Begins the bytes of a token that is no text.
+_SEVERAL_KEYS = re.compile(r'"minProperties": ?(?:[2-9]|1\d)')
 
 
 class Vocabulary:
@@ -36,20 +39,25 @@ class Vocabulary:
         self._form: Any = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
 
     def constraint(self, schema: object) -> JsonConstraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema_text(schema), overrides=self._form)
+        text = schema_text(schema)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(text, overrides=self._form)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = _on_a_deep_stack(lambda: llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits))
         if matcher.is_error():
             raise ValueError(f"json_schema cannot be used: {_reason(matcher)}")
-        return JsonConstraint(matcher, self._ends, self._native.eos_token)
+        return JsonConstraint(matcher, self._ends, self._native, counts_keys=bool(_SEVERAL_KEYS.search(text)))
 
 
 class JsonConstraint:
-    def __init__(self, matcher: llguidance.LLMatcher, ends: list[int], size: int) -> None:
-        self._matcher, self._ends, self._size = matcher, ends, size
+    def __init__(
+        self, matcher: llguidance.LLMatcher, ends: list[int], vocabulary: llguidance.LLTokenizer, counts_keys: bool
+    ) -> None:
+        self._matcher, self._ends, self._vocabulary, self._counts_keys = matcher, ends, vocabulary, counts_keys
+        self._tokens: list[int] = []
 
     def copy(self) -> JsonConstraint:
-        return JsonConstraint(self._matcher.deep_copy(), self._ends, self._size)
+        """Of one that has no tokens yet."""
+        return JsonConstraint(self._matcher.deep_copy(), self._ends, self._vocabulary, self._counts_keys)
 
     @property
     def is_valid(self) -> bool:
@@ -65,7 +73,7 @@ class JsonConstraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         is_allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
-        is_allowed[self._size :] = False
+        is_allowed[self._vocabulary.eos_token :] = False
         if self.is_valid:
             is_allowed[[token for token in self._ends if token < len(logits)]] = True
         if not is_allowed.any():
@@ -75,6 +83,9 @@ class JsonConstraint:
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+        self._tokens.append(token)
+        if self._counts_keys and self.is_closed:
+            json.loads(self._vocabulary.decode_bytes(self._tokens), object_pairs_hook=_check_distinct)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -111,6 +122,12 @@ class _Pieces:
             ids.append(self._by_bytes[data[start:end]])
             start = end
         return ids
+
+
+def _check_distinct(pairs: list[tuple[str, Any]]) -> None:
+    """A grammar cannot tell that a key has come before, so it counts that again."""
+    if len(dict(pairs)) < len(pairs):
+        raise OperationError("the model has repeated a key, so the JSON may not fit minProperties in json_schema")
 
 
 def _on_a_deep_stack(function: Callable[[], _Result]) -> _Result:

@@ -4,6 +4,7 @@ Jinja's own sandbox keeps a template from files and from Python's internals. Thi
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -23,7 +24,8 @@ from jinja2.visitor import NodeTransformer
 from ..errors import OperationError
 from .template_budget import MAX_SIZE, Budget, OverBudget
 
-MAX_CHARACTERS = 1 << 17  # Compiling is outside the budget, so this is what limits its time.
+# Compiling is outside the budget, so these are what limit its time.
+MAX_CHARACTERS, MAX_SYMBOLS = 1 << 17, 1 << 14
 _LONGEST_DATE_FORMAT = 256
 # These are for web pages, and some take quadratic time.
 _LEFT_OUT = ("groupby", "pprint", "striptags", "sum", "urlize", "wordwrap", "xmlattr", "encode", "unescape", "to_bytes")
@@ -43,6 +45,8 @@ class SandboxedTemplate:
             if len(source) > MAX_CHARACTERS:
                 raise OverBudget(f"it has more than {MAX_CHARACTERS} characters")
             environment = _environment()
+            if any(itertools.islice(environment.lexer.tokenize(source), MAX_SYMBOLS, None)):
+                raise OverBudget(f"it has more than {MAX_SYMBOLS} names, operators and other symbols")
             tree = _Metering().visit(environment.parse(source))
             self._template = environment.from_string(tree.set_environment(environment))
         except Exception as error:  # Deep nesting fails in Python's own compiler too.

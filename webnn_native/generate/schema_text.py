@@ -14,6 +14,8 @@ _TOO_LARGE = f"json_schema may have {MAX_CHARACTERS} characters, {MAX_PARTS} par
 # With these, narrowing one part can widen the whole, or leave nothing that fits it.
 _COMBINING = ('"allOf":', '"oneOf":', '"not":', '"if":')
 _OPENING = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties", "const", "enum"}
+_LARGEST_EXACT = 2**53  # llguidance holds each number as a float64.
+_LITERAL, _UPPER, _LOWER = ("const", "enum"), ("maximum", "exclusiveMaximum"), ("minimum", "exclusiveMinimum")
 
 
 def schema_text(schema: object) -> str:
@@ -25,7 +27,8 @@ def schema_text(schema: object) -> str:
         raise ValidationError(f"json_schema must be a dict, or its JSON text; got {type(schema).__name__}")
     # llguidance would take options from the schema, one of which lets it skip the keywords that it cannot enforce.
     text = _within_limits({key: value for key, value in schema.items() if key != "x-guidance"})
-    content = json.loads(text)
+    content = _with_exact_integers(json.loads(text))
+    text = json.dumps(content, separators=(",", ":"))
     return json.dumps(content) if not any(word in text for word in _COMBINING) and _close_objects(content) else text
 
 
@@ -55,6 +58,19 @@ def _within_limits(schema: dict[str, Any]) -> str:
     except (TypeError, ValueError) as error:
         raise ValueError(f"json_schema is not JSON: {error}") from error
     raise ValueError(_TOO_LARGE)
+
+
+def _with_exact_integers(part: Any, key: str = "") -> Any:
+    """A loose bound, such as that of int64, is drawn in. No other number may change."""
+    if isinstance(part, dict):
+        return {name: _with_exact_integers(item, key if key in _LITERAL else name) for name, item in part.items()}
+    if isinstance(part, list):
+        return [_with_exact_integers(item, key) for item in part]
+    if not isinstance(part, int) or abs(part) <= _LARGEST_EXACT or key not in (*_LITERAL, *_UPPER, *_LOWER):
+        return part
+    if key not in (_UPPER if part > 0 else _LOWER):
+        raise ValueError(f"json_schema cannot be used: its {key} has {part}, and integers are exact only up to 2**53")
+    return _LARGEST_EXACT if part > 0 else -_LARGEST_EXACT
 
 
 def _close_objects(schema: Any) -> bool:

@@ -37,7 +37,7 @@ def accuracy(
                 and sizes[:2] == feeds[MASK].shape
                 and (len(sizes) > 2 or (padding and name in padding.outputs))
             ):
-                rows = np.asarray(feeds[MASK]) != 0
+                rows = padding.visible if padding else np.ones(sizes[:2], bool)
                 pair, shape = [side[rows] for side in pair], (None, *shape[2:])
             (got[name], wanted[name]), described[name] = pair, MLOperandDescriptor(shape, "float32")
         pairs.append((got, wanted))

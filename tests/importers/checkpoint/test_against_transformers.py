@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 import webnn_native as webnn
+from webnn_native.importers.checkpoint.layers import ACTIVATIONS
 
 from .files import last_logits
 
@@ -15,7 +16,14 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 LENGTHS = (1, 9, 24, 25, 40)
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "smollm3", "gpt2")
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma3_text", "gemma3", "phi3", "smollm3", "gpt2")
+# Published configs leave such settings out, and then each family has its own default.
+OPTIONAL = (
+    "activation_function", "architectures", "hidden_act", "hidden_activation", "layer_norm_epsilon", "layer_types",
+    "max_window_layers", "no_rope_layer_interval", "no_rope_layers", "query_pre_attn_scalar", "rms_norm_eps",
+    "rope_local_base_freq", "rope_theta", "scale_attn_weights", "sliding_window", "use_sliding_window",
+)  # fmt: skip
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
 
 
 @st.composite
@@ -27,14 +35,17 @@ def scalings(draw, pairs):
         "beta_slow": st.just(0.5),
         "attention_factor": st.just(1.3),
         "truncate": st.booleans(),
+        "mscale": st.just(0.7),
+        "mscale_all_dim": st.just(1.0),
     }
+    longrope = st.fixed_dictionaries({}, optional={"factor": st.just(factor), "attention_factor": st.just(1.2)})
     kinds = {
         "default": {},
         "linear": {"factor": factor},
         "dynamic": {"factor": factor},
         "yarn": {"factor": factor, **trained, **draw(st.fixed_dictionaries({}, optional=yarn))},
         "llama3": {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **trained},
-        "longrope": {"short_factor": draw(lists), "long_factor": draw(lists), **trained},
+        "longrope": {"short_factor": draw(lists), "long_factor": draw(lists), **trained, **draw(longrope)},
     }
     return {
         kind: {"rope_type": kind, "rope_theta": draw(st.sampled_from([100.0, 1e4])), **own}
@@ -47,14 +58,19 @@ def configs(draw, family):
     def some(*values):
         return draw(st.sampled_from(values))
 
+    if family == "gemma3":
+        text = draw(configs("gemma3_text"))
+        images = {"vision_config": VISION, "mm_tokens_per_image": 1, "image_token_index": 0}
+        return {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"], **images}
     layers, window, flag = some(1, 2, 4), some(3, 8), st.booleans()
+    layer_types = [some("sliding_attention", "full_attention") for _ in range(layers)]
     config = {"vocab_size": 70, "hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 4,
               "max_position_embeddings": 64, "tie_word_embeddings": draw(flag), "pad_token_id": 0, "bos_token_id": 1,
               "eos_token_id": 2}  # fmt: skip
     if family == "gpt2":
         flags = {name: draw(flag) for name in ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")}
         return config | flags | {"n_inner": some(None, 24), "activation_function": some("gelu_new", "gelu", "relu")}
-    width, share = 8 if family == "phi3" else some(8, 16), some(1, 0.5) if family == "phi3" else 1
+    width, share = 8 if family == "phi3" else some(8, 16), some(1, 0.75, 0.5) if family == "phi3" else 1
     ropes = draw(scalings(int(width * share) // 2))
     rope = ropes[some("default", "longrope") if family == "phi3" else some(*ropes)]
     config |= {
@@ -73,14 +89,17 @@ def configs(draw, family):
             "llama": {
                 "attention_bias": draw(flag),
                 "mlp_bias": draw(flag),
-                "hidden_act": some("silu", "gelu", "relu2"),
+                "hidden_act": some(*ACTIVATIONS),
             },
             "mistral": {"sliding_window": some(None, window)},
+            "ministral": {"sliding_window": window, "layer_types": layer_types},
             "qwen2": later,
             "qwen3": later | {"attention_bias": draw(flag)},
             "gemma3_text": {
                 "sliding_window": window,
-                "layer_types": [some("sliding_attention", "full_attention") for _ in range(layers)],
+                "layer_types": layer_types,
+                "attention_bias": draw(flag),
+                "hidden_activation": some("gelu_pytorch_tanh", "silu"),
                 "query_pre_attn_scalar": some(8, 24),
                 "final_logit_softcapping": some(None, 2.0),
                 "rope_parameters": {"full_attention": rope, "sliding_attention": ropes["default"]},
@@ -99,15 +118,13 @@ def configs(draw, family):
     )
 
 
-def respell_as_before_version_5(folder):
-    config = json.loads((folder / "config.json").read_text())
+def respell_as_before_version_5(config):
     rope = config.pop("rope_parameters", {})
     if "full_attention" in rope:
         config["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
     config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     kind = rope.pop("rope_type", "default")
     config["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -122,9 +139,22 @@ def test_logits(tmp_path_factory, family, data):
     for weight in made.parameters():
         weight.data = (torch.randn_like(weight) * 0.2 + (weight.data if weight.ndim == 1 else 0)).to(stored_as)
     made.save_pretrained(folder, max_shard_size=data.draw(st.sampled_from(["1GB", "10KB"])))
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    saved = json.loads((folder / "config.json").read_text())
+    of_text = saved.get("text_config", saved)
     if data.draw(st.booleans()):
-        respell_as_before_version_5(folder)
+        respell_as_before_version_5(of_text)
+    for name in data.draw(st.sets(st.sampled_from(OPTIONAL))):
+        of_text.pop(name, None)
+    if "layer_types" not in of_text and family.startswith("gemma3"):
+        of_text["sliding_window_pattern"] = of_text["_sliding_window_pattern"] = 2
+    (folder / "config.json").write_text(json.dumps(saved))
+    try:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
+        theirs(torch.ones((1, 1), dtype=torch.int64))
+    except (TypeError, ValueError):  # As for sliding layers that have no window.
+        reject()
     ids = torch.randint(3, 70, (1, LENGTHS[-1]))
     model = webnn.load(folder, webnn.create_context(device="cpu", threads=1))
     decoder = webnn.Decoder(model, max_length=LENGTHS[-1])
