@@ -10,12 +10,14 @@ from ....ir import dims
 from ....ir.data_types import FLOATS, INTEGER_RANGE, Array
 from ....ir.dims import Dim
 from ....ops import MLOperand
+from ....ops.ir_builder import IRBuilder
 from ....ops.movement import with_size
 from ....passes.legalize.decompositions.movement import take
 from ..node import Invalid, OnnxNode, Result, Unsupported, lowers
 from .elementwise import converted
 
 MAX_RESIZE_WEIGHTS = 1 << 24  # For one axis: its new size times the elements that each result reads.
+_MOST_TAPS_APART = 8  # Up to this many, a term for each is faster than a sum along a short axis.
 
 _TRANSFORMS = (
     "half_pixel",
@@ -77,9 +79,9 @@ def _resize(n: OnnxNode) -> Result:
     for start in range(0, len(native), 2):
         y = _resample(n, y, {index: changed[index].new for index in native[start : start + 2]}, blends)
     inside = []
-    for index in changed.keys() - native:
+    for index in _cheapest_first({index: axis for index, axis in changed.items() if index not in native}):
         taps = _taps(changed[index], method)
-        y = _weighted(n, y, index, taps)
+        y = _weighted(b, y, index, taps)
         if not taps.inside.all():
             inside.append(b.constant(taps.inside.reshape(-1, *[1] * (len(shape) - index - 1))))
     if inside:
@@ -251,10 +253,22 @@ def _taps(axis: _Axis, method: _Method) -> _Taps:
     return _Taps(indices.clip(0, old - 1), weights / np.where(totals == 0, 1, totals), inside)
 
 
-def _weighted(n: OnnxNode, x: MLOperand, axis: int, taps: _Taps) -> MLOperand:
-    b, (size, count) = n.b, taps.indices.shape
+def _cheapest_first(axes: dict[int, _Axis]) -> list[int]:
+    """Inner axes cost the most for each element, so they are resized while the tensor is small."""
+    shrinking = sorted(index for index, axis in axes.items() if dims.number(axis.new) < dims.number(axis.old))
+    return shrinking + sorted(axes.keys() - shrinking, reverse=True)
+
+
+def _weighted(b: IRBuilder, x: MLOperand, axis: int, taps: _Taps) -> MLOperand:
+    (size, count), shape = taps.indices.shape, x.shape
+    before, after = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
+    if after == 1 and before != 1:  # Runtimes gather whole rows many times as fast as single elements.
+        rows = _weighted(b, b.transpose(b.reshape(x, [before, shape[axis]])), 0, taps)
+        return b.reshape(b.transpose(rows), with_size(shape, axis, size))
     if count == 1:
         return take(b, x, axis, taps.indices[:, 0])
-    read = take(b, x, axis, taps.indices.reshape(-1))
-    grouped = b.reshape(read, [dims.product(x.shape[:axis]), size, count, dims.product(x.shape[axis + 1 :])])
-    return b.reshape(b.reduce_sum(grouped * taps.weights[:, :, None], axes=[2]), with_size(x.shape, axis, size))
+    if count <= _MOST_TAPS_APART:
+        weights = taps.weights.T.reshape(count, size, *[1] * (len(shape) - axis - 1))
+        return functools.reduce(b.add, (take(b, x, axis, at) * weight for at, weight in zip(taps.indices.T, weights)))
+    grouped = b.reshape(take(b, x, axis, taps.indices.reshape(-1)), [before, size, count, after])
+    return b.reshape(b.reduce_sum(grouped * taps.weights[:, :, None], axes=[2]), with_size(shape, axis, size))
