@@ -25,10 +25,10 @@ from .graph import MLGraph
 from .importers.hub import name_of
 from .importers.optimization_record import KEY as RECORD_KEY
 from .importers.optimization_record import recorded_backend, recorded_report
+from .importers.plan import Translation
 from .importers.source import Source
 from .importers.state import PlainVariables, State, declare_state, has_state
 from .ir.data_types import Array
-from .ir.graph import SourceGraph
 from .ops import MLOperand
 from .padding import PaddingSkipper
 from .placement import Placement
@@ -138,15 +138,15 @@ class Model:
         source = self._interface.with_dims(dims)
         if inputs is not None:
             feeds = source.read_inputs(self._read_inputs(inputs))
-            built = source.translate_for(feeds).source
-            values = {name: feeds[name].copy() for name in built.fixed_inputs}
+            built = source.translate_for(feeds)
+            values = {name: feeds[name].copy() for name in built.source.fixed_inputs}
             return self._graph_of(built, FixedInputs(values) if values else None)
         translation, obstacle = source.try_in_general()
         if translation is None:
             raise TypeError(
                 f"{source.path} cannot be built for all shapes at once: {obstacle}. Give dims, or example inputs"
             )
-        return self._graph_of(translation.source)
+        return self._graph_of(translation)
 
     def apply(self, builder: MLGraphBuilder, inputs: Mapping[str, MLOperand]) -> dict[str, MLOperand]:
         """Add the model to a graph that is being built: an operand for each input, and one back for each output.
@@ -195,8 +195,10 @@ class Model:
     def _interface(self) -> Source:
         return self._live()[0]
 
-    def _graph_of(self, source: SourceGraph, fixed: FixedInputs | None = None) -> MLGraph:
-        return MLGraph(self._context, replace(source, metadata=self._metadata), fixed)
+    def _graph_of(self, translation: Translation, fixed: FixedInputs | None = None) -> MLGraph:
+        source, checks = translation.source, translation.index_checks
+        conditions = {**source.conditions, **(checks.conditions() if checks else {})}
+        return MLGraph(self._context, replace(source, conditions=conditions, metadata=self._metadata), fixed)
 
     def _read_inputs(self, inputs: Any) -> dict[str, Array]:
         return self._live()[1].read_inputs(self._with_state(inputs))

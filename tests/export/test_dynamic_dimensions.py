@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import webnn_native as webnn
 
 from ..backends.coreml.evaluator import Package, allowed_shapes
-from ..helpers import noise
+from ..helpers import noise, save_model
 from .baselines import SUFFIXES, baseline, require_format
 
 REFERENCE = webnn.create_context(backend="reference")
@@ -152,3 +153,24 @@ def test_a_refusal_blames_the_dimensions_only_if_numbers_would_help(tmp_path):
     graph = b.build({"y": b.input("x", ["n"], "uint64") / b.input("z", ["n"], "uint64")})
     with pytest.raises(webnn.NotSupportedError, match=r"has no div for uint64: div$"):
         graph.export(tmp_path / "m.tflite")
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_table_of_positions_limits_the_length(tmp_path, first):
+    nodes = [
+        helper.make_node("Size", ["x"], ["length"]),
+        helper.make_node("Add", ["first", "length"], ["end"]),
+        helper.make_node("Range", ["first", "end", "one"], ["positions"]),
+        helper.make_node("Gather", ["table", "positions"], ["rows"]),
+        helper.make_node("Add", ["x", "rows"], ["y"]),
+    ]
+    constants = {"first": np.array(first), "one": np.array(1), "table": noise(40 + first)}
+    model = webnn.load(save_model(tmp_path / "m.onnx", nodes, {"x": ["n"]}, {"y": ["n"]}, constants), REFERENCE)
+    assert REFERENCE.compute(model.build(), {"x": np.zeros(40)})["y"].tolist() == constants["table"][first:].tolist()
+    with pytest.raises(TypeError, match=r"gather.* needs"):
+        REFERENCE.compute(model.build(), {"x": np.zeros(41)})
+    with pytest.raises(TypeError, match=r"gather.* needs"):
+        model.build().export(tmp_path / "m.tflite", dims={"n": 41})
+    require_format(".mlpackage")
+    model.build().export(tmp_path / "m.mlpackage")
+    assert allowed_shapes(Package.open(tmp_path / "m.mlpackage").description.input[0]) == (range(1, 41),)

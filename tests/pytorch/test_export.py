@@ -111,3 +111,24 @@ def test_what_the_exporter_would_get_wrong():
     results = model.run(inputs)
     for name, expected in forward(**inputs).items():
         np.testing.assert_allclose(results[name], expected, rtol=1e-5, atol=1e-6 * ("mask" in name), err_msg=name)
+
+
+def test_an_example_whose_dynamic_batch_is_one():
+    attention = nn.MultiheadAttention(4, 2, batch_first=True).eval()
+    module = Function(lambda x: attention(x, x, x)[0].mean(1).squeeze())
+    module.attention = attention
+    model = load_torch(module, (torch.randn(1, 3, 4),), dynamic_shapes=({0: "batch"},))
+    for x in (torch.randn(1, 3, 4), torch.randn(5, 3, 4)):
+        np.testing.assert_allclose(model.run({"x": x})["output"].squeeze(), module(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("is_special", "example", "size", "limit"),
+    [(lambda n: n == 1, 1, 1, {"min": 2}), (lambda n: n > 6, 3, 7, {"max": 6})],
+)
+def test_a_path_that_depends_on_a_dynamic_size(is_special, example, size, limit):
+    module = Function(lambda x: x + 1 if is_special(x.shape[0]) else x * 2)
+    with pytest.raises(webnn.NotSupportedError, match=f"another path when axis 0 of 'x' has the size {size} "):
+        load_torch(module, (torch.randn(example, 2),), dynamic_shapes=({0: "n"},))
+    model = load_torch(module, (torch.randn(3, 2),), dynamic_shapes=({0: torch.export.Dim("n", **limit)},))
+    assert model.run({"x": np.full((4, 2), 3)})["output"].tolist() == [[6, 6]] * 4

@@ -11,8 +11,9 @@ import numpy as np
 
 from .. import kernels
 from ..ir import dims
+from ..ir.conditions import Condition
 from ..ir.data_types import FLOATS, NIBBLES, WIDE_INTEGERS, Array
-from ..ir.dims import Shape
+from ..ir.dims import Dim, Shape
 from ..ir.graph import Graph, Node, Origin, Value
 from ..passes.specialize import with_sizes
 
@@ -57,6 +58,31 @@ class IndexChecks(NamedTuple):
                         f"{check.source} gives the index {highest if highest >= limit else lowest} to {check.origin}, "
                         f"whose axis has {limit} elements; an index must be from {-limit} to {limit - 1}"
                     )
+
+    def conditions(self) -> dict[Condition, Origin]:
+        """The checks that need only sizes, as for a table of positions. A graph keeps these, and exports by them."""
+        makers = {value: node for node in self.nodes for value in node.outputs}
+        return {
+            Condition(highest + 1, "<=", check.limits[0]): check.origin
+            for check in self.checks
+            if len(check.limits) == 1 and (highest := _highest(check.indices, makers)) is not None
+        }
+
+
+def _highest(indices: Value, makers: Mapping[Value, Node]) -> Dim | None:
+    """Of indices that count up from a constant or from a size."""
+    if (node := makers.get(indices)) is None:
+        return None if indices.weight is None or 0 in indices.shape else int(indices.weight.array().max())
+    if node.op == "_arange":
+        return node.options["count"] - 1
+    if node.op == "_dimensions" and len(node.options["values"]) == 1:
+        return node.options["values"][0]
+    if _keeps_values(node):
+        return _highest(node.inputs[0], makers)
+    if node.op == "add" and any(dims.product(value.shape) == 1 for value in node.inputs):
+        a, b = (_highest(value, makers) for value in node.inputs)
+        return None if a is None or b is None else a + b
+    return None
 
 
 def find_index_checks(graph: Graph, checked: Container[Node], names: Mapping[Value, str]) -> IndexChecks | None:

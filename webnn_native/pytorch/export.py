@@ -19,6 +19,8 @@ from ..sources import open_source
 if TYPE_CHECKING:
     import torch
 
+    from .traced_sizes import Arguments
+
 
 def load_torch(
     module: torch.nn.Module,
@@ -35,7 +37,8 @@ def load_torch(
     `dynamic_shapes`, which is as `torch.onnx.export` takes it: `({0: "batch"},)`. The outputs are named after the keys
     or fields of the result, or else `output`, or `output_0`, `output_1` and so on.
 
-    Raises `NotSupportedError` for a module that PyTorch cannot export, or that changes its inputs or its own state.
+    Raises `NotSupportedError` for a module that PyTorch cannot export, that changes its inputs or its own state, or
+    that takes another path at another size of a dynamic axis.
     """
     call = Call(None, "load_torch", "")
     check_context(call, context)
@@ -44,7 +47,7 @@ def load_torch(
     import torch
 
     from .onnx_program import name_outputs, serialize
-    from .translations import TRANSLATIONS
+    from .traced_sizes import TracedSizes
 
     if not isinstance(module, torch.nn.Module):
         call.fail(f"module must be a torch.nn.Module; got {type(module).__name__}")
@@ -60,31 +63,46 @@ def load_torch(
         torch.Tensor, lambda tensor: tensor.detach().clone(), (args, dict(**keywords, **(kwargs or {})))
     )
     with _quiet_exporter():
-        try:
-            program = torch.onnx.export(
-                module,
-                args,
-                kwargs=keywords,
-                dynamo=True,
-                dynamic_shapes=dynamic_shapes,
-                custom_translation_table=TRANSLATIONS,
-                optimize=False,  # Its rewrites match constants loosely: `x + 1e-9` becomes `x`.
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            # Its own message is a page of advice on reporting bugs to PyTorch.
-            cause = error.__cause__ or error
-            raise NotSupportedError(f"PyTorch cannot export {type(module).__name__} to ONNX: {cause}") from error
-        signature = program.exported_program.graph_signature
-        if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
-            raise NotSupportedError(
-                f"{type(module).__name__} changes {changed} in place, which a model cannot do. "
-                "If it is in training mode, call its eval() first"
-            )
+        program = _export(module, (args, keywords), dynamic_shapes)
+        sizes = TracedSizes(program.exported_program, (args, keywords), dynamic_shapes)
+        if wider := sizes.wider_example():
+            with contextlib.suppress(NotSupportedError):  # Then the module does need a size of 1.
+                program = _export(module, wider, dynamic_shapes)
+                sizes = TracedSizes(program.exported_program, wider, dynamic_shapes)
+        sizes.check(module)
         name_outputs(program)
         content = serialize(program)
     context = context or create_context()
     return Model(open_source(content, None, context), context)
+
+
+def _export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) -> torch.onnx.ONNXProgram:
+    import torch
+
+    from .translations import TRANSLATIONS
+
+    try:
+        program = torch.onnx.export(
+            module,
+            arguments[0],
+            kwargs=arguments[1],
+            dynamo=True,
+            dynamic_shapes=dynamic_shapes,
+            custom_translation_table=TRANSLATIONS,
+            optimize=False,  # Its rewrites match constants loosely: `x + 1e-9` becomes `x`.
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        # Its own message is a page of advice on reporting bugs to PyTorch.
+        cause = error.__cause__ or error
+        raise NotSupportedError(f"PyTorch cannot export {type(module).__name__} to ONNX: {cause}") from error
+    signature = program.exported_program.graph_signature
+    if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise NotSupportedError(
+            f"{type(module).__name__} changes {changed} in place, which a model cannot do. "
+            "If it is in training mode, call its eval() first"
+        )
+    return program
 
 
 @contextlib.contextmanager
