@@ -44,6 +44,19 @@ def test_steps_are_not_merged(context, data_type):
     assert_same(run(context, write, x), run(REFERENCE, write, x))
 
 
+@pytest.mark.parametrize(
+    ("other", "new_shape"),
+    [(["length"], lambda batch, length: [1, length]), (["length", "batch"], lambda batch, length: [batch, length])],
+)
+def test_a_reshape_stays_before_its_sum(context, other, new_shape):
+    b = webnn.MLGraphBuilder(context)
+    x = b.input("x", ["batch", "length"])
+    graph = b.build({"y": x + b.reshape(b.input("z", other), new_shape(*x.shape)) * 2})
+    for sizes in ({"batch": 3, "length": 2}, {"batch": 1, "length": 4}):
+        feeds = {"x": noise(*sizes.values()), "z": noise(*map(sizes.get, other), seed=1)}
+        assert_same(context.compute(graph, feeds)["y"], feeds["x"] + feeds["z"].reshape(new_shape(**sizes)) * 2)
+
+
 def test_indices_of_any_rank_are_scattered(context):
     found = run(
         context, lambda b, *given: b.scatter_nd(*given), np.zeros(3, np.int32), [[[2]], [[0]]], np.int32([[5], [7]])

@@ -58,6 +58,14 @@ def test_a_failed_export_keeps_the_old_file(path, monkeypatch):
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
 
 
+def test_one_path_takes_models_with_and_without_weights_in_turn(tmp_path):
+    for size, files in ((64, ["m.onnx", "m.onnx.data"]), (2, ["m.onnx"]), (80, ["m.onnx", "m.onnx.data"])) * 2:
+        graph, feeds = build(webnn.create_context(backend="reference"), lambda b, x: x + noise(*x.shape), noise(size))
+        graph.export(tmp_path / "m.onnx")
+        assert sorted(file.name for file in tmp_path.iterdir()) == files
+        assert_same(baseline(tmp_path / "m.onnx", feeds)["y"], 2 * noise(size))
+
+
 def test_bad_paths(tmp_path):
     graph, _ = build(webnn.create_context(backend="reference"), lambda b, x: -x, noise(2))
     with pytest.raises(TypeError, match=r"\.onnx, \.tflite or \.mlpackage"):

@@ -15,6 +15,7 @@ from webnn_native.passes.optimize.dead_code import prune
 from webnn_native.tools.parity.replay import rebuild
 
 from ..helpers import change_kernels
+from .graphs import named_sizes
 from .oracle import Estimate, Unspecified, estimate_graph
 
 
@@ -89,9 +90,10 @@ def check_with_kernels_missing(context, case):
     """The graph is then cut into pieces, or reaches decompositions that this backend never needs."""
     backend = context._candidates.first
     whole, chooser = backend.target, random.Random(listing(case.graph))
-    removed = [
-        op for op in sorted({node.op for node in case.graph.nodes} & whole.kernels.keys()) if chooser.random() < 0.4
-    ]
+    # Without a cast nothing could be widened, and decompositions would add up in float16. Every real table has one.
+    needed = {"cast"} if "float16" in whole.kernels["add"].types else set()
+    used = {node.op for node in case.graph.nodes} & whole.kernels.keys()
+    removed = [op for op in sorted(used - needed) if chooser.random() < 0.4]
     change_kernels(backend, lambda kernels: {op: support for op, support in kernels.items() if op not in removed})
     try:
         check(context, case)
@@ -127,7 +129,7 @@ def check_named(context, case):
 
 
 def _sizes(value, size):
-    return [dims.evaluate(dim, {"n": size}) for dim in value.shape]
+    return [dims.evaluate(dim, named_sizes(size)) for dim in value.shape]
 
 
 def _empty_outputs(graph, size):

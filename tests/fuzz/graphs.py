@@ -23,6 +23,11 @@ _FLOAT_EXTREMES = {
 }
 
 
+def named_sizes(size):
+    """Two names with different sizes, as a batch and a length have. A runtime may take one for the other."""
+    return {"n": size, "k": size + 1}
+
+
 class Case(NamedTuple):
     graph: Graph
     size: int  # Of the dimension "n", if the graph has it.
@@ -30,13 +35,13 @@ class Case(NamedTuple):
 
     def feeds(self, size):
         return {
-            name: self.fillers[name](tuple(dims.evaluate(dim, {"n": size}) for dim in value.shape))
+            name: self.fillers[name](tuple(dims.evaluate(dim, named_sizes(size)) for dim in value.shape))
             for name, value in self.graph.inputs.items()
         }
 
     def with_number(self, size):
         """The graph as it would have been written for one size, and what it must give."""
-        graph = specialize(self.graph, {"n": size})
+        graph = specialize(self.graph, named_sizes(size))
         known = estimate_graph(graph, self.feeds(size))
         return graph, {name: known[value] for name, value in graph.outputs.items()}
 
@@ -76,7 +81,7 @@ class Maker(Builder):
         return self.random.randint(lowest, highest)
 
     def number(self, dim):
-        return dims.evaluate(dim, {"n": self.size})
+        return dims.evaluate(dim, named_sizes(self.size))
 
     def some_axes(self, rank):
         return self.random.sample(range(rank), self.between(0, rank))
@@ -88,6 +93,8 @@ class Maker(Builder):
             shape[self.between(0, rank - 1)] = self.pick(1, 2, 3)
         if self._named and rank and self.chance(0.85):
             shape[self.pick(0, self.between(0, rank - 1))] = dims.named("n")
+            if self.chance(0.35):
+                shape[self.between(0, rank - 1)] = dims.named(self.pick("k", "k", "n"))
         return shape
 
     def some(self, types=STANDARD, ranks=range(9)):
@@ -110,7 +117,10 @@ class Maker(Builder):
             number = self.pick(0, 1, 1, 2, 3, 6, -1, 0.5, -2)
             return self.reshape(self.constant(number, data_type), [1] * self.pick(0, 0, 1, min(len(x.shape) + 1, 8)))
         shape = [1 if self.chance(0.3) else 3 if size == 1 and self.chance(0.2) else size for size in x.shape]
-        return self.fresh(shape[self.pick(0, self.between(0, len(shape))) :], data_type)
+        other = self.fresh(shape[self.pick(0, self.between(0, len(shape))) :], data_type)
+        if self._named and self.chance(0.2):  # As exporters write it.
+            return self.reshape(other, [1] * (len(shape) - len(other.shape)) + list(other.shape))
+        return other
 
     def fresh(self, shape, data_type, fill=None, constant=0.6):
         """New data, as a constant or an input. `fill` takes a generator and a shape."""
@@ -167,8 +177,8 @@ class Maker(Builder):
     def _add(self, node):
         if any(not 0 < math.prod(map(self.number, value.shape)) <= MAX_ELEMENTS for value in node.outputs):
             raise Unspecified
-        if not all(condition.holds({"n": self.size}) for condition in self._conditions):
-            self._conditions = {c: origin for c, origin in self._conditions.items() if c.holds({"n": self.size})}
+        if not all(condition.holds(named_sizes(self.size)) for condition in self._conditions):
+            self._conditions = {c: origin for c, origin in self._conditions.items() if c.holds(named_sizes(self.size))}
             raise Unspecified
         numeric = node
         if node.dimension_names():

@@ -94,10 +94,10 @@ def export(
 
 def _onnx(request: _Request) -> None:
     from ..formats.onnx import file
-    from ..importers.onnx.data_files import protect_data_file
+    from ..importers.onnx.data_files import replacing_data_file
 
-    protect_data_file(request.path, request.source.files)
-    file.write(_lowered(request, request.graph(), ONNX_TARGET).graph, request.path, request.options)
+    with replacing_data_file(request.path, request.source.files):
+        file.write(_lowered(request, request.graph(), ONNX_TARGET).graph, request.path, request.options)
 
 
 def _tflite(request: _Request) -> None:

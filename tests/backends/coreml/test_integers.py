@@ -111,3 +111,10 @@ def test_mask_arithmetic_exports_with_its_limit(name, tmp_path):
     for mask in ([0, 1, 1, 1], [limit, limit - 1, limit, limit - 1]):
         feeds = {"mask": [mask], "ids": [[1, 2, 3, 2**30]]}
         np.testing.assert_equal(package.evaluate(feeds), context.compute(graph, feeds))
+
+
+def test_the_size_of_an_integer_that_would_round_to_the_lowest():
+    x = np.array([-(2**31) + 1, -3], np.int32)
+    with pytest.warns(webnn.FallbackWarning):
+        found = run(on_core_ml(fallback=True), lambda b, x: b.cast(b.abs(x), "float32"), x=x)
+    assert found.tolist() == [2**31, 3]

@@ -7,9 +7,9 @@ It does not see through the maximum of a value and itself.
 from collections.abc import Sequence
 from typing import Any
 
-from .emitter import Tensor
-from .library import ai
+from .library import Tensor, ai
 
+_RESHAPING = ("expand_dims", "reshape", "shrink_dims")
 _MOVING = ("broadcast_to", "reshape", "transpose")
 
 
@@ -25,6 +25,25 @@ def after_cast(x: Tensor) -> Tensor:
     maker = _maker(x._to_mlir())
     merges = _kind(maker) == "cast" and ai.Value._from_mlir(maker.operands[0]).type.dtype != ai.bool_
     return ai.broadcasting_maximum(x, x) if merges else x
+
+
+def is_moved_past_arithmetic(reshaped: Tensor) -> bool:
+    """Whether its type shows only ones in front of its source's. Then the compiler reshapes the sum or product instead.
+
+    That is wrong if the other operand broadcasts it, or if the dynamic sizes, which types do not tell apart, differ.
+    """
+    shape, value = _sizes(reshaped), reshaped._to_mlir()
+    while -1 in shape and _kind(value.owner) in _RESHAPING:
+        value = value.owner.operands[0]
+        source = _sizes(ai.Value._from_mlir(value))
+        added = len(shape) - len(source)
+        if shape == [1] * added + source and (added or shape.count(-1) > 1):
+            return True
+    return False
+
+
+def _sizes(x: Tensor) -> list[int]:
+    return [max(size, -1) for size in x.type.shape]
 
 
 def _maker(value: Any) -> Any:

@@ -11,8 +11,8 @@ from ...ir import dims
 from ...ir.data_types import STORAGE
 from ...ir.graph import Value
 from ...ir.weights import Weight
-from .emitter import Emitter, Lowering, Tensor, unsigned
-from .library import ai
+from .emitter import Emitter, Lowering, unsigned
+from .library import Tensor, ai
 
 
 def _in_float32(x: Tensor) -> Tensor:

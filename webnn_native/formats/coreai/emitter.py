@@ -14,9 +14,9 @@ from ...ir.graph import Node, Value
 from ...ir.weights import Weight
 from ...passes.analysis import ranges
 from ..sizes import computed
-from .library import ai, dialect, mlir
+from .barriers import is_moved_past_arithmetic
+from .library import Tensor, ai, dialect, mlir
 
-Tensor: TypeAlias = Any  # A `coreai.authoring.Value`.
 Lowering: TypeAlias = Callable[..., Tensor | list[Tensor]]
 Attributes: TypeAlias = Mapping[str, bool | int | float | tuple[int, ...]]
 
@@ -136,7 +136,9 @@ class Emitter:
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         kind = _type_like(x, shape)
-        return ai.Value._from_mlir(dialect.ReshapeOp(x._to_mlir(), self.sizes(shape)._to_mlir(), results=[kind]).result)
+        y = ai.Value._from_mlir(dialect.ReshapeOp(x._to_mlir(), self.sizes(shape)._to_mlir(), results=[kind]).result)
+        # A broadcast to its own shape keeps the reshape where it is.
+        return ai.broadcast_to(y, ai.cast(self.sizes(shape), ai.uint32)) if is_moved_past_arithmetic(y) else y
 
     def broadcast(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return self.shaped(ai.broadcast_to(x, ai.cast(self.sizes(shape), ai.uint32)), shape)

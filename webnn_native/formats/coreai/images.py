@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ...ir import dims, windows
 from ...ir.dims import Dim
 from ...ir.graph import Value
-from .emitter import Emitter, Lowering, Tensor, tensor_type, unsigned
-from .library import ai
+from .emitter import Emitter, Lowering, tensor_type, unsigned
+from .library import Tensor, ai
 
 Sizes = Sequence[int]
 

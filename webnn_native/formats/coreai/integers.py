@@ -4,8 +4,8 @@ from ...ir.data_types import FLOATS, INTEGER_RANGE, STORAGE
 from ...ir.graph import Value
 from ...passes.analysis import ranges
 from .barriers import after_cast
-from .emitter import Emitter, Lowering, Tensor
-from .library import ai
+from .emitter import Emitter, Lowering
+from .library import Tensor, ai
 
 
 def _cast(e: Emitter, input: Value, data_type: str) -> Tensor:

@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.metadata
-from typing import Any
+from typing import Any, TypeAlias
 
 # It is a beta, and writing an asset takes parts of it that are not public. `pyproject.toml` names the same release.
 RELEASE = "1.0.0b3"
+
+Tensor: TypeAlias = Any  # A `coreai.authoring.Value`.
 
 
 class _Lazy:

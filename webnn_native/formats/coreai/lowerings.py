@@ -12,8 +12,8 @@ from ...ir.dims import Dim
 from ...ir.graph import Value
 from . import composites, images, integers, low_precision
 from .barriers import unmerged
-from .emitter import Emitter, Lowering, Tensor, type_of, unsigned
-from .library import ai
+from .emitter import Emitter, Lowering, type_of, unsigned
+from .library import Tensor, ai
 
 Sizes = Sequence[int]
 _PADDING_MODES = {"constant": "constant", "edge": "replicate", "reflection": "reflect"}

@@ -1,5 +1,6 @@
 """Which external data files an `.onnx` file refers to, and where they may lie."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -56,11 +57,20 @@ def external_tensors(model: onnx.ModelProto) -> Collection[onnx.TensorProto]:
     return {str(_location(tensor)): tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL}.values()
 
 
-def protect_data_file(path: Path, read: Collection[Path]) -> None:
-    """Before a model is written to `path`, with its weights in a `.data` file beside it."""
+@contextlib.contextmanager
+def replacing_data_file(path: Path, read: Collection[Path]) -> Iterator[None]:
+    """While a model is written to `path`, with any weights in a `.data` file beside it.
+
+    If it has none, the old model's file goes with the old model. Left behind, it would block the next write.
+    """
     data = path.with_name(f"{path.name}.data")
     protect_inputs([data], read)
     protect_side_file(data, path, lambda: _refers_to(path, data))
+    before = data.stat() if data.exists() else None
+    yield
+    if before is not None and os.path.samestat(before, data.stat()):
+        with contextlib.suppress(PermissionError):  # On Windows, while it is mapped.
+            data.unlink()
 
 
 def _refers_to(path: Path, data: Path) -> bool:

@@ -14,7 +14,7 @@ from ...errors import NotSupportedError
 from ...files import protect_inputs, staged
 from ...ir.weights import Weight
 from ...signature import MLOperandDescriptor
-from .data_files import protect_data_file
+from .data_files import replacing_data_file
 from .source import OnnxSource
 from .structure import live_nodes
 from .tensors import Tensor, element_type, tensor_proto, with_weights_inside
@@ -126,8 +126,11 @@ class EditableModel:
             with staged(path) as target:
                 target.write_bytes(self.serialized())
             return
-        protect_data_file(path, self.files)
-        with staged(path) as target, target.with_name(f"{path.name}.data").open("wb") as data:
+        with (
+            replacing_data_file(path, self.files),
+            staged(path) as target,
+            target.with_name(f"{path.name}.data").open("wb") as data,
+        ):
 
             def append(tensor: onnx.TensorProto, weight: Weight) -> None:
                 data.write(bytes(-data.tell() % _ALIGNMENT))

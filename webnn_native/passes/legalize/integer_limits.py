@@ -22,8 +22,9 @@ _LEAST_LIMIT = 8
 LARGEST_COUNT = 2**20
 
 _SELECTING = MOVING | {"max", "min", "reduce_max", "reduce_min"}
-# For these, rounding the operands gives the same answer as rounding the result.
-_COMMUTING_WITH_ROUNDING = _SELECTING | {"abs", "clamp", "neg", "relu", "sign"}
+# For these, rounding the operands gives the same answer as rounding the result. Not so for `abs` and `neg`, whose
+# operand may round to -2**31, where they wrap.
+_COMMUTING_WITH_ROUNDING = _SELECTING | {"clamp", "relu", "sign"}
 
 
 class Limited(NamedTuple):
