@@ -1,7 +1,4 @@
-"""Write a BERT sentence encoder with the builder, on weights from a .safetensors file, and compare some texts.
-
-Needs: pip install tokenizers
-"""
+"""Write a BERT sentence encoder with the builder, on weights from a .safetensors file, and compare some texts."""
 
 import argparse
 import json

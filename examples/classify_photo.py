@@ -1,6 +1,6 @@
 """Classify a photo with ResNet-50. The graph takes the photo's bytes, and crops, resizes and normalises them itself.
 
-Needs: pip install huggingface-hub pillow
+Needs: pip install pillow
 """
 
 import argparse

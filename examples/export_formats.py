@@ -1,4 +1,4 @@
-"""Export one ONNX model as .onnx, .tflite and .mlpackage. Each file runs in its baseline runtime, without this library.
+"""Export one ONNX model as .onnx, .tflite and .mlpackage. Each file runs in its own runtime, without this library.
 
 Needs, for .mlpackage: pip install coremltools
 """

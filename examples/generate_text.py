@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument(
         "model",
         nargs="?",
-        default="hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+        default="hf://HuggingFaceTB/SmolLM2-135M-Instruct/model.safetensors",
         help="an hf:// name (%(default)s), a checkpoint's folder, or a .gguf or .onnx file",
     )
     parser.add_argument("tokenizer", nargs="?", help="a tokenizer.json or a repository, if the model has none")

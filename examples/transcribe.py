@@ -3,7 +3,7 @@
 The folder has encoder_model.onnx, tokenizer.json, and a decoder, such as Optimum's decoder_model_merged.onnx.
 If it is not there yet, it is first exported from the Hugging Face Hub.
 
-Needs: pip install ".[generate]"; and for the export: pip install torch transformers onnxscript
+Needs, for the export: pip install torch transformers onnxscript
 """
 
 import argparse

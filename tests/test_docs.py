@@ -2,15 +2,17 @@
 
 import ast
 import re
+import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from webnn_native import cli
 from webnn_native.importers import hub
 
 from . import operator_page
-from .decoding import models as decoders
 from .generate import models as language_models
 from .helpers import noise, save_sentence_encoder, save_small_model
 
@@ -33,7 +35,6 @@ def blocks(page, language):
 def files_of_the_reader(tmp_path, monkeypatch):
     """Small stand-ins for the models and examples that the pages name."""
     monkeypatch.chdir(tmp_path)
-    decoders.from_genai(tmp_path).rename("smollm2.onnx")
     save_small_model(tmp_path / "model.onnx")
     Path("examples").mkdir()
     np.savez("examples/0.npz", x=noise(8, 4))
@@ -55,6 +56,18 @@ def test_its_code_runs(page):
         pytest.importorskip(package)
     exec(compile(code, page.name, "exec"), {})
     ast.parse("\n".join(blocks(page, "py")))
+
+
+def test_the_commands_and_extras_that_they_name_exist():
+    text = "\n".join(
+        block for page in PAGES for language in ("sh", "console", "yaml") for block in blocks(page, language)
+    )
+    commands, extras = re.findall(r"webnn-native ([a-z].*)", text), re.findall(r"pip install .*\[([\w,]+)\]", text)
+    parser, project = cli._parser(), tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert {parser.parse_args(shlex.split(line, comments=True)).command for line in commands} >= {cli.demo, cli.compare}
+    assert (
+        {"all"} < {extra for listed in extras for extra in listed.split(",")} <= set(project["optional-dependencies"])
+    )
 
 
 @each_page

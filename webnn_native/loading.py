@@ -49,7 +49,10 @@ def load(
     elif "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
         found = serialized(source)
     else:
-        call.fail(f"source must be a path, bytes, an onnx.ModelProto or an hf:// name; got {type(source).__name__}")
+        call.fail(
+            f"source must be a path, bytes, an onnx.ModelProto or an hf:// name; got {type(source).__name__}. "
+            "For a PyTorch module, use load_torch"
+        )
     context = context or create_context()
     return Model(open_source(found, names, context).with_dims(dims), context)
 

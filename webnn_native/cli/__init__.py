@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> in
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="webnn-native",
-        description="Run, export, measure and compare ONNX and TFLite models through WebNN.",
+        description="Run, speed up, export and measure ONNX, TFLite and language models through WebNN.",
         epilog="Exit status: 0 fine, 1 a mismatch, a regression or a failed run, 2 bad usage or a bad file.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {package_versions().get('webnn-native')}")

@@ -140,7 +140,7 @@ def add_model(parser: argparse.ArgumentParser, required: bool = True, several: b
         type=lambda text: HubModel(text) if text.startswith(hub.SCHEME) else Path(text),
         nargs="*" if several else None if required else "?",
         metavar="MODEL",
-        help="an .onnx or .tflite file, or hf://OWNER/REPO[@REVISION][/FILE]",
+        help="an .onnx, .tflite or .gguf file, a checkpoint's folder, or hf://OWNER/REPO[@REVISION][/FILE]",
     )
 
 

@@ -68,7 +68,7 @@ def optimize(
 
     start, call = time.monotonic(), Call(None, "optimize", "")
     if not isinstance(model, Model):
-        call.fail(f"model must be a Model, from load(); got {type(model).__name__}")
+        call.fail(f"model must be a Model, from load() or load_torch(); got {type(model).__name__}")
     for name, number in (("max_error", max_error), ("seconds", seconds)):
         if isinstance(number, bool) or not isinstance(number, numbers.Real) or not number > 0:
             call.fail(f"{name} must be a positive number; got {number!r}")
