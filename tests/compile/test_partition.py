@@ -78,3 +78,21 @@ def test_a_long_graph_is_cut_for_a_slow_compiler():
     np.testing.assert_allclose(context.compute(graph, feeds)["y"], reference.compute(whole, feeds)["y"], atol=1e-6)
     assert len(graph._live().program({}).executable.steps) == 6
     assert {record.backend for record in graph.placement if record.backend} == {"onnxruntime"}
+
+
+def test_pieces_learn_dynamic_dimensions_that_their_operands_do_not_show():
+    def built(context):
+        b = webnn.MLGraphBuilder(context)
+        x, z = b.input("x", ["n", 4]), b.input("z", ["m", 4])
+        y = b.concat([x, z], 0)
+        for _ in range(10):
+            y = b.reshape(b.softmax(b.reshape(y, [y.shape[0] * 2, 2]), 1), y.shape) * 3
+        return b.build({"y": b.slice(y, [0, 0], x.shape), "x": x * 2})
+
+    context, reference = needs("onnxruntime"), needs("reference")
+    context._candidates.first.most_nodes = 8
+    graph, whole = built(context), built(reference)
+    for n, m in (2, 3), (5, 1), (1, 0):
+        feeds = {"x": noise(n, 4), "z": noise(m, 4)}
+        np.testing.assert_allclose(context.compute(graph, feeds)["y"], reference.compute(whole, feeds)["y"], atol=1e-5)
+    assert len(graph._live()._general.executable.steps) > 2

@@ -158,6 +158,14 @@ def test_writes_through_views_that_have_no_inverse():
     assert_like_eager(lambda x: (y := x * 2, y.expand(2, 5)[0].add_(1)), lambda: [torch.randn(5)])
 
 
+def test_one_operator_that_writes_twice_to_a_tensor():
+    assert_like_eager(lambda x: (torch._foreach_mul_([x, x[1:]], 0.5), x + 1)[1], lambda: [torch.randn(3)])
+
+
+def test_a_write_through_a_view_of_a_parameter():
+    assert_like_eager(lambda weight: weight.T.mul_(2).sum(0).sign(), lambda: [nn.Parameter(torch.randn(3, 2))])
+
+
 def test_an_empty_cache_does_not_split_the_graph(exports):
     assert_like_eager(lambda past, x: torch.cat([past, x * 2], 1).tanh(), lambda: (torch.empty(0), torch.randn(2, 3)))
     assert len(exports) == 1
@@ -211,7 +219,7 @@ def test_an_export_that_is_wrong_is_not_used(monkeypatch):
         compiled(lambda x: x.tanh(), options={"fallback": False})(torch.randn(3))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [2, 3, 1003])
 def test_random_programs(seed):
     function, source, makers = random_program(seed)
     print(source)

@@ -1,8 +1,9 @@
 """Cuts a graph into pieces that alternate between a backend and its fallback."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from ..ir import dims
 from ..ir.graph import Graph, Node, Origin, Value
 
 
@@ -27,6 +28,8 @@ def partition(graph: Graph, refused: Container[Origin], most_nodes: int | None =
         }
         for index, nodes in enumerate(groups)
     ]
+    for nodes, read in zip(groups, inputs):
+        read.update(dict.fromkeys(_telling_sizes(graph, nodes, read)))
     crossing = {*graph.outputs.values()}.union(*inputs)
     return [
         Part(
@@ -39,6 +42,17 @@ def partition(graph: Graph, refused: Container[Origin], most_nodes: int | None =
         )
         for nodes, read in zip(groups, inputs)
     ]
+
+
+def _telling_sizes(graph: Graph, nodes: Iterable[Node], read: Collection[Value]) -> Iterator[Value]:
+    """The graph's inputs that a piece needs beside those that it reads, to learn its dynamic dimensions from."""
+    needed = {name for value in read for dim in value.shape for name in dims.names_in(dim)}
+    needed.update(*(node.dimension_names() for node in nodes))
+    needed -= {str(dim) for value in read for dim in value.shape}
+    for value in graph.inputs.values():
+        if told := needed.intersection(map(str, value.shape)):
+            needed -= told
+            yield value
 
 
 def _alternate(graph: Graph, refused: Container[Origin], refused_first: bool) -> list[list[Node]]:

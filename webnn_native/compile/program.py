@@ -101,8 +101,8 @@ def _prepare(graph: Graph, backend: Backend, target: Target) -> Prepared:
 
 
 def _most_nodes(graph: Graph, backend: Backend) -> int | None:
-    """In a piece, if the graph is far longer. A piece might lack the input that tells a dynamic dimension's size."""
-    is_long = backend.most_nodes and len(graph.nodes) > 2 * backend.most_nodes and not graph.dimension_names()
+    """In a piece, if the graph is far longer."""
+    is_long = backend.most_nodes and len(graph.nodes) > 2 * backend.most_nodes
     return backend.most_nodes if is_long else None
 
 

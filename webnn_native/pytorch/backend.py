@@ -81,7 +81,14 @@ def _compile(graph: GraphModule, example_inputs: Sequence[Any], context: MLConte
 
 def _records_gradients(graph: GraphModule) -> bool:
     computed = [node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"]
-    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in tree_leaves(computed))
+    return any(_has_history(value) for value in tree_leaves(computed) if isinstance(value, torch.Tensor))
+
+
+def _has_history(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # It is a view of a parameter that was made under `no_grad`, and then written to.
+        return False
 
 
 def _is_weight(example: Any) -> bool:

@@ -105,7 +105,9 @@ class Hazards(TorchDispatchMode):  # type: ignore[misc]
         self._has_stride_tricks |= op.overloadpacket in _STRIDE_TRICKS
         if op._schema.is_mutable:
             self._writes = True
-            self._is_rewritten_wrongly |= any(map(self._comes_from_overlap, tree_leaves(kwargs.get("out", args[:1]))))
+            targets = tree_leaves(kwargs.get("out", args[:1]))
+            # Writes to several tensors are redone as if at once, so one does not see another to the same memory.
+            self._is_rewritten_wrongly |= len(targets) > 1 or any(map(self._comes_from_overlap, targets))
         elif op.is_view and self._comes_from_overlap(args[0]):
             self._views_of_overlap |= {id(view): view for view in tree_leaves(result)}
         return result
