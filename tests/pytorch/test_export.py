@@ -132,3 +132,16 @@ def test_a_path_that_depends_on_a_dynamic_size(is_special, example, size, limit)
         load_torch(module, (torch.randn(example, 2),), dynamic_shapes=({0: "n"},))
     model = load_torch(module, (torch.randn(3, 2),), dynamic_shapes=({0: torch.export.Dim("n", **limit)},))
     assert model.run({"x": np.full((4, 2), 3)})["output"].tolist() == [[6, 6]] * 4
+
+
+def test_attention_with_a_learned_bias_while_gradients_are_on():
+    def forward(x):
+        heads = module.project(x).view(2, 4, 2, 3).transpose(1, 2)
+        attended = functional.scaled_dot_product_attention(heads, heads, heads, module.bias * 2)
+        return attended.transpose(1, 2).contiguous().view(2, 4, 6)
+
+    module, x = Function(forward), torch.randn(2, 4, 6)
+    module.project, module.bias = nn.Linear(6, 6), nn.Parameter(torch.randn(1, 2, 4, 4))
+    with torch.enable_grad():
+        model = load_torch(module, (x,))
+    np.testing.assert_allclose(model.run({"x": x})["output"], module(x), atol=1e-5)

@@ -62,7 +62,8 @@ def load_torch(
     args, keywords = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda tensor: tensor.detach().clone(), (args, dict(**keywords, **(kwargs or {})))
     )
-    with _quiet_exporter():
+    # With gradients on, the exporter's passes choose different kernels for attention with a learned bias, and fail.
+    with _quiet_exporter(), torch.no_grad():
         program = _export(module, (args, keywords), dynamic_shapes)
         sizes = TracedSizes(program.exported_program, (args, keywords), dynamic_shapes)
         if wider := sizes.wider_example():
@@ -113,6 +114,7 @@ def _quiet_exporter() -> Iterator[None]:
             restoring.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "# The axis name")  # Of each name that two inputs share.
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # Of every nn.LSTM and nn.GRU.
         warnings.simplefilter("ignore", FutureWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
         yield

@@ -101,7 +101,7 @@ class TracedSizes:
         specs = self._program.graph_signature.input_specs
         flat = [next(given) if spec.kind == InputKind.USER_INPUT else weights[spec.target] for spec in specs]
         try:
-            with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+            with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
                 traced = self._program.graph_module(*flat)
                 eager = module(*arguments[0], **arguments[1])
         except Exception:  # The user's code refuses this size, or the model will. Neither is a wrong answer.
