@@ -197,6 +197,13 @@ def test_batches_and_speculation_on_other_backends(tmp_path, name):
     assert [chat.generate(prompt, max_new_tokens=70) for prompt in prompts] == wanted
 
 
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "onnx/model.onnx"])
+def test_a_models_name_stands_for_its_tokenizer(model, folder, file, tmp_path):
+    assert find_tokenizer(model, folder / file).encode("the café") == find_tokenizer(model, folder).encode("the café")
+    with pytest.raises(webnn.OperationError, match=r"no tokenizer\.json beside"):
+        find_tokenizer(model, tmp_path / "a" / "b" / file)
+
+
 def test_an_exported_model_with_a_tokenizer_from_elsewhere(tmp_path, folder):
     (tmp_path / "apart").mkdir()
     path = exported.from_genai(tmp_path / "apart")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..errors import OperationError, ValidationError
 from ..importers import hub
+from ..importers.checkpoint import layout
 from ..importers.checkpoint.gguf_file import read_metadata
 from ..importers.formats import is_gguf
 from ..model import Model
@@ -118,6 +119,10 @@ def _named(name: object) -> ModelFiles:
             path = _download(hub.HubName.parse(name))
         elif _REPOSITORY.fullmatch(name) and not (name.endswith((".json", ".gguf")) or Path(path.parts[0]).exists()):
             path = _download(hub.HubName.parse(hub.SCHEME + name))
+    if _is_model(path):
+        if (files := _of_model(path)).tokenizer is None:
+            raise OperationError(f"there is no {TOKENIZER} beside {name}")
+        return files
     if path.is_dir():
         path /= TOKENIZER
     if (keys := _gguf_keys(path)) is not None:
@@ -125,13 +130,21 @@ def _named(name: object) -> ModelFiles:
     return ModelFiles(path, (path.parent,))
 
 
+def _is_model(path: Path) -> bool:
+    """A model's name stands for the tokenizer that goes with it."""
+    return path.name in layout.ENTRANCES or path.suffix.lower() in (".onnx", ".tflite")
+
+
 def _download(name: hub.HubName) -> Path:
     """The named file or folder, with the files that go with a tokenizer."""
     from huggingface_hub import snapshot_download
 
     inner = Path(name.file or "")
-    is_file = inner.suffix in (".json", ".gguf")
-    wanted = [inner] * is_file + [(inner.parent if is_file else inner) / file for file in _FROM_THE_HUB]
+    if _is_model(inner):
+        wanted = [folder / file for folder in (inner.parent, inner.parent.parent) for file in _FROM_THE_HUB]
+    else:
+        is_file = inner.suffix in (".json", ".gguf")
+        wanted = [inner] * is_file + [(inner.parent if is_file else inner) / file for file in _FROM_THE_HUB]
     with hub._reaching(name):
         patterns = [file.as_posix() for file in wanted]
         folder = snapshot_download(
