@@ -66,6 +66,33 @@ def test_one_path_takes_models_with_and_without_weights_in_turn(tmp_path):
         assert_same(baseline(tmp_path / "m.onnx", feeds)["y"], 2 * noise(size))
 
 
+def _steps(b, rank):
+    return b.constant(np.full((1,) * rank, 1 / 16, np.float32)), b.constant(np.full((1,) * rank, 3, np.int8))
+
+
+def _channels_last_convolution(b, x):
+    kernel = b.dequantize_linear(b.constant((noise(2, 1, 1, 3) * 9).astype(np.int8)), *_steps(b, 4))
+    y = b.conv2d(b.dequantize_linear(x, *_steps(b, 4)), kernel, input_layout="nhwc", filter_layout="ohwi")
+    return b.quantize_linear(y, *_steps(b, 4))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        _channels_last_convolution,
+        lambda b, x: -b.reshape(b.dequantize_linear(x, *_steps(b, 4)), [48]),
+        lambda b, x: b.quantize_linear(b.transpose(b.cast(x, "float32") / 4), *_steps(b, 4)),
+    ],
+)
+def test_onnx_runtime_loads_int8_that_is_moved(tmp_path, write):
+    context = webnn.create_context(backend="reference")
+    graph, feeds = build(context, write, np.arange(-120, 120, 5, dtype=np.int8).reshape(1, 4, 4, 3))
+    graph.export(tmp_path / "m.onnx")
+    np.testing.assert_array_equal(
+        baseline(tmp_path / "m.onnx", feeds)["y"], context.compute(graph, feeds)["y"], strict=True
+    )
+
+
 def test_bad_paths(tmp_path):
     graph, _ = build(webnn.create_context(backend="reference"), lambda b, x: -x, noise(2))
     with pytest.raises(TypeError, match=r"\.onnx, \.tflite or \.mlpackage"):

@@ -20,7 +20,7 @@ from ..formats.mil import library as core_ml
 from ..formats.mil import package
 from ..formats.mil.flexible import counted_sizes
 from ..formats.mil.table import core_ml_target
-from ..formats.onnx.table import ONNX_TARGET
+from ..formats.onnx.table import ONNX_FILE_TARGET
 from ..formats.options import FileOptions
 from ..formats.tflite.table import TFLITE_FILE_TARGET
 from ..ir.dims import NeedsNumber, evaluate
@@ -97,7 +97,7 @@ def _onnx(request: _Request) -> None:
     from ..importers.onnx.data_files import replacing_data_file
 
     with replacing_data_file(request.path, request.source.files):
-        file.write(_lowered(request, request.graph(), ONNX_TARGET).graph, request.path, request.options)
+        file.write(_lowered(request, request.graph(), ONNX_FILE_TARGET).graph, request.path, request.options)
 
 
 def _tflite(request: _Request) -> None:

@@ -13,7 +13,7 @@ from ..compile.lowered import describe_refusals
 from ..compile.pipeline import finish, lower
 from ..errors import NotSupportedError
 from ..formats.onnx.model import write_model
-from ..formats.onnx.table import ONNX_TARGET
+from ..formats.onnx.table import ONNX_FILE_TARGET
 from ..importers.onnx.editable import EditableModel
 from ..importers.onnx.source import OnnxSource
 from ..importers.onnx.tensors import type_name
@@ -40,7 +40,7 @@ def converted(source: Source) -> EditableModel:
     translation, obstacle = source.try_in_general()
     if translation is None:
         raise NotSupportedError(f"{source.path} cannot be written as one ONNX model: {obstacle}. Load it with dims")
-    lowered = lower(translation.source.graph, ONNX_TARGET)
+    lowered = lower(translation.source.graph, ONNX_FILE_TARGET)
     if lowered.refused:
         raise NotSupportedError(f".onnx has {describe_refusals(lowered.refused)}")
     outside: list[Weight] = []
@@ -49,7 +49,7 @@ def converted(source: Source) -> EditableModel:
         outside.append(weight)
         return "", 0
 
-    header = write_model(finish(lowered.graph, ONNX_TARGET), set_aside).proto
+    header = write_model(finish(lowered.graph, ONNX_FILE_TARGET), set_aside).proto
     graph, metadata = header.graph, {entry.key: entry.value for entry in header.metadata_props}
     in_order = iter(outside)
     weights = {

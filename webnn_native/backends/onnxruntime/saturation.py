@@ -12,9 +12,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...formats.onnx.unsigned import as_unsigned
 from ...ir.data_types import Array
 from ...ir.graph import Graph, Node, Value
-from ...ir.weights import Derived
 from ...ops.ir_builder import IRBuilder
 from ...passes.optimize.precision.integers import PAIR_LIMIT, largest_pairs
 from ...passes.rewriter import Rewriter
@@ -58,7 +58,7 @@ def _with_unsigned_weights(b: Rewriter, node: Node) -> Node:
         return node
     if node.op == "_matmul_integer" and node.data_type == "int8":
         roles += ("a", "a_zero_point")
-    inputs = tuple(_unsigned(b, value) if role in roles else value for role, value in zip(node.roles, node.inputs))
+    inputs = tuple(as_unsigned(b, value) if role in roles else value for role, value in zip(node.roles, node.inputs))
     if node.op != "_quantized":
         return node.with_inputs(inputs)
     image, kernel, *bias = node.options["parameters"]
@@ -77,12 +77,6 @@ def _has_safe_pairs(rows: Value) -> bool:
     if rows.data_type != "int8" or rows.weight is None or not adds_neighbours():
         return False
     return largest_pairs(rows.weight.array()).max() <= PAIR_LIMIT
-
-
-def _unsigned(b: Rewriter, value: Value) -> Value:
-    if (weight := value.weight) is not None:
-        return Value.of(Derived(lambda array: array.view(np.uint8) ^ 0x80, "unsigned", [weight], weight.shape, "uint8"))
-    return b.cast(b.cast(b.operand(value), "int32") + 128, "uint8")._value
 
 
 @functools.cache

@@ -5,11 +5,14 @@ legaliser's explicit casts keep it. Integer reductions and powers are left out b
 and Sigmoid because its error is absolute: below -10 it has hardly a correct digit.
 """
 
+from dataclasses import replace
+
 from ...ir.data_types import ALL, BYTES, FLOATS, NIBBLES, STANDARD, WIDE_INTEGERS
 from ...passes.legalize import guards
 from ...passes.support import Support, Table, each, has_axes, having, resamples_without_ties
 from ...passes.target import Target
 from . import conditions
+from .unsigned import with_unsigned_activations
 
 _FLOAT = ("float32",)
 _SIGNED = ("float32", "int32", "int64")
@@ -59,3 +62,4 @@ CPU_TABLE: Table = {
     "where": Support((*_SIGNED, "uint8")),
 }
 ONNX_TARGET = Target(CPU_TABLE, compresses_weights=True)
+ONNX_FILE_TARGET = replace(ONNX_TARGET, late_passes=(with_unsigned_activations,))
