@@ -109,3 +109,25 @@ def test_dispatch_reads_a_tensor_in_place(tmp_path, monkeypatch):
         np.testing.assert_allclose(
             context.read_tensor(result), noise(2, 3, 1024, seed=seed) @ noise(1024, 1024), atol=1e-3
         )
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_new_shape_does_not_round_the_weights_again(tmp_path, monkeypatch, cached):
+    from webnn_native.backends.litert import packed
+    from webnn_native.passes.optimize.precision import integers
+
+    def built(context):
+        b = webnn.MLGraphBuilder(context)
+        return b.build({"y": b.tanh(b.input("x", ["n", 256]) @ (noise(256, 256) / 16)) @ noise(256, 256, seed=1)})
+
+    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    context, general = (
+        needs("tflite", precision="int8", cache_dir=tmp_path if cached else None),
+        needs("tflite", precision="int8"),
+    )
+    context._candidates.first.takes_dynamic_dimensions = False
+    feeds, graph = [{"x": noise(n, 256)} for n in (1, 2, 5)], built(context)
+    expected = [general.compute(built(general), feed)["y"] for feed in feeds]
+    for feed, y in zip(feeds, expected):
+        np.testing.assert_allclose(context.compute(graph, feed)["y"], y, atol=1e-4)
+        monkeypatch.setattr(integers, "rotated", None)  # All rounding goes through it.

@@ -60,7 +60,7 @@ def prepared(graph: Graph, backend: Backend, target: Target, prepare: Callable[[
     key = ("passes", backend.name, backend.precision, repr((sorted(target.kernels), written)))
 
     def refer(found: object) -> Hashable | None:
-        if isinstance(found, Weight) and found.nbytes >= _LEAST_REFERRED_BYTES and not _are_row_scales(found):
+        if isinstance(found, Weight) and found.nbytes >= _LEAST_REFERRED_BYTES:
             return content_key(found), found.shape, found.data_type
         return numbers.get(found) if isinstance(found, Origin) else None
 
@@ -83,8 +83,3 @@ def prepared(graph: Graph, backend: Backend, target: Target, prepare: Callable[[
     if made.finished is not None:
         remember(graph, settings.cache_dir, key, serialization.dumps(made, refer))
     return made
-
-
-def _are_row_scales(weight: Weight) -> bool:
-    """TFLite names its packed weights by these, so it reads them even when it has all else in the cache."""
-    return weight.shape[1:] == (1,) and weight.data_type == "float32"

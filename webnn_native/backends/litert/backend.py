@@ -28,6 +28,7 @@ from .delegate import load_delegate, on_delegate
 from .gpu_table import GPU_TARGET
 from .interpreter import Interpreted, open_interpreter
 from .resizable import Interface, LoadedAtFirstRun, Resizing
+from .written import WrittenWeights
 
 if TYPE_CHECKING:
     from .packed import Packer
@@ -76,6 +77,7 @@ class TfliteBackend(Backend):
             self.target = within_float16(self.target)
         self._has_many_shapes = False
         self._packer: Packer | None = None
+        self._written: WrittenWeights | None = None  # Those of the last shape.
 
     @property
     def _threads(self) -> int:
@@ -106,7 +108,7 @@ class TfliteBackend(Backend):
 
     def for_many_shapes(self) -> Self:
         sharing = copy.copy(self)
-        sharing._has_many_shapes, sharing._packer = True, None
+        sharing._has_many_shapes, sharing._packer, sharing._written = True, None, None
         return sharing
 
     def for_token_steps(self) -> Self:
@@ -130,6 +132,8 @@ class TfliteBackend(Backend):
             if not packs:
                 return self._load(folder / _MODEL, subgraph)
             self._packer = self._packer or packed.Packer(self.settings, self._threads)
+            if self._has_many_shapes:
+                self._written = WrittenWeights(folder / _MODEL, shared.numbers)
             return self._packer.load(folder / _MODEL, graph, shared)
 
         write = functools.partial(self._write, subgraph, list(shared.numbers), {})
@@ -160,7 +164,8 @@ class TfliteBackend(Backend):
         from ...formats.tflite import flatbuffer
 
         metadata = _ALLOWS_FLOAT16 if self.device == "cpu" and self.in_float16 else {}
-        flatbuffer.write_subgraph(subgraph, folder / _MODEL, first, metadata, sizes)
+        read = self._written.stored_bytes if self._written else Weight.stored_bytes
+        flatbuffer.write_subgraph(subgraph, folder / _MODEL, first, metadata, sizes, read)
 
     def _load(self, path: Path, subgraph: Subgraph) -> Executable:
         given = self.settings.options

@@ -69,8 +69,9 @@ class SharedWeights:
 
 def _described(tensor: Tensor) -> tuple[Any, ...]:
     parameters = tensor.quantization and [np.asarray(part).tolist() for part in tensor.quantization]
-    blocks = tensor.block_scales and tensor.block_scales.weight and content_key(tensor.block_scales.weight)
-    return tensor.type, tensor.weight and not tensor.shapes_depend_on_it and tensor.shape, parameters, blocks
+    scales = tensor.row_scales or (tensor.block_scales and tensor.block_scales.weight)
+    key = scales and content_key(scales)
+    return tensor.type, tensor.weight and not tensor.shapes_depend_on_it and tensor.shape, parameters, key
 
 
 class _Folder(HeldFolder):

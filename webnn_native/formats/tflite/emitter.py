@@ -26,6 +26,7 @@ class Tensor:
     weight: Weight | None = None
     shapes_depend_on_it: bool = False
     quantization: Quantization | None = None
+    row_scales: Weight | None = None  # For int8 weights of a kernel that quantises its input as it runs.
     block_scales: Tensor | None = None  # For int4 weights that are quantised in blocks along their rows.
     # For sizes that depend on dynamic dimensions: one for each element. The runner feeds them as one more input.
     formulas: Shape | None = None

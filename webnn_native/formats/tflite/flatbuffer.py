@@ -1,7 +1,8 @@
 """Writes a legal graph as one `.tflite` file: the flatbuffer, then the weights that it points to by offset."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ from .versions import version_of
 
 _ALIGNMENT = 64
 _TRAILING_BYTES = 128  # XNNPACK's kernels may read a little past the end of a tensor.
+_OFFSET_FIELD = 6  # Its place in the vtable of a Buffer.
 
 _OPTIONS_TABLES = {
     "ADD": "Add", "ARG_MAX": "ArgMax", "ARG_MIN": "ArgMin", "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul",
@@ -48,25 +50,26 @@ def write_subgraph(
     first: Sequence[Weight] = (),
     metadata: Mapping[str, str] = PLAIN.metadata,
     sizes: Mapping[str, int] | None = None,
+    read: Callable[[Weight], Array] = Weight.stored_bytes,
 ) -> None:
     """The file's inputs and outputs are in the graph's order, and its one signature has their names.
 
     The weights in `first` get the first buffers, in that order. `sizes` has numbers for any dynamic dimensions, which
-    hold until the inputs are resized.
+    hold until the inputs are resized. `read` gives the bytes of a large weight.
     """
     model = _Model(subgraph, first, sizes or {})
     for key, text in metadata.items():
         model.record(key, text)
     model.record_types(subgraph.graph)
-    # Offsets count from the start of the file, so the flatbuffer is packed once to learn its length.
-    model.place_weights(start=_ALIGNMENT)
-    packed = model.packed()
-    if model.outside:
-        model.place_weights(start=len(packed))
-        packed = model.packed()
     with path.open("wb") as file:
-        file.write(packed)
-        _write_weights(file, [weight for _, weight in model.outside])
+        file.write(model.packed())
+        _write_weights(file, list(model.outside.values()), read)
+
+
+def first_buffers(content: memoryview, count: int) -> list[tuple[int, int]]:
+    """In a file that was written with `count` weights `first`, each one's offset and size, or zeros if it is inline."""
+    model = schema.Model.GetRootAs(content)
+    return [(buffer.Offset(), buffer.Size()) for buffer in map(model.Buffers, range(1, count + 1))]
 
 
 def _offsets(weights: Sequence[Weight], start: int) -> Iterator[int]:
@@ -76,10 +79,10 @@ def _offsets(weights: Sequence[Weight], start: int) -> Iterator[int]:
         start += weight.nbytes
 
 
-def _write_weights(file: BinaryIO, weights: Sequence[Weight]) -> None:
+def _write_weights(file: BinaryIO, weights: Sequence[Weight], read: Callable[[Weight], Array]) -> None:
     for offset, weight in zip(_offsets(weights, file.tell()), weights):
         file.write(bytes(offset - file.tell()))
-        file.write(weight.stored_bytes().data)
+        file.write(read(weight).data)
     file.write(bytes(_TRAILING_BYTES))
 
 
@@ -108,7 +111,7 @@ class _Model:
     def __init__(self, source: Subgraph, first: Sequence[Weight], sizes: Mapping[str, int]) -> None:
         self._sizes = sizes
         _, inputs, operators, outputs = source
-        self.outside: list[tuple[Any, Weight]] = []
+        self.outside: dict[int, Weight] = {}  # Those that follow the flatbuffer, by the numbers of their buffers.
         self._names = {tensor: name for name, tensor in (*inputs.items(), *outputs.items())}
         self._indices: dict[Tensor, int] = {}
         self._tensors: list[Any] = []
@@ -149,14 +152,16 @@ class _Model:
         self._model.metadata.append(_make("Metadata", name=key, buffer=len(self._buffers)))
         self._buffers.append(_make("Buffer", data=np.frombuffer(text.encode(), np.uint8)))
 
-    def place_weights(self, start: int) -> None:
-        for (buffer, weight), offset in zip(self.outside, _offsets([weight for _, weight in self.outside], start)):
-            buffer.offset, buffer.size = offset, weight.nbytes
-
     def packed(self) -> bytearray:
         builder = flatbuffers.Builder()
         builder.Finish(self._model.Pack(builder), file_identifier=b"TFL3")
-        return builder.Output()
+        packed = builder.Output()
+        # Offsets count from the start of the file, so they are filled in once the flatbuffer's length is known.
+        buffers = schema.Model.GetRootAs(packed).Buffers
+        for number, offset in zip(self.outside, _offsets(list(self.outside.values()), len(packed))):
+            table = buffers(number)._tab
+            struct.pack_into("<Q", packed, table.Pos + table.Offset(_OFFSET_FIELD), offset)
+        return packed
 
     def _operator(self, operator: Operator) -> Any:
         made = _make(
@@ -195,6 +200,11 @@ class _Model:
                 made.quantization = _make(
                     "QuantizationParameters", scale=found.scales, zeroPoint=found.zero_points, quantizedDimension=axis
                 )
+            if tensor.row_scales is not None:
+                values = tensor.row_scales.array().reshape(-1)
+                made.quantization = _make(
+                    "QuantizationParameters", scale=values, zeroPoint=np.zeros(values.size, np.int64)
+                )
             self._tensors.append(made)
             if (scales := tensor.block_scales) is not None:
                 block = tensor.shape[1] // scales.shape[1]
@@ -211,8 +221,8 @@ class _Model:
             if goes_inline(weight, shapes_depend_on_it=shapes_depend_on_it):
                 self._buffers.append(_AlignedBuffer(weight.stored_bytes()))
             else:
-                self._buffers.append(_make("Buffer"))
-                self.outside.append((self._buffers[-1], weight))
+                self.outside[len(self._buffers)] = weight
+                self._buffers.append(_make("Buffer", offset=1, size=weight.nbytes))  # A 0 would be left out.
         return self._buffer_of[weight]
 
 

@@ -282,8 +282,7 @@ def _with_scales(integers: Tensor, scales: Tensor) -> Tensor:
             lambda array: array.astype(np.float16), "halved", [scales.weight], scales.weight.shape, "float16"
         )
         return replace(integers, block_scales=Tensor(scales.shape, "float16", halves))
-    found = scales.weight.array().reshape(-1)
-    return replace(integers, quantization=Quantization(found, np.zeros(found.size, np.int64), 0))
+    return replace(integers, row_scales=scales.weight)
 
 
 def _matmul_dynamic(e: Emitter, out: Tensor, input: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
