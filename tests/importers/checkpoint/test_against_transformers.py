@@ -59,7 +59,7 @@ def configs(draw, family):
         return draw(st.sampled_from(values))
 
     if family == "gemma3":
-        text = draw(configs("gemma3_text"))
+        text = draw(configs("gemma3_text")) | {"final_logit_softcapping": None}
         images = {"vision_config": VISION, "mm_tokens_per_image": 1, "image_token_index": 0}
         return {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"], **images}
     layers, window, flag = some(1, 2, 4), some(3, 8), st.booleans()
@@ -124,7 +124,8 @@ def respell_as_before_version_5(config):
         config["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
     config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     kind = rope.pop("rope_type", "default")
-    config["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
+    key = "rope_type" if "rope_local_base_freq" in config else "type"  # Version 5 overlooks a "type" in Gemma 3.
+    config["rope_scaling"] = None if kind == "default" else {key: kind, **rope}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

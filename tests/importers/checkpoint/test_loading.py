@@ -132,6 +132,7 @@ def test_a_config_as_windows_saves_it(folder):
         {"rope_scaling": {"type": "mrope"}},
         {"sliding_window": 4},
         {"attn_logit_softcapping": 30.0},
+        {"text_config": {"final_logit_softcapping": 30.0}, "model_type": "gemma3"},
     ],
     ids=lambda settings: next(iter(settings)),
 )

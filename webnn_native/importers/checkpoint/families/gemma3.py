@@ -21,6 +21,8 @@ def text_settings(config: Settings) -> Settings:
         return config
     text = config.section("text_config")
     text.choice("model_type", ["gemma3_text"], "gemma3_text")
+    if "final_logit_softcapping" in text:
+        text.refuse("final_logit_softcapping", "transformers applies it only without images. Remove it for its answer")
     return text.with_defaults({"tie_word_embeddings": config.flag("tie_word_embeddings", True)})
 
 
