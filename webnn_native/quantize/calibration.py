@@ -14,7 +14,8 @@ _DROPPED_BITS = 19
 _BINS = 1 << (32 - _DROPPED_BITS)
 # Rare large values tend to matter more than their share of the squared error says.
 _CLIPPING_PENALTY = 8
-_KEPT_SHARES = np.geomspace(1, 1 / 8, 19)
+_KEPT_SHARES = np.concatenate([np.geomspace(1, 1 / 8, 19), np.geomspace(1, 2, 7)[1:]])
+_GUMBEL_SCALE = math.sqrt(6) / math.pi  # Over the standard deviation.
 
 
 class Extent:
@@ -22,23 +23,25 @@ class Extent:
 
     def __init__(self, with_histogram: bool) -> None:
         self.is_finite_float = True
-        self._elements = self._examples = 0
+        self._elements = 0
+        self._ends: list[tuple[float, float]] = []  # Of each example.
         self.low = self.high = 0.0
         self._counts = np.zeros(_BINS, np.int64) if with_histogram else None
 
     @property
     def size(self) -> float:
         """In an example, on average."""
-        return self._elements / max(self._examples, 1)
+        return self._elements / max(len(self._ends), 1)
 
     def add(self, array: Array) -> None:
-        self._elements, self._examples = self._elements + array.size, self._examples + 1
+        self._elements += array.size
         if array.dtype.kind != "f":
             self.is_finite_float = False
             return
         low, high = float(array.min(initial=0)), float(array.max(initial=0))
         self.is_finite_float &= math.isfinite(high - low)
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self._ends.append((low, high))
         if self._counts is not None and array.dtype == np.float32:
             self._counts += np.bincount(array.ravel().view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
 
@@ -50,6 +53,10 @@ class Extent:
         values, counts = middles.clip(self.low, self.high), self._counts[bins]
         lows, highs = self.low * _KEPT_SHARES[:, None], self.high * _KEPT_SHARES[:, None]
         below, above = np.maximum(lows - values, 0) ** 2 @ counts, np.maximum(values - highs, 0) ** 2 @ counts
+        # Other inputs will go past the examples' ends, by about as much as those differ. A small value feels that.
+        reach = np.maximum(_GUMBEL_SCALE * np.std(self._ends, 0), 1e-30)
+        below += 2 * reach[0] ** 2 * np.exp(-np.maximum(self.low - lows[:, 0], 0) / reach[0])
+        above += 2 * reach[1] ** 2 * np.exp(-np.maximum(highs[:, 0] - self.high, 0) / reach[1])
         rounding = counts.sum() * ((highs.T - lows) / 255) ** 2 / 12
         losses = rounding + _CLIPPING_PENALTY * (below[:, None] + above)
         low, high = np.unravel_index(losses.argmin(), losses.shape)
