@@ -174,3 +174,18 @@ def test_a_table_of_positions_limits_the_length(tmp_path, first):
     require_format(".mlpackage")
     model.build().export(tmp_path / "m.mlpackage")
     assert allowed_shapes(Package.open(tmp_path / "m.mlpackage").description.input[0]) == (range(1, 41),)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_a_file_fails_past_a_size_that_its_translation_assumed(tmp_path, suffix):
+    require_format(suffix)
+    nodes, bounds = (
+        [helper.make_node("Slice", ["x", "start", "end"], ["y"])],
+        {"start": np.int64([0]), "end": np.int64([512])},
+    )
+    source = save_model(tmp_path / "truncating.onnx", nodes, {"x": ["n"]}, {"y": ["m"]}, bounds)
+    webnn.load(source, REFERENCE).build().export(path := tmp_path / f"m{suffix}")
+    for count in (2, 512):
+        np.testing.assert_array_equal(baseline(path, {"x": noise(count)})["y"], noise(count))
+    with pytest.raises(Exception, match=r"needs n <= 512|out of bounds"):
+        baseline(path, {"x": noise(513)})

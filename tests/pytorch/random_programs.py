@@ -118,7 +118,7 @@ def random_program(seed):
         try:
             for make in makers:
                 _function([*lines, line], names)[0](*make())
-        except (RuntimeError, IndexError, ValueError, TypeError):
+        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             continue
         lines, names = [*lines, line], names + made
     return *_function(lines, chance.sample(names, min(4, len(names)))), makers

@@ -52,7 +52,7 @@ class _Request(NamedTuple):
     def options(self) -> FileOptions:
         # Our own keys describe the file that they were read from, and not this one.
         kept = {key: text for key, text in self.source.metadata.items() if not key.startswith("webnn_native.")}
-        return FileOptions(self.precision == "float16", kept)
+        return FileOptions(self.precision == "float16", kept, self.sizes.excesses())
 
     @property
     def apple_computes_in_float16(self) -> bool:

@@ -12,9 +12,10 @@ from ..ir import dims
 from ..ir.conditions import Condition
 from ..ir.graph import Graph, SourceGraph
 from ..ops.call import MAX_DIMENSION
-from ..passes.specialize import specialize
+from ..passes.specialize import specialize, with_sizes
 
 _MOST_TRIALS = 100_000
+_ENDLESS = 1 << 30
 
 
 class AllowedSizes:
@@ -36,7 +37,21 @@ class AllowedSizes:
         graph = self._source.graph
         if not self._fixed:
             return graph
-        return specialize(graph, {name: self._fixed.get(name) or dims.named(name) for name in self._names})
+        return specialize(graph, self._kept())
+
+    def excesses(self) -> dict[dims.Dim, str]:
+        """By how much each bound is passed, of those that can be while no input is empty. A slice would not fail."""
+        found, from_one = {}, {name: dims.named(name) + 1 for name in self._names}
+        for condition, origin in self._source.conditions.items():
+            # Exporters write the largest integer for a slice that has no end.
+            is_endless = any(
+                abs(coefficient) >= _ENDLESS for coefficient in dims.coefficients(condition.left - condition.right)
+            )
+            if condition.relation == "<=" and not is_endless and condition.names() <= from_one.keys():
+                excess = with_sizes(condition.left - condition.right, self._kept())
+                if not dims.never_negative(-with_sizes(excess, from_one)):
+                    found[excess] = f"{origin} needs {condition}"
+        return found
 
     def default(self) -> dict[str, int]:
         """The first sizes at which the graph is valid and nothing in it is empty. A file is loaded at those."""
@@ -75,6 +90,9 @@ class AllowedSizes:
         every = (dict(zip(free, sizes)) | self._fixed for sizes in itertools.product(*map(self._choices, free)))
         conditions = self._conditions()
         return Enumerated([sizes for sizes in every if _hold(conditions, sizes)] or [self.default()])
+
+    def _kept(self) -> dict[str, dims.Dim]:
+        return {name: self._fixed.get(name) or dims.named(name) for name in self._names}
 
     def _choices(self, name: str) -> Sequence[int]:
         return self._given.get(name, range(1, USUAL_LARGEST + 1))

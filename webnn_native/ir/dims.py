@@ -255,6 +255,10 @@ def exceeds(a: Dim, b: Dim) -> bool:
     return a > b if isinstance(a, int) and isinstance(b, int) else never_negative(a - b - 1)
 
 
+def coefficients(dim: Dim) -> list[int]:
+    return list(_terms(dim).values())
+
+
 def never_negative(dim: Dim) -> bool:
     def factor_never_negative(factor: str | _Quotient) -> bool:
         return isinstance(factor, str) or (never_negative(factor.dividend) and never_negative(factor.divisor))

@@ -35,6 +35,9 @@ def write_model(
     e = Emitter(prefix, None if options.feeds_sizes else dims.name_sources(shapes), options.in_float16)
     for name, value in graph.inputs.items():
         e.bind(value, name)
+    for excess, why in options.excesses.items():
+        e.label = why  # The runtime's error names the node.
+        e.op("Gather", [0], e.op("Max", [excess], [0]))
     for node in graph.nodes:
         e.label = node.origin.label or node.origin.op
         made = options.lowerings.get(node.op, LOWERINGS[node.op])(e, **node.arguments(lambda value: value))

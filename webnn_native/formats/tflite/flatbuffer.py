@@ -39,7 +39,7 @@ _OPTIONS_TABLES = {
 
 def write(graph: Graph, path: Path, options: FileOptions = PLAIN, sizes: Mapping[str, int] | None = None) -> None:
     """A file that needs nothing of ours. It has `sizes` for its dynamic dimensions until its inputs are resized."""
-    subgraph = with_own_sizes(emit(graph))
+    subgraph = with_own_sizes(emit(graph), options.excesses)
     subgraph = with_halved_weights(subgraph) if options.in_float16 else subgraph
     write_subgraph(subgraph, path, metadata=options.metadata, sizes=sizes)
 
