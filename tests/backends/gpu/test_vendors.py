@@ -11,7 +11,7 @@ import pytest
 
 import webnn_native as webnn
 from webnn_native.backends import gpu
-from webnn_native.backends.onnxruntime import probed_table, providers, session, vendors
+from webnn_native.backends.onnxruntime import memory, probed_table, providers, session, vendors
 from webnn_native.cli import info
 from webnn_native.errors import NotSupportedError
 from webnn_native.ops.ir_builder import IRBuilder
@@ -58,7 +58,8 @@ class Machine:
                 feeds = {key: x.astype(np.float16).astype(x.dtype) for key, x in feeds.items()}
             return real.run(names, feeds, *rest)
 
-        return types.SimpleNamespace(_sess=types.SimpleNamespace(run=run))
+        inner = types.SimpleNamespace(run=run, run_with_iobinding=real._sess.run_with_iobinding)
+        return types.SimpleNamespace(_sess=inner, io_binding=real.io_binding)
 
 
 @pytest.fixture
@@ -97,6 +98,32 @@ def test_a_decoder_on_cuda(machine, monkeypatch, tmp_path, precision, error):
     expected = files.last_logits(webnn.load(path, webnn.create_context(backend="reference")))
     np.testing.assert_allclose(decoder.feed(files.IDS[-1:]), expected, atol=error * np.abs(expected).max())
     assert engine_of(decoder).step.writer.name == "KERNEL"
+
+
+@pytest.mark.skipif(session.is_old_release(), reason="it gets no attention with a cache")
+@pytest.mark.parametrize("settings", [{}, {"model_type": "mistral", "sliding_window": 6}])
+def test_cuda_scatters_into_a_float32_cache_that_is_its_own_input(machine, monkeypatch, tmp_path, settings):
+    """Here the host stands in for its memory, which keeps the bindings real."""
+
+    def copied(self, array, handle):  # From host to host the runtime would only borrow it.
+        return memory.DeviceValue(
+            runtime.OrtValue.ortvalue_from_numpy(array.copy()), array.dtype.name, self, self._access
+        )
+
+    monkeypatch.setattr(memory.ProviderMemory, "upload", copied)
+    machine.providers, machine.is_preloaded = [vendors.CUDA], True
+    monkeypatch.setitem(vendors._TRAITS, vendors.CUDA, vendors.traits_of(vendors.CUDA)._replace(memory="cpu"))
+    path, results = files.write_folder(tmp_path / "model", **settings), []
+    for context in webnn.create_context(backend="reference"), _context("CUDA", "gpu", enable_cuda_graph=False):
+        decoder = webnn.Decoder(webnn.load(path, context), max_length=40)
+        logits = [decoder.feed(ids).copy() for ids in (files.IDS[:20], [1], [2])]
+        decoder.reset(11)
+        results.append([*logits, *(decoder.feed(ids).copy() for ids in ([3, 4, 5], [6]))])
+    np.testing.assert_allclose(*results, atol=1e-4)
+    cache = engine_of(decoder)._cache.buffers(range(1)).values()
+    handles = [buffer.on(buffer.device) for buffer in cache]
+    decoder.feed([7])
+    assert handles == [buffer.on(buffer.device) for buffer in cache]
 
 
 @pytest.fixture

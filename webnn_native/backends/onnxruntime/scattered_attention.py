@@ -13,9 +13,9 @@ from ...ops import MLOperand
 from ...passes.legalize.decompositions.transformer import (
     attend,
     causal_mask,
-    heads_apart,
     heads_together,
     new_positions,
+    unpacked,
 )
 from ...passes.rewriter import Rewriter
 
@@ -40,12 +40,12 @@ def with_float32_attention_in_parts(graph: Graph) -> Graph:
         if node.op != "_cached_attention" or node.data_type != "float32":
             return None
         given, last = b.arguments(node), node.input("last_positions")
-        heads, key_heads, length = given["heads"], given["key_heads"], given["query"].shape[1]
-        joined = b.concat([given["query"], given["key"], given["value"]], 2) if "key" in given else given["query"]
-        turned, value = b.split(heads_apart(b, joined, heads + 2 * key_heads), [heads + key_heads, key_heads], axis=1)
+        operands = given["query"], given.get("key"), given.get("value")
+        query, key, value = unpacked(b, *operands, given["heads"], given["key_heads"])
+        length = query.shape[2]
         if "cos" in given:
-            turned = b._rotary(turned, positions(last, length), given["cos"], given["sin"], given["interleaved"])
-        query, key = b.split(turned, [heads, key_heads], axis=1)
+            turning = positions(last, length), given["cos"], given["sin"], given["interleaved"]
+            query, key = b._rotary(query, *turning), b._rotary(key, *turning)
         keys, values = (
             b.scatter_elements(given[past], slots(last, new.shape), new, axis=2)
             for past, new in (("past_key", key), ("past_value", value))
