@@ -38,7 +38,7 @@ class Candidates(NamedTuple):
         return self._replace(chains=chains, rivals=rivals)
 
     def taking_dynamic_dimensions(self) -> Sequence[Sequence[Backend]]:
-        """Without fallbacks, since a piece of a graph may lack the input that tells a dimension's size."""
+        """Without fallbacks, so a graph that needs one is built for each shape."""
         return LazyList(
             chain[:1]
             for chain in self.chains

@@ -144,7 +144,7 @@ def _hands_on_outputs_itself(graph: Graph, backend: Backend, target: Target) -> 
     from .pipeline import unheld_outputs
 
     unheld = unheld_outputs(graph, target)
-    if graph.dimension_names():  # A piece may lack the input that tells a dimension's size.
+    if graph.dimension_names():  # A general executable is cut only for its length.
         if unheld:
             raise NotSupportedError(f"{backend.name} cannot hold the outputs {unheld}")
         return False
