@@ -155,11 +155,12 @@ def test_a_file_that_a_windows_shell_has_written(command, encoding):
         (" " * (saved.MAX_BYTES + 1), "larger than 16 MB"),
         ('{"x": [1]}', "not a result"),
         (json.dumps(result(row(), format_version=3)), "format version is 3"),
+        (json.dumps(result(row(), format_version=0)), "format version is 0"),
         (json.dumps(result(row(median=-1))), "results[0].median"),
         (json.dumps(result(*[row()] * 1001)), "<= 1000"),
         (json.dumps(result(workers=[result(*[row()] * 1000)] * 6)), "more than 5000 rows"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused(command, content, message):
     Path("bad.json").write_text(content)

@@ -192,6 +192,9 @@ class _LiteRt(BaselineRuntime):
     def _start(self, feeds: Mapping[str, Array], names: Sequence[str], threads: int | None, optimized: bool) -> Run:
         from ai_edge_litert.interpreter import Interpreter
 
+        for name, variable in self.source.variables.items():
+            if name in feeds and not np.array_equal(feeds[name], variable.initial.array(), equal_nan=True):
+                raise NotSupportedError("it can only begin with the initial state; call reset_state() first")
         signature, tensors = self._signature, self._subgraph.tensors
         indices = {tensor.name: index for index, tensor in enumerate(tensors)} | dict(signature.outputs)
         inner = any(indices[name] not in self._subgraph.outputs for name in names)

@@ -86,8 +86,9 @@ def _packed(subjects: Sequence[Subject]) -> tuple[dict[str, Path], list[_Parcel]
     for index, subject in enumerate(subjects):
         assert isinstance(subject.target, Model)
         source = subject.target._interface
+        above = Path(os.path.normpath(source.path)).parent  # A checkpoint's folder may be named "..".
         places = {
-            path: PurePosixPath(str(index), *Path(os.path.relpath(path, source.path.parent)).parts)
+            path: PurePosixPath(str(index), *Path(os.path.relpath(path, above)).parts)
             for path in (source.path, *source.files)
         }
         files |= {str(places[path]): path for path in source.files}

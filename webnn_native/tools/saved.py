@@ -69,7 +69,8 @@ def _parsed(name: str, document: Any) -> SavedFile:
     header = msgspec.convert(document, _Header)
     if header.kind not in _KINDS:
         raise ValueError(f"its kind is {header.kind!r:.40}, and this release knows {', '.join(_KINDS)}")
-    if not 1 <= header.format_version <= (newest := FORMAT_VERSIONS[header.kind]):
+    newest = FORMAT_VERSIONS[header.kind]
+    if not 1 <= header.format_version <= newest:
         raise ValueError(f"its format version is {header.format_version}, and this release reads 1 to {newest}")
     found = [document] if header.workers is None else header.workers
     if not 0 < len(found) <= results.MAX_ROWS or len(header.lost) > results.MAX_ROWS:

@@ -122,6 +122,8 @@ def test_the_tools_compare_runs_from_one_state(backend):
     model = on_reference(accumulator().content())
     assert webnn.parity(model, {"i": 1}, backends=[backend], device="cpu").ok
     assert_same(model.state["state:sum"], [10, 10])
+    model.run({"i": 1})
+    assert webnn.parity(model, {"i": 1}, backends=[backend], device="cpu").ok
 
 
 @pytest.mark.parametrize("rows", [0, 1])
