@@ -18,10 +18,11 @@ def require_format(suffix):
     pytest.importorskip({".tflite": "ai_edge_litert", ".aimodel": "coreai"}.get(suffix, "onnx"))
 
 
-def baseline(path, feeds):
+def baseline(path, feeds, **session_options):
     if path.suffix == ".onnx":
         onnx.checker.check_model(path, full_check=True)
-        session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
+        runtime = pytest.importorskip("onnxruntime")
+        session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"], **session_options)
         return dict(zip([found.name for found in session.get_outputs()], session.run(None, feeds)))
     if path.suffix == ".mlpackage":
         return Package.open(path).evaluate(feeds)

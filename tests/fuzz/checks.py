@@ -8,12 +8,13 @@ import numpy as np
 import webnn_native as webnn
 from webnn_native.compile.pipeline import finish, unheld_outputs
 from webnn_native.ir import dims
-from webnn_native.ir.data_types import STORAGE
+from webnn_native.ir.data_types import NIBBLES, STORAGE
 from webnn_native.ir.graph import Graph
 from webnn_native.passes.legalize.legalizer import legalize
 from webnn_native.passes.optimize.dead_code import prune
 from webnn_native.tools.parity.replay import rebuild
 
+from ..export.baselines import baseline
 from ..helpers import change_kernels
 from .graphs import named_sizes
 from .oracle import Estimate, Unspecified, estimate_graph
@@ -126,6 +127,27 @@ def check_named(context, case):
             else:
                 fault = "it ran" if expected is None else fault_in(results, expected, feeds)
                 assert not fault, f"n={size}: {fault}\n{listing(case.graph)}"
+
+
+def check_exported(case, path):
+    """Unless the export is refused, the format's own runtime gives the answer at two sizes."""
+    if any(value.data_type in NIBBLES for value in (*case.graph.inputs.values(), *case.graph.outputs.values())):
+        return  # Their Python bindings have no arrays of 4 bits.
+    with rebuild(webnn.create_context(backend="reference"), case.graph) as built:
+        try:
+            built.export(path)
+        except webnn.NotSupportedError:
+            return
+    for size in (case.size, case.size + 4):
+        try:
+            expected = case.with_number(size)[1]
+        except (TypeError, Unspecified):
+            continue
+        feeds = {name: array for name, array in case.feeds(size).items() if name in built.inputs}
+        # That optimiser of ONNX Runtime's makes one rounding of two in a row, in any file.
+        results = baseline(path, feeds, disabled_optimizers=["DoubleQDQPairsRemover"])
+        fault = fault_in({name: np.array(result) for name, result in results.items()}, expected, feeds)
+        assert not fault, f"n={size}: {fault}\n{listing(case.graph)}"
 
 
 def _sizes(value, size):

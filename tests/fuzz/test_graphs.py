@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import webnn_native as webnn
 
+from ..export.baselines import require_format
 from . import checks
 from .graphs import random_case
 
@@ -53,3 +54,11 @@ def test_with_the_passes_off(with_a_table, seed):
 @seeds
 def test_with_kernels_missing(with_a_table, seed):
     checks.check_with_kernels_missing(with_a_table, random_case(random.Random(seed)))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@sharing_the_backend
+@seeds
+def test_exported_files(tmp_path, suffix, seed):
+    require_format(suffix)
+    checks.check_exported(random_case(random.Random(seed), named=True), tmp_path / f"m{suffix}")
