@@ -23,7 +23,7 @@ _VIEWS = [
     "{a}.movedim(-1, 0)", "{a}.data", "{a}.as_strided((2,), (1,))", "{a}[None].expand(2, *{a}.shape)",
     "{a}.mT", "{a}.narrow(-1, 1, 2)", "{a}.split(3, -1)[-1]", "{a}.unflatten(-1, (2, -1))", "{a}[:0]", "{a}[-9:-1]",
     "{a}.expand_as({b})", "{a}.view_as({b})", "{a}[:, None]", "{a}.to({b})", "{a}[: {b}.shape[0] - 1]", "net.total",
-    "net.cache[: {a}.shape[0]]", "net.linear.weight.T", "{a}.tensor_split(2)[0]", "{a}.permute(*range({a}.ndim)[::-1])",
+    "net.cache[: {a}.shape[0]]", "net.linear.weight.T", "{a}.tensor_split(2)[0]", "{a}.permute(2, 0, 1)",
 ]  # fmt: skip
 _VALUES = [
     "{a} + {b}", "{a} * {b}", "{a} * 2", "{a} * 1", "{a}.clone()", "{a}.tanh()", "{a}.relu()", "{a}.sum(0)",

@@ -166,6 +166,12 @@ def test_a_write_through_a_view_of_a_parameter():
     assert_like_eager(lambda weight: weight.T.mul_(2).sum(0).sign(), lambda: [nn.Parameter(torch.randn(3, 2))])
 
 
+def test_a_result_has_the_strides_of_the_real_kernel(exports):
+    norm = nn.BatchNorm1d(4).eval()
+    assert_like_eager(lambda x: norm(x.t()).relu(), *[lambda: [torch.randn(4, 6)]] * 2)
+    assert exports
+
+
 def test_an_empty_cache_does_not_split_the_graph(exports):
     assert_like_eager(lambda past, x: torch.cat([past, x * 2], 1).tanh(), lambda: (torch.empty(0), torch.randn(2, 3)))
     assert len(exports) == 1

@@ -50,7 +50,10 @@ class _Exports:
 
 
 class TorchPiece:
-    """`inputs` and `outputs` are as they were traced: fake tensors, and symbolic sizes."""
+    """`inputs` and `outputs` are as they were traced: fake tensors, and symbolic sizes.
+
+    `returned` are the positions of the outputs that go straight to the caller.
+    """
 
     def __init__(
         self,
@@ -58,9 +61,10 @@ class TorchPiece:
         inputs: Sequence[Any],
         outputs: Sequence[torch.Tensor],
         weights: Collection[int],
+        returned: Collection[int],
         context: MLContext,
     ) -> None:
-        self._graph, self._context = graph, context
+        self._graph, self._context, self._returned = graph, context, returned
         self._arguments = _Arguments(inputs, weights)
         self._layouts = [_Layout(output) for output in outputs]
         self._exports = PerWeights(_Exports)
@@ -70,10 +74,14 @@ class TorchPiece:
     def run(self, *args: Any) -> Sequence[torch.Tensor]:
         arrays = None if self._has_failed else self._try_run(args)
         if arrays is None:
-            return [
-                layout.copy_of(tensor.numpy(force=True)) for layout, tensor in zip(self._layouts, self._graph(*args))
-            ]
+            arrays = [tensor.numpy(force=True) for tensor in self._run_eagerly(args)]
         return [layout.copy_of(array) for layout, array in zip(self._layouts, arrays)]
+
+    def _run_eagerly(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+        results = self._graph(*args)
+        for index in self._returned:
+            self._layouts[index].follow(results[index])
+        return results
 
     def _try_run(self, args: Sequence[Any]) -> list[Any] | None:
         data = self._arguments.data_of(args)
@@ -107,7 +115,7 @@ class TorchPiece:
             return model
 
     def _export(self, args: Sequence[Any], data: Sequence[Any]) -> Model:
-        expected = self._graph(*args)
+        expected = self._run_eagerly(args)
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             examples = tuple(torch.from_numpy(array.copy()) for array in data)
             axes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in self._arguments.dynamic_axes)
@@ -169,10 +177,16 @@ class _Layout:
 
     def __init__(self, traced: torch.Tensor) -> None:
         strides = [example_size(stride) for stride in traced.stride()]
-        sizes = [example_size(size) for size in traced.shape]
         self._strides = strides if all(isinstance(size, int) for size in traced.shape) else None
-        self._order = sorted(range(traced.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
+        self._order = _order_in_memory(traced)
         self._type = traced.dtype
+
+    def follow(self, real: torch.Tensor) -> None:
+        """A trace can be wrong about a kernel: that of batch norm makes a transposed input contiguous."""
+        order = _order_in_memory(real)
+        traced_axes, real_axes = ([axis for axis in axes if real.shape[axis] > 1] for axes in (self._order, order))
+        if traced_axes != real_axes and real.numel():
+            self._order, self._strides = order, None
 
     def copy_of(self, array: Any) -> torch.Tensor:
         """A copy, since a tensor on NumPy's memory cannot be resized, and two outputs of a model may be one array."""
@@ -182,6 +196,11 @@ class _Layout:
             tensor = torch.empty_strided(array.shape, self._strides, dtype=self._type, device="cpu")
         np.copyto(tensor.numpy(), array)
         return tensor
+
+
+def _order_in_memory(tensor: torch.Tensor) -> list[int]:
+    strides, sizes = ([example_size(number) for number in numbers] for numbers in (tensor.stride(), tensor.shape))
+    return sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
 
 
 def _find(models: Sequence[Model], data: Sequence[Any]) -> Model | None:
