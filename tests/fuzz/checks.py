@@ -144,8 +144,8 @@ def check_exported(case, path):
         except (TypeError, Unspecified):
             continue
         feeds = {name: array for name, array in case.feeds(size).items() if name in built.inputs}
-        # That optimiser of ONNX Runtime's makes one rounding of two in a row, in any file.
-        results = baseline(path, feeds, disabled_optimizers=["DoubleQDQPairsRemover"])
+        # These optimisers of ONNX Runtime change the rounding of any file: see `optimizers.ALWAYS_DISABLED`.
+        results = baseline(path, feeds, disabled_optimizers=["DoubleQDQPairsRemover", "WeightBiasQuantization"])
         fault = fault_in({name: np.array(result) for name, result in results.items()}, expected, feeds)
         assert not fault, f"n={size}: {fault}\n{listing(case.graph)}"
 
