@@ -80,6 +80,8 @@ def configs(draw, family):
         "rope_parameters": rope,
         "rms_norm_eps": some(1e-6, 1e-2),
     }
+    if family == "gemma3_text":
+        rope.pop("truncate", None)  # It is refused.
     if rope["rope_type"] == "dynamic":
         config["max_position_embeddings"] = 24
     later = {"use_sliding_window": draw(flag), "sliding_window": window, "max_window_layers": some(0, 1)}

@@ -133,6 +133,7 @@ def test_a_config_as_windows_saves_it(folder):
         {"sliding_window": 4},
         {"attn_logit_softcapping": 30.0},
         {"text_config": {"final_logit_softcapping": 30.0}, "model_type": "gemma3"},
+        {"rope_scaling": {"rope_type": "yarn", "truncate": False}, "model_type": "gemma3_text"},
     ],
     ids=lambda settings: next(iter(settings)),
 )

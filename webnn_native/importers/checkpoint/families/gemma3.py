@@ -75,6 +75,9 @@ def _ropes(config: Settings) -> tuple[Rope, Rope]:
         by_kind.refuse(name, "Put it under full_attention or sliding_attention")
     if "rope_scaling" in config:
         full = config.section("rope_scaling").with_defaults(dict(full.unread()))
+    for rope in (local, full):
+        if not rope.flag("truncate", True):
+            rope.refuse("truncate", "transformers ignores it in this family: remove it to get that answer")
     return (
         read_rope(config, local, width, config.number("rope_local_base_freq")),
         read_rope(config, full, width, config.number("rope_theta")),
