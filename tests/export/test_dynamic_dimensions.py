@@ -176,7 +176,7 @@ def test_a_table_of_positions_limits_the_length(tmp_path, first):
     assert allowed_shapes(Package.open(tmp_path / "m.mlpackage").description.input[0]) == (range(1, 41),)
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite", ".aimodel"])
 def test_a_file_fails_past_a_size_that_its_translation_assumed(tmp_path, suffix):
     require_format(suffix)
     nodes, bounds = (
@@ -187,5 +187,5 @@ def test_a_file_fails_past_a_size_that_its_translation_assumed(tmp_path, suffix)
     webnn.load(source, REFERENCE).build().export(path := tmp_path / f"m{suffix}")
     for count in (2, 512):
         np.testing.assert_array_equal(baseline(path, {"x": noise(count)})["y"], noise(count))
-    with pytest.raises(Exception, match=r"needs n <= 512|out of bounds"):
+    with pytest.raises(Exception, match=r"needs n <= 512|out of bounds|out of range"):
         baseline(path, {"x": noise(513)})

@@ -143,7 +143,7 @@ def _aimodel(request: _Request) -> None:
     if request.apple_computes_in_float16:
         graph = in_float16(graph, halved_operators(graph, keep_widened=request.device != "npu"), {})
     with staged_folder(request.path, asset.METADATA) as folder:
-        asset.write(graph, named := folder.with_suffix(".aimodel"), metadata=request.options.metadata)
+        asset.write(graph, named := folder.with_suffix(".aimodel"), options=request.options)
         named.rename(folder)
 
 
