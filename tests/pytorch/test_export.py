@@ -132,6 +132,29 @@ def test_a_path_that_depends_on_a_dynamic_size(is_special, example, size, limit)
         load_torch(module, (torch.randn(example, 2),), dynamic_shapes=({0: "n"},))
     model = load_torch(module, (torch.randn(3, 2),), dynamic_shapes=({0: torch.export.Dim("n", **limit)},))
     assert model.run({"x": np.full((4, 2), 3)})["output"].tolist() == [[6, 6]] * 4
+    with pytest.raises(TypeError, match="PyTorch traced axis 0 of x for sizes"):
+        model.run({"x": np.ones((size, 2))})
+
+
+@pytest.mark.filterwarnings("ignore::webnn_native.FallbackWarning", "ignore:# ONNX model has different")
+@pytest.mark.parametrize("has_host_step", [False, True])
+def test_a_path_for_sizes_too_large_to_try(has_host_step, tmp_path):
+    def forward(scale, x):
+        y = x + 1 if x.shape[0] > 5000 else x * scale
+        return y.sum(), y.nonzero() if has_host_step else y > 0
+
+    model = load_torch(Function(forward), (2, torch.randn(3)), dynamic_shapes=(None, {0: "n"}))
+    model.save(tmp_path / "m.onnx")
+    for each in (model, webnn.load(tmp_path / "m.onnx")):
+        assert [each.run({"x": np.full(count, 3)})["output_0"] for count in (1, 5000)] == [6, 30000]
+        with pytest.raises(TypeError, match="for sizes up to 5000"):
+            each.run({"x": np.ones(5001)})
+
+
+def test_a_least_size_of_two_still_takes_one():
+    dimension = torch.export.Dim("n", min=2, max=8)
+    model = load_torch(Function(lambda x: x * 2), (torch.randn(3),), dynamic_shapes=({0: dimension},))
+    assert model.run({"x": [3]})["output"].tolist() == [6]
 
 
 def test_attention_with_a_learned_bias_while_gradients_are_on():

@@ -46,7 +46,7 @@ def load_torch(
         raise NotSupportedError(f"{' and '.join(missing)} must be installed: pip install 'webnn-native[torch]'")
     import torch
 
-    from .onnx_program import name_outputs, serialize
+    from .onnx_program import enforce_limits, name_outputs, serialize
     from .traced_sizes import TracedSizes
 
     if not isinstance(module, torch.nn.Module):
@@ -71,6 +71,7 @@ def load_torch(
                 program = _export(module, wider, dynamic_shapes)
                 sizes = TracedSizes(program.exported_program, wider, dynamic_shapes)
         sizes.check(module)
+        enforce_limits(program, list(sizes.limits(module)))
         name_outputs(program)
         content = serialize(program)
     context = context or create_context()

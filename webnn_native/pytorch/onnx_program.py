@@ -10,6 +10,30 @@ from torch.utils import _pytree as pytree
 
 from ..importers.onnx import wire
 from ..loading import serialized
+from .traced_sizes import SizeLimit
+
+
+def enforce_limits(program: ONNXProgram, limits: Sequence[SizeLimit]) -> None:
+    """Makes a run fail past a limit, in any runtime, by making an empty tensor that then has a negative size.
+
+    Each output is reshaped by that tensor's count of 0, so that the check is never dropped as unused.
+    """
+    graph, tape = program.model.graph, ir.tape.Tape(program.model.graph)
+
+    def number(value: int) -> Any:
+        return tape.op("Constant", [], {"value_ints": [value]})
+
+    for place, axis, limit, is_upper in limits:
+        given = graph.inputs[place]
+        size = tape.op("Shape", [given], {"start": axis, "end": axis + 1})
+        room = tape.op("Sub", [number(limit), size] if is_upper else [size, number(limit)])
+        label = f"PyTorch traced axis {axis} of {given.name} for sizes {'up to' if is_upper else 'from'} {limit}"
+        empty = tape.op("ConstantOfShape", [tape.op("Concat", [room, number(0)], {"axis": 0})], name=label)
+        zero = tape.op("Size", [empty])
+        for index, value in enumerate(graph.outputs):
+            checked = tape.op("Reshape", [value, tape.op("Add", [tape.op("Shape", [value]), zero])], {"allowzero": 1})
+            checked.shape, checked.type = value.shape, value.type
+            graph.outputs[index] = checked
 
 
 def name_outputs(program: ONNXProgram) -> None:

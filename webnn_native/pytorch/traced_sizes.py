@@ -7,7 +7,7 @@ notes. Most are harmless, as that of a tensor being contiguous, so the module an
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -24,6 +24,13 @@ _MOST_ELEMENTS = 1 << 22  # Of an input that a trial makes larger.
 _TOLERANCE = 1e-3  # Of an output's largest value.
 
 
+class SizeLimit(NamedTuple):
+    input: int  # Its place among the tensors that are inputs.
+    axis: int
+    size: int
+    is_upper: bool
+
+
 class TracedSizes:
     def __init__(self, program: torch.export.ExportedProgram, arguments: Arguments, dynamic_shapes: Any) -> None:
         self._program, self._arguments = program, arguments
@@ -38,7 +45,9 @@ class TracedSizes:
         }
         self._example = {size.expr: int(size.hint) for size in sizes.values() if size.expr.is_Symbol}
         self._axes = {place: size.expr for place, size in sizes.items() if size.expr.free_symbols <= {*self._example}}
-        self._assumptions = _assumptions(program, next(iter(sizes.values())).shape_env, dynamic_shapes) if sizes else []
+        dims = pytree.tree_leaves(dynamic_shapes)
+        self._least, self._most = ([getattr(dim, end, None) for dim in dims] for end in ("min", "max"))
+        self._assumptions = self._find_assumptions(next(iter(sizes.values())).shape_env) if sizes else []
 
     def wider_example(self) -> Arguments | None:
         """With 2 for each dynamic size of 1, if the trace took one of them to be always 1."""
@@ -50,7 +59,7 @@ class TracedSizes:
             # What differs on the example too, as with dropout, is not a matter of sizes.
             if self._differs(module, sizes) and not self._differs(module, {}):
                 symbol, size = next(iter(sizes.items()))
-                index, axis = next(place for place, found in self._axes.items() if found == symbol)
+                index, axis = self._place_of(symbol)
                 example = self._example[symbol]
                 limit = f"min={size + 1}" if size < example else f"max={size - 1}"
                 raise NotSupportedError(
@@ -58,6 +67,35 @@ class TracedSizes:
                     f"size {size} than for the example's {example}, and PyTorch exports only one. Load it once for "
                     f'each path, with that axis fixed or limited, as by torch.export.Dim("size", {limit})'
                 )
+
+    def limits(self, module: torch.nn.Module) -> Iterator[SizeLimit]:
+        """The ends of the traced ranges beyond which no trial speaks for the export."""
+        leaves = pytree.tree_leaves(self._arguments)
+        for symbol, bounds in self._program.range_constraints.items():
+            if symbol not in self._example:
+                continue
+            index, axis = self._place_of(symbol)
+            place = sum(isinstance(leaf, torch.Tensor) for leaf in leaves[:index])
+            least, most = bounds.lower, bounds.upper
+            # A least size of 2 is mostly given only because PyTorch asks for it.
+            if least in self._least and (least > 2 or (least == 2 and self._differs(module, {symbol: 1}))):
+                yield SizeLimit(place, axis, int(least), is_upper=False)
+            if most.is_Integer and (
+                most in self._most or most >= _LARGEST_SIZE or self._resized({symbol: int(most) + 1}) is None
+            ):
+                yield SizeLimit(place, axis, int(most), is_upper=True)
+
+    def _place_of(self, symbol: Any) -> tuple[int, int]:
+        return next(place for place, found in self._axes.items() if found == symbol)
+
+    def _find_assumptions(self, shape_env: Any) -> list[Any]:
+        """Without the limits that the user gave."""
+        deferred = (check for checks in shape_env.deferred_runtime_asserts.values() for check in checks)
+        found = [shape_env.replace(check.expr) for check in (*shape_env.guards, *deferred)]
+        for symbol, bounds in self._program.range_constraints.items():
+            found += [symbol >= bounds.lower] if bounds.lower.is_Integer and bounds.lower not in self._least else []
+            found += [symbol <= bounds.upper] if bounds.upper.is_Integer and bounds.upper not in self._most else []
+        return found
 
     def _trials(self) -> Iterator[_Sizes]:
         """For each assumption, the nearest size on either side of the example at which it fails."""
@@ -108,18 +146,6 @@ class TracedSizes:
             return False
         found, expected = ([t for t in pytree.tree_leaves(r) if isinstance(t, torch.Tensor)] for r in (traced, eager))
         return len(found) != len(expected) or not all(map(_same_numbers, found, expected))
-
-
-def _assumptions(program: torch.export.ExportedProgram, shape_env: Any, dynamic_shapes: Any) -> list[Any]:
-    """Without the limits that the user gave."""
-    deferred = (check for checks in shape_env.deferred_runtime_asserts.values() for check in checks)
-    found = [shape_env.replace(check.expr) for check in (*shape_env.guards, *deferred)]
-    dims = pytree.tree_leaves(dynamic_shapes)
-    least, most = ([getattr(dim, end, None) for dim in dims] for end in ("min", "max"))
-    for symbol, bounds in program.range_constraints.items():
-        found += [symbol >= bounds.lower] if bounds.lower.is_Integer and bounds.lower not in least else []
-        found += [symbol <= bounds.upper] if bounds.upper.is_Integer and bounds.upper not in most else []
-    return found
 
 
 def _same_numbers(found: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -157,7 +157,9 @@ def _expand(n: OnnxNode, x: Array, _: Array) -> Array | None:
 
 def _constant_of_shape(n: OnnxNode, _: Array) -> Tensor | None:
     shape, fill = n.dims(0), n.attribute("value", Tensor.known(np.zeros(1, np.float32), "float32"))
-    return Tensor.known(np.full(dims.numbers(shape), fill.values().reshape(())), fill.type) if _small(shape) else None
+    if not _small(shape) or min(dims.numbers(shape), default=0) < 0:
+        return None
+    return Tensor.known(np.full(dims.numbers(shape), fill.values().reshape(())), fill.type)
 
 
 def _range(n: OnnxNode, start: Array, _: Array, delta: Array) -> Array | None:

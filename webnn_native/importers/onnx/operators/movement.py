@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ....errors import ValidationError
 from ....ir import data_types, dims
 from ....ir.dims import Dim
 from ....ops import MLOperand
@@ -72,6 +73,8 @@ def _expand(n: OnnxNode) -> Result:
 @lowers("ConstantOfShape")
 def _constant_of_shape(n: OnnxNode) -> Tensor:
     shape, fill = tuple(n.dims(0)), n.attribute("value", Tensor.known(np.zeros(1, np.float32), "float32"))
+    if not all(n.assume_at_most(0, size) for size in shape):
+        raise ValidationError(f"ConstantOfShape {n.b.label!r} cannot make the shape {list(shape)}")
     if 0 in shape:
         return empty_tensor(fill.type, shape)
     filled = n.b.expand(n.b.reshape(as_operand(n.b, fill), []), shape)
