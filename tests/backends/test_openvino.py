@@ -239,6 +239,13 @@ def test_an_int64_past_int32_falls_back(core):
     assert graph.placement[0].backend == "openvino"
 
 
+def test_so_does_one_that_no_operator_is_left_to_read(core):
+    context = needs("openvino")
+    graph, _ = build(context, lambda b, x: b.reverse(x), np.int64([1]))
+    with pytest.warns(webnn.FallbackWarning, match="does not fit int32"):
+        assert_same(context.compute(graph, {"x0": [2**40]})["y"], [2**40])
+
+
 def test_a_cached_model_is_not_compiled_again(core, tmp_path):
     contexts = [needs("openvino", cache_dir=tmp_path) for _ in range(2)]
     first, second = (context.compute(transformer(context), {"x": noise(2, 7, 64)})["y"] for context in contexts)

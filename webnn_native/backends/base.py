@@ -38,6 +38,8 @@ class Backend(ABC):
     # False until it has run on its real hardware. "auto" then checks its first answer against the CPU's.
     proven = True
     is_software = False  # A GPU that is emulated on the CPU, which the user has allowed.
+    # Whether a run whose int64 does not fit int32 falls back. So it must, on one that stands in for the CPU's others.
+    defers_wide_inputs = False
     most_nodes: int | None = None  # For a runtime whose compiler takes more than linear time. Longer graphs are cut.
     widest_step: int | None = None  # The most tokens that its `_cached_attention` takes at once.
     option_names: tuple[str, ...] = ()

@@ -94,8 +94,8 @@ class CompiledGraph(Executable):
             program = self.program(sizes, feeds)
         try:
             return program.executable.run(feeds)
-        except OverflowError as error:
-            return self._after_overflow(error, program, sizes).run(feeds)
+        except PastLimit as error:
+            return self._past_limit(error, sizes).run(feeds)
 
     def dispatch(self, inputs: Buffers, outputs: Buffers) -> None:
         check_mappings()
@@ -106,8 +106,8 @@ class CompiledGraph(Executable):
         program = self.program(sizes, {name: b.on_host() for name, b in inputs.items()} if is_on_host else None)
         try:
             program.executable.dispatch(inputs, outputs)
-        except OverflowError as error:
-            self._after_overflow(error, program, sizes).dispatch(inputs, outputs)
+        except PastLimit as error:
+            self._past_limit(error, sizes).dispatch(inputs, outputs)
         check_mappings()
 
     def program(self, sizes: Mapping[str, int], feeds: Feeds | None = None) -> Program:
@@ -195,15 +195,11 @@ class CompiledGraph(Executable):
             program = program._replace(executable=checked)
         return chain[0], program
 
-    def _after_overflow(self, error: OverflowError, program: Program, sizes: Mapping[str, int]) -> Executable:
-        """Inputs are checked before anything runs, so the first try has changed nothing.
-
-        An int64 that does not fit int32 is an error on Core ML and the GPUs. OpenVINO stands in for CPUs that take it.
-        """
-        backends = {site.backend for site in program.sites.values()}
-        if not self._candidates.fallback or not (isinstance(error, PastLimit) or "openvino" in backends):
+    def _past_limit(self, error: PastLimit, sizes: Mapping[str, int]) -> Executable:
+        """Inputs are checked before anything runs, so the first try has changed nothing."""
+        if not self._candidates.fallback:
             raise OverflowError(*error.args) from None
-        cause = str(error) if isinstance(error, PastLimit) else "openvino has no int64, and an input does not fit int32"
+        cause = str(error)
         program = self._on_the_cpu.program(sizes).as_fallback(cause)
         self._sites = program.sites
         self._warn_of_fallback(f"falling back to the CPU in runs like this one: {cause}")

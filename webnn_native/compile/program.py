@@ -79,7 +79,14 @@ def _compile(graph: Graph, backends: Sequence[Backend]) -> Program:
     else:
         executable = compile_piece(Part(lowered.graph, refused=False))
     boundary = Boundary(
-        executable, graph, lowered.graph, lowered.saturating, lowered.limits, lowered.without_nan, str(backend)
+        executable,
+        graph,
+        lowered.graph,
+        lowered.saturating,
+        lowered.limits,
+        lowered.without_nan,
+        str(backend),
+        backend.defers_wide_inputs,
     )
     executable = boundary if boundary.is_needed else executable
     program = Program(executable, with_removed_operators(sites, graph, lowered), refused, sum(held))

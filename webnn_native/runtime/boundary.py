@@ -31,13 +31,14 @@ class Boundary(Executable):
         limits: Mapping[str, int],
         without_nan: Sequence[str],
         backend: str,
+        defers_wide_inputs: bool,
     ) -> None:
         self._executable, self._saturating, self._limits, self._backend = executable, saturating, limits, backend
         self._narrowed = [n for n, v in declared.inputs.items() if v.data_type != narrowed.inputs[n].data_type]
         self._widened = {
             n: v.data_type for n, v in declared.outputs.items() if v.data_type != narrowed.outputs[n].data_type
         }
-        self._without_nan = without_nan
+        self._without_nan, self._defers_wide_inputs = without_nan, defers_wide_inputs
         self.is_needed = bool(self._narrowed or self._widened or limits or without_nan)
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
@@ -65,12 +66,17 @@ class Boundary(Executable):
                     f"input {name!r} has the value {array[tuple(index)]} at index {index}, and {self._backend} "
                     f"computes this graph exactly only from {-limit} to {limit}"
                 )
-        return {
-            name: arrays.saturate(inputs[name])
-            if name in self._saturating
-            else arrays.convert(inputs[name], "int32", f"input {name!r}")
-            for name in self._narrowed
-        }
+        try:
+            return {
+                name: arrays.saturate(inputs[name])
+                if name in self._saturating
+                else arrays.convert(inputs[name], "int32", f"input {name!r}")
+                for name in self._narrowed
+            }
+        except OverflowError as error:
+            if self._defers_wide_inputs:
+                raise PastLimit(f"{error}, and {self._backend} has no int64") from None
+            raise
 
     def _widen(self, name: str, array: Array) -> Array:
         return arrays.convert(array, self._widened[name], f"output {name!r}")

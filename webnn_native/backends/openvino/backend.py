@@ -28,6 +28,7 @@ _QUANTIZATION_GROUP = 32
 class OpenVinoBackend(Backend):
     name = "openvino"
     option_names = ("config",)
+    defers_wide_inputs = True
     float16_devices = ("gpu", "npu")
 
     def __init__(self, device: str, settings: Settings) -> None:
