@@ -107,6 +107,8 @@ def _check_inputs(node, inputs):
             least, most = (1e-37, np.inf) if op in ELEMENTWISE | _EXACT | {"softmax"} else (1e-15, 1e12)
             if ((size > most) | ((size < least) & (size > 0))).any():
                 raise Unspecified
+    if op == "relu" and np.signbit(first[first == 0]).any():  # The larger of 0 and -0 may be either.
+        raise Unspecified
     if op in ("div", "reciprocal", "pow", "tan"):  # A bound means nothing if there is a pole within it.
         array, error = inputs[op == "div"]
         margin = 4 * error + (np.abs(array) * 1e-5 if op == "tan" else 0)
