@@ -60,7 +60,7 @@ def random_convolutions(random):
     return model, lambda: {"x": random.standard_normal((2, 8, *sides), np.float32)}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 1063, 1171, 1179])  # Those three have values with long tails.
 def test_the_verdict_holds_on_unseen_inputs_and_after_saving(seed, tmp_path):
     random, is_encoder = np.random.default_rng(seed), seed % 2 == 0
     written, example = (random_encoder if is_encoder else random_convolutions)(random)
@@ -73,7 +73,7 @@ def test_the_verdict_holds_on_unseen_inputs_and_after_saving(seed, tmp_path):
     fast = webnn.optimize(webnn.load(original, context), [example() for _ in range(12)], **options)
     fast.save(saved := tmp_path / "fast.onnx")
     onnx.checker.check_model(saved, full_check=True)
-    loaded, unseen = webnn.load(saved, context), [example() for _ in range(6)]
+    loaded, unseen = webnn.load(saved, context), [example() for _ in range(6 if is_encoder else 40)]
 
     def error(run, other):
         return error_of(

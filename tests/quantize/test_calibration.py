@@ -20,5 +20,12 @@ def test_few_samples_leave_room_for_unseen_inputs():
     assert np.median(errors) < 1 / 12  # Clipping loses less than rounding does.
 
 
+def test_ends_that_agree_by_chance_leave_room_too():
+    random = np.random.default_rng(0)
+    examples = random.laplace(size=(2000, 200))
+    alike = examples[np.argsort(np.abs(examples.max(1) - 4))[:6]]
+    assert np.mean(examples.max(1) > range_of(alike)[1]) < 0.05
+
+
 def test_a_bound_that_each_example_reaches_is_kept():
     assert range_of(np.random.default_rng(0).normal(0, 9, (6, 200)).clip(0, 6)) == (0, 6)

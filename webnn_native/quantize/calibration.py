@@ -16,6 +16,7 @@ _BINS = 1 << (32 - _DROPPED_BITS)
 _CLIPPING_PENALTY = 8
 _KEPT_SHARES = np.concatenate([np.geomspace(1, 1 / 8, 19), np.geomspace(1, 2, 7)[1:]])
 _GUMBEL_SCALE = math.sqrt(6) / math.pi  # Over the standard deviation.
+_TAIL_ELEMENTS_EACH = 128
 
 
 class Extent:
@@ -53,14 +54,29 @@ class Extent:
         values, counts = middles.clip(self.low, self.high), self._counts[bins]
         lows, highs = self.low * _KEPT_SHARES[:, None], self.high * _KEPT_SHARES[:, None]
         below, above = np.maximum(lows - values, 0) ** 2 @ counts, np.maximum(values - highs, 0) ** 2 @ counts
-        # Other inputs will go past the examples' ends, by about as much as those differ. A small value feels that.
-        reach = np.maximum(_GUMBEL_SCALE * np.std(self._ends, 0), 1e-30)
+        reach = self._reach(values, counts)
         below += 2 * reach[0] ** 2 * np.exp(-np.maximum(self.low - lows[:, 0], 0) / reach[0])
         above += 2 * reach[1] ** 2 * np.exp(-np.maximum(highs[:, 0] - self.high, 0) / reach[1])
         rounding = counts.sum() * ((highs.T - lows) / 255) ** 2 / 12
         losses = rounding + _CLIPPING_PENALTY * (below[:, None] + above)
         low, high = np.unravel_index(losses.argmin(), losses.shape)
         return float(lows[low, 0]), float(highs[high, 0])
+
+    def _reach(self, values: Array, counts: Array) -> Array:
+        """The scale on which other inputs will go past each end of the examples. A small value feels that."""
+        between_ends = _GUMBEL_SCALE * np.std(self._ends, 0)
+        # The ends of a few examples often lie close together by chance, so the shape of the tails counts too.
+        tails = [_mean_excess(sign * values, counts, _TAIL_ELEMENTS_EACH * len(self._ends)) for sign in (-1, 1)]
+        is_bound = (np.ptp(self._ends, 0) == 0) & (len(self._ends) > 1)
+        return np.where(is_bound, 0, np.maximum(between_ends, tails)).clip(1e-30)
+
+
+def _mean_excess(values: Array, counts: Array, elements: int) -> float:
+    """By how much the largest positive `elements` of a histogram are above the least of them, on average."""
+    order = np.argsort(-values)[: np.count_nonzero(values > 0)]
+    taken = np.diff(np.minimum(counts[order].cumsum(), elements), prepend=0)
+    tail = values[order][taken > 0]
+    return float(np.average(tail, weights=taken[taken > 0]) - tail[-1]) if tail.size else 0.0
 
 
 class Channels:
