@@ -58,7 +58,7 @@ def partition(module: GraphModule, weights: Collection[int], context: MLContext)
             [node.meta["val"] for node in inputs],
             [node.meta["val"] for node in outputs],
             [index for index, node in enumerate(inputs) if node in constant],
-            [index for index, node in enumerate(outputs) if all(user.op == "output" for user in node.users)],
+            [index for index, node in enumerate(outputs) if node.users.keys() - inside <= {module.graph.output_node()}],
             context,
         )
         call = outer.graph.call_function(piece.run, tuple(outer.copies[node] for node in inputs))
