@@ -29,7 +29,7 @@ def backend(request):
 @pytest.fixture
 def context(backend):
     """Nothing falls back, but for the wide integers that OpenVINO lacks. Any other `FallbackWarning` is an error."""
-    warnings.filterwarnings("ignore", ".* has no u?int(32|64), and", webnn.FallbackWarning)
+    warnings.filterwarnings("ignore", ".* has no u?int(32|64)(, and|$)", webnn.FallbackWarning)
     with webnn.create_context(backend=backend, device="cpu", threads=2, fallback=backend == "openvino") as made:
         yield made
 
