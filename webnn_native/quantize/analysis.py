@@ -14,7 +14,7 @@ from ..ir.graph import Node, Value
 from ..passes.optimize.precision.weighted import Kind
 from .calibration import Channels, Extent
 from .equalization import equalized, find_streams
-from .operators import KEEPING_SCALE, MOVING, Operator, Structure
+from .operators import KEEPING_SCALE, MOVING, Operator, Structure, bounds
 from .recipe import PAIRED, STATIC, STATIC_7, Place, QuantizationParameters, family
 from .rounding import Rounded, round_weights
 from .smoothing import SharedInput, Smoothing
@@ -177,6 +177,9 @@ class Analysis:
                 ranges[value] = self._extents[value].best_range()
             else:
                 ranges[value] = float(weight.array().min(initial=0)), float(weight.array().max(initial=0))
+        # An integer kernel clamps by the ends of its range, so room past a bound would take an operator in floats.
+        ceilings = {o.output: bounds(o.activation)[1] for o in operators if o.activation}
+        ranges = {value: (low, min(high, ceilings.get(value, high))) for value, (low, high) in ranges.items()}
         ranges |= {o.output: _FIXED_RANGES[o.op] for o in operators if o.op in _FIXED_RANGES}
         keeping = [o.node for o in operators if o.op in KEEPING_SCALE and not whole_image_axes(o.node)]
         tied = {value: [value] for value in ranges}
