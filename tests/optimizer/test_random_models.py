@@ -60,12 +60,16 @@ def random_convolutions(random):
     return model, lambda: {"x": random.standard_normal((2, 8, *sides), np.float32)}
 
 
-@pytest.mark.parametrize("seed", [*range(12), 1063, 1171, 1179])  # Those three have values with long tails.
+WITH_LONG_TAILS, WITH_FLOATS_BETWEEN_INTEGERS = (1063, 1171, 1179), (5103, 5187)
+
+
+@pytest.mark.parametrize("seed", [*range(12), *WITH_LONG_TAILS, *WITH_FLOATS_BETWEEN_INTEGERS])
 def test_the_verdict_holds_on_unseen_inputs_and_after_saving(seed, tmp_path):
     random, is_encoder = np.random.default_rng(seed), seed % 2 == 0
     written, example = (random_encoder if is_encoder else random_convolutions)(random)
     onnx.save(written, original := tmp_path / "model.onnx")
-    backend, max_error = ("tflite", "onnxruntime")[seed >= 8], random.choice([0.02, 0.05, 0.1])
+    backend = "tflite" if seed < 8 or seed in WITH_FLOATS_BETWEEN_INTEGERS else "onnxruntime"
+    max_error = random.choice([0.02, 0.05, 0.1])
     is_dynamic = seed % 4 < 2 and (is_encoder or backend == "tflite")  # ONNX Runtime has no such convolution.
     precision = "int8" if is_dynamic else "int4" if is_encoder else "int8-static"
     context = needs(backend, skip_padding=is_encoder)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,8 @@ _SAME_OPERATOR = {
     "Softmax": "softmax", "Sub": "sub", "Tanh": "tanh",
 }  # fmt: skip
 _ENDING_IN_THEIR_SCALE = ("RMSNormalization", "SimplifiedLayerNormalization")
+# ONNX Runtime drops these, or moves a DequantizeLinear past them.
+_SEEN_THROUGH = ("Cast", "Dropout", "Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def with_unique_labels(model: EditableModel) -> EditableModel:
@@ -91,6 +94,22 @@ def with_halved_scales(model: EditableModel) -> EditableModel:
     return replace(model, nodes=[*casts, *model.nodes], weights=weights)
 
 
+def with_float_weights_fenced(model: EditableModel) -> EditableModel:
+    """ONNX Runtime rounds the float weights of a node between quantised values. A `Sum` of one input hides that."""
+    nodes, dequantized = [], set()
+    for node in model.nodes:
+        is_product = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and not domain_of(node.domain)
+        if is_product and node.input[0] in dequantized and node.input[1] not in dequantized:
+            fenced = f"{node.output[0]}/fenced"
+            nodes.append(helper.make_node("Sum", node.input[:1], [fenced], fenced))
+            node = deepcopy(node)
+            node.input[0] = fenced
+        elif node.op_type == "DequantizeLinear" or (node.op_type in _SEEN_THROUGH and node.input[0] in dequantized):
+            dequantized.add(node.output[0])
+        nodes.append(node)
+    return replace(model, nodes=nodes)
+
+
 def _label(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), ""))
 
@@ -122,8 +141,7 @@ class _FileWriter(Writer[str]):
         self.is_same(node.output[0], y)
 
     def again(self, inputs: Mapping[int, str], has_new_weights: bool) -> str:
-        copy = onnx.NodeProto()
-        copy.CopyFrom(self._node)
+        copy = deepcopy(self._node)
         copy.input[:], copy.output[0] = inputs.values(), self._new_name()
         if has_new_weights and copy.op_type == "Gemm":  # It was plain but for this, or it would have no treatment.
             copy.ClearField("attribute")

@@ -19,7 +19,7 @@ from ..ir.graph import Graph, SourceGraph, Value
 from ..passes.rewriter import Rewriter
 from ..signature import MLOperandDescriptor
 from ..warner import Warner
-from .onnx_file import limits_of, with_halved_scales, with_recipe, with_unique_labels
+from .onnx_file import limits_of, with_float_weights_fenced, with_halved_scales, with_recipe, with_unique_labels
 from .operators import Limits, Structure, graphs_of
 from .recipe import GATES, ROUNDED, Recipe
 from .rewriting import apply_recipe
@@ -80,6 +80,7 @@ class QuantizedSource(Source):
             precisions = {name: precisions[label] for name, label in labels.items() if label in precisions}
         added = [node.name for node in model.nodes if node.op_type == "QuantizeLinear" and ROUNDED in node.name]
         record = write_record(precisions | dict.fromkeys(added, "exact"), self._backend, self.report)
+        model = with_float_weights_fenced(model) if added else model
         return with_halved_scales(replace(model, metadata={**model.metadata, **record}))
 
     @property
