@@ -1,6 +1,6 @@
 """Cuts a graph into pieces that alternate between a backend and its fallback."""
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable
 from typing import NamedTuple
 
 from ..ir import dims
@@ -44,15 +44,13 @@ def partition(graph: Graph, refused: Container[Origin], most_nodes: int | None =
     ]
 
 
-def _telling_sizes(graph: Graph, nodes: Iterable[Node], read: Collection[Value]) -> Iterator[Value]:
+def _telling_sizes(graph: Graph, nodes: Iterable[Node], read: Collection[Value]) -> list[Value]:
     """The graph's inputs that a piece needs beside those that it reads, to learn its dynamic dimensions from."""
     needed = {name for value in read for dim in value.shape for name in dims.names_in(dim)}
     needed.update(*(node.dimension_names() for node in nodes))
     needed -= {str(dim) for value in read for dim in value.shape}
-    for value in graph.inputs.values():
-        if told := needed.intersection(map(str, value.shape)):
-            needed -= told
-            yield value
+    sources = dims.name_sources({name: value.shape for name, value in graph.inputs.items()})
+    return [graph.inputs[given] for name, (given, _) in sources.items() if name in needed]
 
 
 def _alternate(graph: Graph, refused: Container[Origin], refused_first: bool) -> list[list[Node]]:

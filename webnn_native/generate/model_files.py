@@ -132,7 +132,7 @@ def _named(name: object) -> ModelFiles:
 
 def _is_model(path: Path) -> bool:
     """A model's name stands for the tokenizer that goes with it."""
-    return path.name in layout.ENTRANCES or path.suffix.lower() in (".onnx", ".tflite")
+    return path.name in layout.ENTRANCES or path.suffix.lower() in layout.EXPORTED
 
 
 def _download(name: hub.HubName) -> Path:

@@ -12,7 +12,7 @@ CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.
 ENTRANCES = (CONFIG, WEIGHTS, INDEX)  # Each of these stands for the checkpoint that it is a part of.
 MAX_SHARDS = 4096
 
-_EXPORTED = (".onnx", ".tflite")
+EXPORTED = (".onnx", ".tflite")
 _USUAL_EXPORT = "onnx/model.onnx"
 _PLAIN_PART = re.compile(r"[^/\\:\0]+")
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
@@ -42,13 +42,13 @@ def gguf_parts(name: str) -> list[str]:
 
 def models_among(files: Collection[str]) -> list[str]:
     """Those that are a model by themselves, or the first part of one. A projector only adds images to another."""
-    parts = (PurePosixPath(file) for file in files if file.lower().endswith((*_EXPORTED, ".gguf")))
+    parts = (PurePosixPath(file) for file in files if file.lower().endswith((*EXPORTED, ".gguf")))
     return sorted(str(file) for file in parts if gguf_parts(file.name)[0] == file.name and "mmproj" not in file.name)
 
 
 def exported_model(files: Collection[str], is_complete: bool = True) -> str | None:
     """The ONNX or TFLite file that a repository or a folder stands for, if that is plain."""
-    models = [file for file in files if file.lower().endswith(_EXPORTED)]
+    models = [file for file in files if file.lower().endswith(EXPORTED)]
     if _USUAL_EXPORT in models:
         return _USUAL_EXPORT
     # A cache that holds only model_q4.onnx, say, must not make it stand for the model that it is a variant of.
