@@ -133,8 +133,9 @@ def test_a_map(chat):
             text = chat.generate("a", json_schema=free | pair | {"maxProperties": 2}, **HOT, seed=seed)
             outcomes.add(len(json.loads(text)))
         except webnn.OperationError as error:
-            outcomes.add("repeated a key" in str(error))
-    assert outcomes == {2, True}
+            assert "repeated a key" in str(error)
+            outcomes.add("refused")
+    assert outcomes == {2, "refused"}
 
 
 def test_a_damaged_schema_gives_json_or_an_error_of_ours(chat):

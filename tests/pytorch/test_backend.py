@@ -225,7 +225,7 @@ def test_an_export_that_is_wrong_is_not_used(monkeypatch):
         compiled(lambda x: x.tanh(), options={"fallback": False})(torch.randn(3))
 
 
-@pytest.mark.parametrize("seed", [2, 3, 1003, 20019])
+@pytest.mark.parametrize("seed", [0, 2, 3, 1003, 20019])  # Dynamo gets 1 wrong with any backend.
 def test_random_programs(seed):
     function, source, makers = random_program(seed)
     print(source)
